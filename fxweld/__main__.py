@@ -1,0 +1,3 @@
+from fxweld.cli import main
+
+raise SystemExit(main())

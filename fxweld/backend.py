@@ -1,0 +1,110 @@
+"""The backend: copy the graph, run the passes, hand it to the inner compiler."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxweld import fx_passes, lowerings, sites, torch_private
+from fxweld.errors import DeclinedError
+from fxweld.fx_passes.calls import value
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu import targets
+from fxweld.report import Report, grouped
+
+log = logging.getLogger(__name__)
+
+INNER_COMPILERS = ("inductor", "aot_eager", "eager")
+
+
+class Backend:
+    """A `torch.compile` backend; `backend="fxweld"` is `Backend()`.
+
+    Args:
+        inner: what compiles the rewritten graph: "inductor", "aot_eager" or "eager".
+        strict: raise, with the report's reason, where a candidate was declined.
+        disable: kinds not to rewrite, such as `("gated_mlp",)`.
+
+    `reports` holds a report for each graph that this backend compiled.
+    """
+
+    def __init__(
+        self, inner: str = "inductor", strict: bool = False, disable: Iterable[str] = ()
+    ) -> None:
+        if inner not in INNER_COMPILERS:
+            raise ValueError(f"inner must be one of {', '.join(INNER_COMPILERS)}, not {inner!r}.")
+        self.inner = inner
+        self.strict = strict
+        self.disable = (disable,) if isinstance(disable, str) else tuple(disable)
+        for kind in self.disable:
+            if kind not in fx_passes.PASSES:
+                kinds = ", ".join(fx_passes.PASSES)
+                raise ValueError(f"Unknown kind {kind!r} in disable: the kinds are {kinds}.")
+        self.reports: list[Report] = []
+        self.__name__ = "fxweld"
+
+    def __call__(
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        module, outcomes = fx_passes.rewrite(module, self.disable)
+        report = sites.report_of(module, outcomes, self.disable)
+        if any(_runs_on_cpu_kernels(outcome) for outcome in outcomes):
+            cpu.load()
+        compiled = self._compile(module, example_inputs, mode, options)
+        # Only now, because Dynamo may abandon a graph while it compiles and trace a better one.
+        self.reports.append(report)
+        log.info("compiled a graph:\n%s", report)
+        declined = [site for site in report.sites if not site.fused]
+        if self.strict and declined:
+            raise DeclinedError("\n".join(grouped(declined)))
+        return compiled
+
+    def _compile(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None,
+        options: dict[str, Any] | None,
+    ) -> Callable[..., Any]:
+        if self.inner != "inductor":
+            return torch_private.compile_with_dynamo_backend(self.inner, module, inputs)
+        lowerings.register_with_inductor()
+        version = f"{_source_digest()} {cpu.instruction_set()} {targets.simulated}"
+        return torch_private.compile_with_inductor(module, inputs, mode, options, version)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        torch_private.reset_cuda_graphs()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":
+        # transformers copies its CompileConfig, and the user's backend must still get the reports.
+        return self
+
+    def __repr__(self) -> str:
+        return f"Backend(inner={self.inner!r}, strict={self.strict}, disable={self.disable})"
+
+
+def _runs_on_cpu_kernels(outcome: fx_passes.Outcome) -> bool:
+    return outcome.op is not None and targets.target_of(value(outcome.op).device) is None
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Changes with any schema, plan, kernel or tile table, and so retires cached graphs."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".h", ".cpp", ".json"):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+default_backend = Backend()

@@ -1,0 +1,9 @@
+"""The errors that are fxweld's own."""
+
+
+class BuildError(RuntimeError):
+    """The CPU kernels could not be built."""
+
+
+class DeclinedError(RuntimeError):
+    """A strict backend declined a candidate."""

@@ -1,0 +1,142 @@
+"""One reading of a node for its many spellings: function, method, operator or aten op.
+
+The graph itself is left as written, so that a declined candidate compiles unchanged.
+"""
+
+import inspect
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fxweld import torch_private
+
+_TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
+_MODULES = (*_TORCH_MODULES, "torch._C._special", "_operator", "math")
+_SYNONYMS = {
+    "multiply": "mul",
+    "truediv": "div",
+    "divide": "div",
+    "true_divide": "div",
+    "subtract": "sub",
+    "negative": "neg",
+    "clip": "clamp",
+    "special_expit": "sigmoid",
+    "special_erf": "erf",
+    "mm": "matmul",
+    "numpy_T": "T",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    "_sym_sqrt": "sqrt",
+}
+_IN_PLACE_OPERATORS = {
+    f"i{name}": name
+    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift concat".split()
+} | {"setitem": "setitem", "delitem": "delitem"}
+# These update running statistics or noise, though their names do not say so.
+_QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise", "fake_quant", "backward")
+_RESHAPES_IN_PLACE = (
+    *("t", "transpose", "squeeze", "unsqueeze", "resize", "resize_as", "as_strided", "set"),
+)
+
+
+class Call(NamedTuple):
+    name: str  # without an in-place suffix; "" for what is not a torch or Python builtin
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = {}  # noqa: RUF012
+    in_place: bool = False
+
+    def argument(self, position: int, *keywords: str, default: Any = None) -> Any:
+        if position < len(self.args):
+            return self.args[position]
+        return next((self.kwargs[key] for key in keywords if key in self.kwargs), default)
+
+    @property
+    def input(self) -> Any:
+        return self.argument(0, "input", "self", "tensor")
+
+    @property
+    def other(self) -> Any:
+        return self.argument(1, "other", "mat2", "exponent")
+
+
+def read(node: Node) -> Call:
+    args, kwargs, target = node.args, dict(node.kwargs), node.target
+    in_place = False
+    if node.op == "call_method":
+        name = str(target)
+    elif node.op != "call_function":
+        return Call("")
+    elif schema := torch_private.operator_schema(target):
+        namespace, name, in_place = schema
+        name = name if namespace == "aten" else f"{namespace}::{name}"
+    elif target is getattr:
+        name, args = str(args[1]), args[:1]
+    elif getattr(target, "__module__", None) in _MODULES:
+        name = target.__name__  # type: ignore[union-attr]
+        if inspect.isfunction(target) and target.__module__ == "torch.nn.functional":
+            bound = inspect.signature(target).bind(*args, **kwargs)
+            args, kwargs = (), dict(bound.arguments)
+    else:
+        return Call("")
+
+    if kwargs.get("out") is not None:
+        return Call("")
+    if name.startswith("__"):
+        name = name.strip("_")
+    elif name.endswith("_") and getattr(target, "__module__", None) != "_operator":
+        name, in_place = name[:-1], True
+    if name in _IN_PLACE_OPERATORS:
+        name, in_place = _IN_PLACE_OPERATORS[name], True
+    return Call(_SYNONYMS.get(name, name), args, kwargs, in_place or bool(kwargs.get("inplace")))
+
+
+def label(node: Node) -> str:
+    """The node's operation, as a reason names it."""
+    return f"`{getattr(node.target, '__name__', node.target)}`"
+
+
+def value(node: Any) -> Any:
+    """The fake tensor, or symbolic number, that Dynamo recorded for a node."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), Tensor)
+
+
+def may_write(node: Node) -> bool:
+    """False only for nodes that are known to change neither a tensor nor a global mode."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return False
+    call = read(node)
+    if call.name.startswith("embedding"):
+        return call.in_place or call.kwargs.get("max_norm") is not None
+    quiet = any(writer in call.name for writer in _QUIET_WRITERS)
+    private = call.name.startswith("_") and not call.name.startswith(("_check", "_assert"))
+    return not call.name or call.in_place or quiet or private
+
+
+def reshapes_in_place(node: Node) -> bool:
+    """After such a node, the recorded shape of its operand is no longer the one that was read."""
+    call = read(node)
+    return call.in_place and call.name in _RESHAPES_IN_PLACE
+
+
+def constant(argument: Any) -> float | None:
+    """The argument's value, if it is a number that cannot change between calls."""
+    if isinstance(argument, int | float):
+        return float(argument)
+    if not isinstance(argument, Node) or not isinstance(value(argument), torch.SymFloat | float):
+        return None
+    call = read(argument)
+    if call.name == "item":
+        # With dynamic=True, Dynamo makes an input even of this.
+        return math.pi if torch_private.input_source(call.input).endswith("math.pi") else None
+    operands = [constant(each) for each in call.args]
+    if call.name not in ("add", "sub", "mul", "div", "pow", "sqrt", "neg") or None in operands:
+        return None
+    compute: Any = math.sqrt if call.name == "sqrt" else argument.target
+    return compute(*operands)

@@ -1,0 +1,41 @@
+"""Edits to a graph that keep the recorded example values, which later passes read, complete."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxweld import torch_private
+from fxweld.fx_passes.calls import value
+
+
+def add_call(function: Any, tensor: Node, *args: Any) -> Node:
+    """Adds `function(tensor, *args)`, or a method by name, at the graph's insertion point."""
+    graph, example = tensor.graph, value(tensor)
+    if isinstance(function, str):
+        node = graph.call_method(function, (tensor, *args))
+        function = getattr(torch.Tensor, function)
+    else:
+        node = graph.call_function(function, (tensor, *args))
+    fake = example[0] if isinstance(example, tuple) else example
+    with torch_private.fake_mode_of(fake), torch.no_grad():
+        node.meta["example_value"] = function(example, *args)
+    return node
+
+
+def cast(node: Node | None, dtype: torch.dtype) -> Node | None:
+    """The cast that autocast made inside the original call, if it made one."""
+    return node if node is None or value(node).dtype == dtype else add_call("to", node, dtype)
+
+
+def replace(nodes: Collection[Node], op: Any, args: tuple[Any, ...]) -> Node:
+    """Puts `op(*args)` in the place of a match, whose last node is its result."""
+    last = max(nodes)
+    with last.graph.inserting_before(last):
+        fused = last.graph.call_function(op, args)
+    fused.meta = dict(last.meta)
+    last.replace_all_uses_with(fused)
+    for node in sorted(nodes, reverse=True):
+        node.graph.erase_node(node)
+    return fused

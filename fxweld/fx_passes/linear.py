@@ -1,0 +1,33 @@
+"""A projection that may have at most 32 rows becomes the streaming op.
+
+    y = linear(x, w, b)      ->      y = fxweld.linear(x, w, b)
+
+With a symbolic row count, the op itself turns to the library's matmul at run time.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from fxweld.fx_passes import editing, projections
+from fxweld.fx_passes.calls import value
+from fxweld.fx_passes.proof import Candidate
+from fxweld.ops import library, linear
+from fxweld.torch_private import known
+
+
+def candidates(module: GraphModule) -> Iterator[Candidate]:
+    for node in module.graph.nodes:
+        projection = projections.find(node)
+        if projection and not known(library.row_count(value(projection.x)) > library.BAND):
+            yield Candidate(node, functools.partial(_rewrite, projection))
+
+
+def _rewrite(projection: projections.Projection) -> Node:
+    projection.prove()
+    result = projection.result
+    with result.graph.inserting_before(result):
+        x = editing.cast(projection.x, value(result).dtype)
+        args = (x, *projection.add_weight_and_bias())
+    return editing.replace(projection.nodes, linear.OP, args)

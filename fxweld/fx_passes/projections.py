@@ -1,0 +1,157 @@
+"""A projection, in any of its spellings:
+
+    linear(x, w, b)     x @ w.T [+ b]     addmm(b, x, w.T)     einsum("...k,nk->...n", x, w)
+
+and each of the last three with a weight that is stored [K, N], as GPT-2's are.
+"""
+
+import re
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Node
+
+from fxweld.fx_passes import editing, proof
+from fxweld.fx_passes.calls import Call, is_tensor, read, reshapes_in_place, value
+from fxweld.fx_passes.proof import require
+from fxweld.ops import library
+from fxweld.torch_private import known, same_size
+
+# Between a graph input and a matmul, these leave it a weight.
+_VIEWS_AND_CASTS = (
+    *("t", "T", "mT", "transpose", "permute", "getitem", "narrow", "chunk", "split", "detach"),
+    *("data", "to", "type_as", "float", "half", "bfloat16"),
+)
+_EINSUM = re.compile(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)")
+
+
+@dataclass(frozen=True)
+class Projection:
+    nodes: tuple[Node, ...]  # the matmul, and the addition of the bias if that is written apart
+    x: Node
+    weight: Node
+    transposed: bool  # the weight is [K, N]
+    bias: Node | None = None
+    scaled: bool = False  # by addmm's alpha or beta
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def operands(self) -> list[Node]:
+        return [node for node in (self.x, self.weight, self.bias) if node is not None]
+
+    def prove(self) -> None:
+        tensors = [*self.operands, *self.nodes]
+        proof.require_plain(tensors)
+        out = value(self.result)
+        proof.require_kernels_for(out)
+        require(not self.scaled, "addmm scales it by alpha or beta")
+        require(value(self.weight).dim() == 2, "its weight is not a matrix")
+        require(
+            not any(reshapes_in_place(user) for node in tensors for user in node.users),
+            "one of its tensors is reshaped in place",
+        )
+        require(self.bias is None or _fits_as_bias(self.bias, self.result), "its bias is not [N]")
+        operands = [value(node) for node in self.operands]
+        require(all(t.device == out.device for t in operands), "its operands' devices differ")
+        require(all(t.dtype in library.DTYPES for t in operands), "its operands' dtypes differ")
+        require(_is_dense(self.result), "its result is not contiguous")
+
+    def add_weight_and_bias(self) -> tuple[Node, Node | None]:
+        """Nodes for the [N, K] weight and the bias, in the result's dtype."""
+        weight = editing.add_call("t", self.weight) if self.transposed else self.weight
+        dtype = value(self.result).dtype
+        return editing.cast(weight, dtype) or weight, editing.cast(self.bias, dtype)
+
+
+def find(node: Node) -> Projection | None:
+    """The projection whose matmul is this node."""
+    call = read(node)
+    if call.in_place or not is_tensor(node):
+        return None
+    if call.name == "linear":
+        weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
+        found = Projection((node,), call.input, weight, False, bias)
+    elif call.name == "matmul" and _is_weight(call.other):
+        found = Projection((node,), call.input, call.other, True)
+    elif call.name == "addmm" and _is_weight(weight := call.argument(2, "mat2")):
+        scaled = any(call.kwargs.get(key, 1) != 1 for key in ("alpha", "beta"))
+        found = Projection((node,), call.argument(1, "mat1"), weight, True, call.input, scaled)
+    elif call.name == "einsum" and (as_einsum := _from_einsum(node, call)):
+        found = as_einsum
+    else:
+        return None
+    if not all(map(is_tensor, found.operands)):
+        return None
+    return _with_bias(_without_transpose(found))
+
+
+def _is_weight(node: object) -> bool:
+    """A matrix that comes from outside the graph; a product of two activations has none."""
+    if not is_tensor(node) or value(node).dim() != 2:
+        return False
+    while isinstance(node, Node) and read(node).name in _VIEWS_AND_CASTS:
+        node = read(node).input
+    return isinstance(node, Node) and node.op in ("placeholder", "get_attr")
+
+
+def _from_einsum(node: Node, call: Call) -> Projection | None:
+    equation, *operands = call.args
+    operands = operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
+    parts = isinstance(equation, str) and _EINSUM.fullmatch(equation.replace(" ", ""))
+    if not parts or not _is_weight(operands[1]):
+        return None
+    leading, k, *weight_axes, n = parts.groups()
+    axes = leading.lstrip(".") + k + n
+    if len(set(axes)) < len(axes) or set(weight_axes) != {k, n}:
+        return None
+    x, weight = operands
+    # einsum would broadcast an axis of length 1.
+    if not same_size(value(x).shape[-1], value(weight).shape[weight_axes.index(k)]):
+        return None
+    return Projection((node,), x, weight, weight_axes == [k, n])
+
+
+def _without_transpose(projection: Projection) -> Projection:
+    call = read(projection.weight)
+    is_matrix = is_tensor(call.input) and value(call.input).dim() == 2
+    if not (projection.transposed and is_matrix and call.name in ("t", "T", "mT")) or call.in_place:
+        return projection
+    return replace(projection, weight=call.input, transposed=False)
+
+
+def _with_bias(projection: Projection) -> Projection:
+    """Takes in a `+ b` that follows at once."""
+    matmul = projection.result
+    if projection.bias is not None or len(matmul.users) != 1:
+        return projection
+    (addition,) = matmul.users
+    call = read(addition)
+    if call.name != "add" or call.kwargs.get("alpha", 1) != 1:
+        return projection
+    bias = call.other if call.input is matmul else call.input
+    if (
+        addition is matmul.next
+        and is_tensor(bias)
+        and bias.op in ("placeholder", "get_attr")
+        and not (call.in_place and call.input is bias)
+        and _fits_as_bias(bias, matmul)
+        and value(bias).dtype == value(matmul).dtype
+    ):
+        return replace(projection, nodes=(matmul, addition), bias=bias)
+    return projection
+
+
+def _fits_as_bias(bias: Node, result: Node) -> bool:
+    return proof.same_shape(value(bias).shape, value(result).shape[-1:])
+
+
+def _is_dense(node: Node) -> bool:
+    tensor, expected = value(node), 1
+    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
+        if not (known(size == 1) or known(stride == expected)):
+            return known(tensor.numel() == 0)
+        expected = expected * torch.sym_max(size, 1)
+    return True

@@ -1,0 +1,1 @@
+"""The kernels. They take tensors and scratch, and know nothing of graphs."""

@@ -1,0 +1,134 @@
+"""The C++ kernels: built at first use, once for each instruction set, and cached."""
+
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxweld import torch_private
+from fxweld.errors import BuildError
+
+log = logging.getLogger(__name__)
+
+SOURCES = Path(__file__).parent
+_TORCH = Path(torch.__file__).parent
+# kBand and kStagePadding of kernels.h. The bindings refuse a scratch that is too small.
+_BAND, _STAGE_PADDING = 32, 32
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    capability: str  # at::vec's name for it
+    lanes: int
+    flags: tuple[str, ...] = ()
+
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq")
+INSTRUCTION_SETS = {
+    "generic": InstructionSet("DEFAULT", 8, ("-Wno-psabi",)),
+    "avx2": InstructionSet("AVX2", 8, _AVX2),
+    "avx512": InstructionSet("AVX512", 16, _AVX512),
+    "avx512_bf16": InstructionSet("AVX512", 16, (*_AVX512, "-mavx512bf16")),
+    "neon": InstructionSet("DEFAULT", 4),
+    "neon_bf16": InstructionSet("DEFAULT", 4, ("-march=armv8.2-a+fp16+bf16",)),
+}
+
+
+@functools.cache
+def instruction_set() -> str:
+    """The best one that this processor has, and that ATEN_CPU_CAPABILITY allows."""
+    features = torch.cpu.get_capabilities()
+    if platform.machine() in ("aarch64", "arm64"):
+        return "neon_bf16" if features.get("bf16") else "neon"
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return "avx512_bf16" if features.get("avx512_bf16") else "avx512"
+    return "avx2" if capability == "AVX2" else "generic"
+
+
+def staging_size(rows: Any, depth: Any) -> Any:
+    """Floats of scratch for x [rows, depth]. A symbolic row count gets the whole band's."""
+    staged_rows = min(rows, _BAND) if isinstance(rows, int) else _BAND
+    return staged_rows * ((depth + _STAGE_PADDING - 1) // _STAGE_PADDING * _STAGE_PADDING)
+
+
+def compile_flags(name: str) -> list[str]:
+    chosen = INSTRUCTION_SETS[name]
+    return [
+        *("-std=c++20", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-DNDEBUG"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch_private.uses_cxx11_abi())}",
+        f"-DCPU_CAPABILITY={chosen.capability}",
+        f"-DCPU_CAPABILITY_{chosen.capability}",
+        *chosen.flags,
+        *("-isystem", str(_TORCH / "include")),
+    ]
+
+
+def _compiler() -> list[str]:
+    command = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
+    if not shutil.which(command[0]):
+        raise BuildError(
+            f"fxweld builds its CPU kernels at first use, but the C++ compiler {command[0]!r} "
+            "was not found: install one, or name it in CXX."
+        )
+    return command
+
+
+def _run(command: list[str]) -> None:
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise BuildError(
+            f"{command[0]} could not build fxweld's CPU kernels, which need C++20:\n{result.stderr}"
+        )
+
+
+def build(name: str) -> Path:
+    """The shared library for this instruction set, from the cache or newly built."""
+    flags = compile_flags(name)
+    digest = hashlib.sha256(repr((torch.__version__, flags)).encode())
+    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+        digest.update(source.read_bytes())
+    folder = Path(torch_private.compile_cache_folder()) / "fxweld"
+    library = folder / f"{name}-{digest.hexdigest()[:16]}.so"
+    if library.exists():
+        return library
+
+    compiler = _compiler()
+    log.info("building the %s kernels into %s", name, library)
+    folder.mkdir(exist_ok=True)
+    # Built aside and renamed, so that no process ever sees half a library.
+    with tempfile.TemporaryDirectory(dir=folder) as work, ThreadPoolExecutor() as pool:
+        objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.glob("*.cpp")}
+        list(pool.map(_run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items())))
+        torch_libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+        _run([*compiler, "-shared", *objects.values(), *torch_libraries, "-o", f"{work}/built.so"])
+        os.replace(f"{work}/built.so", library)
+    return library
+
+
+_loading = threading.Lock()
+
+
+@functools.cache
+def _load() -> None:
+    torch.ops.load_library(str(build(instruction_set())))
+
+
+def load() -> None:
+    """Registers the kernels as the CPU implementations of the out-variant ops."""
+    with _loading:
+        _load()

@@ -1,0 +1,168 @@
+// The CPU implementations of the out-variant ops. They are registered through torch's stable ABI,
+// whose headers compile in a third of the time of ATen's, and they check every argument before a
+// kernel sees a pointer.
+#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <limits>
+
+#include "kernels.h"
+
+namespace fxweld {
+
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  torch::stable::parallel_for(0, count, grain, body);
+}
+
+namespace {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using MaybeRamp = std::optional<std::vector<double>>;
+
+constexpr int64_t kAny = -1;
+
+void require(bool holds, const char* argument, const char* problem) {
+  if (!holds) throw std::invalid_argument(std::string("fxweld: ") + argument + " " + problem);
+}
+
+Dtype dtype_of(const Tensor& x) {
+  const ScalarType type = x.scalar_type();
+  if (type == ScalarType::BFloat16) return Dtype::BFloat16;
+  if (type == ScalarType::Half) return Dtype::Float16;
+  require(type == ScalarType::Float, "x", "must be float32, float16 or bfloat16");
+  return Dtype::Float32;
+}
+
+// A tensor that has passed its checks, beside what the kernels see of it.
+struct Operand : Matrix {
+  const Tensor& tensor;
+
+  Operand(const Tensor& tensor, const char* name, ScalarType type, int64_t expected_rows,
+          int64_t expected_columns, int64_t dimensions = 2)
+      : tensor(tensor) {
+    require(tensor.is_cpu() && tensor.scalar_type() == type, name, "has the wrong device or dtype");
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    require(int64_t(sizes.size()) == dimensions, name, "has the wrong number of dimensions");
+    // Unlike data_ptr, this leaves a copy-on-write weight shared.
+    data = const_cast<void*>(tensor.const_data_ptr());
+    rows = dimensions == 2 ? sizes[0] : 1;
+    row_stride = dimensions == 2 ? strides[0] : 0;
+    columns = sizes.back();
+    column_stride = strides.back();
+    require((expected_rows == kAny || rows == expected_rows) &&
+                (expected_columns == kAny || columns == expected_columns),
+            name, "has the wrong shape");
+  }
+};
+
+Operand output(const Tensor& tensor, const char* name, ScalarType type, int64_t rows,
+               int64_t columns, int64_t dimensions = 2) {
+  Operand operand(tensor, name, type, rows, columns, dimensions);
+  require(tensor.is_contiguous(), name, "must be contiguous");
+  operand.data = tensor.mutable_data_ptr();
+  return operand;
+}
+
+float* staging_in(const Tensor& scratch, int64_t rows, int64_t depth) {
+  const Operand staging = output(scratch, "scratch", ScalarType::Float, 1, kAny, 1);
+  require(staging.columns >= staging_size(rows, depth), "scratch", "is too small");
+  return static_cast<float*>(staging.data);
+}
+
+struct Projection : Layer {
+  const Tensor& weight_tensor;
+  const MaybeTensor& bias_tensor;
+
+  Projection(const Tensor& w, const char* w_name, const MaybeTensor& b, const char* b_name,
+             ScalarType type, int64_t features, int64_t depth)
+      : weight_tensor(w), bias_tensor(b) {
+    weight = Operand(w, w_name, type, features, depth);
+    if (b) bias = Operand(*b, b_name, type, 1, weight.rows, 1);
+  }
+
+  void by_library(const Operand& x, const Operand& out) const {
+    const Tensor transposed = torch::stable::transpose(weight_tensor, 0, 1);
+    const AtenTensorHandle to = out.tensor.get(), from = x.tensor.get();
+    TORCH_ERROR_CODE_CHECK(
+        bias_tensor ? aoti_torch_cpu_addmm_out(to, bias_tensor->get(), from, transposed.get(), 1, 1)
+                    : aoti_torch_cpu_mm_out(to, from, transposed.get()));
+  }
+
+  void run(Dtype dtype, const Operand& x, float* staging, const Operand& out, int64_t band) const {
+    if (x.rows <= band && (weight.row_major() || weight.column_major())) {
+      project(dtype, x, *this, staging, out);
+    } else {
+      by_library(x, out);
+    }
+  }
+};
+
+Activation activation_of(const std::string& name) {
+  if (name == "silu") return Activation::Silu;
+  if (name == "gelu") return Activation::Gelu;
+  require(name == "gelu_tanh", "activation", "must be silu, gelu or gelu_tanh");
+  return Activation::GeluTanh;
+}
+
+Ramp ramp_of(const MaybeRamp& ramp, const char* name) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  if (!ramp) return {1, 0, -kInfinity, kInfinity};
+  const std::vector<double>& r = *ramp;
+  require(r.size() == 4, name, "must be [scale, shift, low, high]");
+  return {float(r[0]), float(r[1]), float(r[2]), float(r[3])};
+}
+
+void linear_out(const Tensor& x_tensor, const Tensor& weight, const MaybeTensor& bias,
+                const Tensor& scratch, const Tensor& out, int64_t band) {
+  const Dtype dtype = dtype_of(x_tensor);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x(x_tensor, "x", type, kAny, kAny);
+  const Projection layer(weight, "weight", bias, "bias", type, kAny, x.columns);
+  layer.run(dtype, x, staging_in(scratch, x.rows, x.columns),
+            output(out, "out", type, x.rows, layer.weight.rows), band);
+}
+
+void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
+                   const Tensor& down_weight, const MaybeTensor& gate_bias,
+                   const MaybeTensor& up_bias, const MaybeTensor& down_bias,
+                   const std::string& activation, const MaybeRamp& gate_ramp,
+                   const MaybeRamp& up_ramp, const Tensor& scratch, const Tensor& hidden_tensor,
+                   const Tensor& spare_tensor, const Tensor& out_tensor, int64_t band) {
+  const Dtype dtype = dtype_of(x_tensor);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x(x_tensor, "x", type, kAny, kAny);
+  const Projection gate(gate_weight, "gate_weight", gate_bias, "gate_bias", type, kAny, x.columns);
+  const int64_t width = gate.weight.rows;
+  const Projection up(up_weight, "up_weight", up_bias, "up_bias", type, width, x.columns);
+  const Projection down(down_weight, "down_weight", down_bias, "down_bias", type, kAny, width);
+  const Gating gating{activation_of(activation), ramp_of(gate_ramp, "gate_ramp"),
+                      ramp_of(up_ramp, "up_ramp")};
+  float* staging = staging_in(scratch, x.rows, std::max(x.columns, width));
+  const Operand hidden = output(hidden_tensor, "hidden", type, x.rows, width);
+  const Operand spare = output(spare_tensor, "spare", type, x.rows, width);
+  const Operand out = output(out_tensor, "out", type, x.rows, down.weight.rows);
+
+  const bool alike = (gate.weight.row_major() && up.weight.row_major()) ||
+                     (gate.weight.column_major() && up.weight.column_major());
+  if (x.rows <= band && alike) {
+    project_gated(dtype, x, gate, up, gating, staging, hidden);
+  } else {
+    gate.run(dtype, x, staging, hidden, band);
+    up.run(dtype, x, staging, spare, band);
+    gate_in_place(dtype, gating, hidden.data, spare.data, x.rows * width);
+  }
+  down.run(dtype, hidden, staging, out, band);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
+  m.impl("linear_out", TORCH_BOX(&linear_out));
+  m.impl("gated_mlp_out", TORCH_BOX(&gated_mlp_out));
+}
+
+}  // namespace fxweld

@@ -1,0 +1,79 @@
+// Cuts each job into passes over the weights, and each pass into one share a thread.
+#include "kernels.h"
+
+#include "column_major.h"
+#include "row_major.h"
+
+namespace fxweld {
+namespace {
+
+// Output columns are shared out in whole units, so that threads seldom write one cache line.
+constexpr int64_t kColumnUnit = 16;
+// Less work than this, in multiply-adds or in gated elements, does not repay waking a thread.
+constexpr int64_t kMatmulGrain = 16384;
+constexpr int64_t kGatingGrain = 4096;
+
+template <typename Body>
+void with_type(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::Float32: return body(float{});
+    case Dtype::Float16: return body(Half{});
+    case Dtype::BFloat16: return body(BFloat16{});
+  }
+}
+
+template <typename T>
+Matrix band_of(Matrix matrix, int64_t first) {
+  matrix.data = matrix.at<T>(first, 0);
+  matrix.rows = std::min(kBand, matrix.rows - first);
+  return matrix;
+}
+
+template <typename T>
+void run(const Pass& whole, float* staging) {
+  const bool by_rows = whole.layers[0].weight.row_major() && whole.layers[1].weight.row_major();
+  const auto stage = by_rows ? row_major::stage<T> : column_major::stage<T>;
+  const auto stream = by_rows ? row_major::stream<T> : column_major::stream<T>;
+  const int64_t columns = whole.out.columns;
+  for (int64_t first = 0; first < whole.x.rows; first += kBand) {
+    Pass pass = whole;
+    pass.x = band_of<T>(whole.x, first);
+    pass.out = band_of<T>(whole.out, first);
+    stage(pass.x, staging);
+    const int64_t unit_work = kColumnUnit * pass.x.rows * std::max<int64_t>(pass.x.columns, 1);
+    parallel_for(ceil_div(columns, kColumnUnit), ceil_div(kMatmulGrain, unit_work),
+                 [&](int64_t begin, int64_t end) {
+                   stream(pass, staging, begin * kColumnUnit, std::min(columns, end * kColumnUnit));
+                 });
+  }
+}
+
+void run(Dtype dtype, const Pass& pass, float* staging) {
+  with_type(dtype, [&]<typename T>(T) { run<T>(pass, staging); });
+}
+
+}  // namespace
+
+void project(Dtype dtype, const Matrix& x, const Layer& layer, float* staging, const Matrix& out) {
+  run(dtype, Pass{x, {layer, Layer{}}, nullptr, out}, staging);
+}
+
+void project_gated(Dtype dtype, const Matrix& x, const Layer& gate, const Layer& up,
+                   const Gating& gating, float* staging, const Matrix& out) {
+  run(dtype, Pass{x, {gate, up}, &gating, out}, staging);
+}
+
+void gate_in_place(Dtype dtype, const Gating& gating, void* gate, const void* up, int64_t count) {
+  with_type(dtype, [&]<typename T>(T) {
+    parallel_for(count, kGatingGrain, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; i += kLanes) {
+        const int64_t lanes = std::min<int64_t>(kLanes, end - i);
+        T* at = static_cast<T*>(gate) + i;
+        const Vec ups = widen(static_cast<const T*>(up) + i, lanes);
+        narrow(apply(gating, widen(at, lanes), ups), at, lanes);
+      }
+    });
+  });
+}
+
+}  // namespace fxweld

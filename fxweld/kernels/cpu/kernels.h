@@ -1,0 +1,65 @@
+// What the kernels offer to bindings.cpp. Nothing here knows of tensors or of graphs.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace fxweld {
+
+// Rows of the activation that one pass over the weights serves.
+constexpr int64_t kBand = 32;
+// A staged row is padded to a multiple of this many elements, whatever the vector width.
+constexpr int64_t kStagePadding = 32;
+
+enum class Dtype { Float32, Float16, BFloat16 };
+enum class Activation { Silu, Gelu, GeluTanh };
+
+// Strides are in elements. A vector is a matrix of one row; an absent one has no data.
+struct Matrix {
+  void* data = nullptr;
+  int64_t rows = 0, columns = 0, row_stride = 0, column_stride = 1;
+
+  template <typename T>
+  T* at(int64_t row, int64_t column) const {
+    return static_cast<T*>(data) + row * row_stride + column * column_stride;
+  }
+  bool row_major() const { return column_stride == 1 || columns <= 1; }
+  bool column_major() const { return row_stride == 1 || rows <= 1; }
+};
+
+struct Layer {
+  Matrix weight;  // [N, K]
+  Matrix bias;    // [1, N], or absent
+};
+
+// v -> clamp(scale * v + shift, low, high)
+struct Ramp {
+  float scale, shift, low, high;
+};
+
+// hidden = activation(gate_ramp(gate)) * up_ramp(up)
+struct Gating {
+  Activation activation;
+  Ramp gate_ramp, up_ramp;
+};
+
+// Floats of scratch that the kernels below need for an activation of this shape.
+inline int64_t staging_size(int64_t rows, int64_t depth) {
+  const int64_t padded = (depth + kStagePadding - 1) / kStagePadding * kStagePadding;
+  return (rows < kBand ? rows : kBand) * padded;
+}
+
+// out = layer(x). The weight is row-major or column-major, and out is row-major.
+void project(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
+
+// out = gating(gate(x), up(x)). Both weights are row-major, or both column-major.
+void project_gated(Dtype, const Matrix& x, const Layer& gate, const Layer& up, const Gating&,
+                   float* staging, const Matrix& out);
+
+// gate = gating(gate, up), on contiguous arrays.
+void gate_in_place(Dtype, const Gating&, void* gate, const void* up, int64_t count);
+
+// Supplied by whoever links the kernels, so that they run on the host's thread pool.
+void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>&);
+
+}  // namespace fxweld

@@ -1,0 +1,101 @@
+"""Launches of the templates. None allocates, synchronises, tunes or keeps state."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from fxweld.kernels.gpu import templates, tiles
+from fxweld.kernels.gpu.targets import Target
+
+_ELEMENTWISE_BLOCK = 1024
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Gating(NamedTuple):
+    activation: str
+    gate_ramp: Sequence[float] | None
+    up_ramp: Sequence[float] | None
+
+
+def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def _gating_arguments(gating: Gating | None) -> dict[str, Any]:
+    activation, *ramps = gating or (None, None, None)
+    gate_ramp, up_ramp = (ramp and tuple(map(float, ramp)) for ramp in ramps)
+    return {"ACTIVATION": activation, "gate_ramp": gate_ramp, "up_ramp": up_ramp}
+
+
+def _precision(target: Target, dtype: torch.dtype) -> str:
+    has_tf32 = target.name == "gfx942" or not (target.is_amd or target.name == "sm_75")
+    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if has_tf32 and allowed else "ieee"
+
+
+def stream(
+    target: Target,
+    x: Tensor,
+    layers: Sequence[Layer],
+    gating: Gating | None,
+    scratch: Tensor,
+    out: Tensor,
+    tile: tiles.Tile | None = None,
+) -> None:
+    """out = layer(x), or gating(gate(x), up(x)), for at most 32 rows."""
+    (rows, depth), features = x.shape, out.shape[1]
+    if not out.numel():
+        return
+    form: tiles.Form = "gated" if gating else "plain"
+    shape = tiles.Shape(form, x.dtype, tiles.row_block(rows), features, depth)
+    tile = tile or tiles.choose(target, shape).tile
+    # A graph whose weights have symbolic sizes plans no partial sums.
+    splits = tile.splits if scratch.numel() >= tiles.partials_size(tile, shape) else 1
+    up = layers[1] if gating else None
+    epilogue = {
+        "out": out,
+        "M": rows,
+        "N": features,
+        "bias": _strided(layers[0].bias),
+        "up_bias": up and _strided(up.bias),
+        **_gating_arguments(gating),
+    }
+    templates.stream[cdiv(features, tile.block_n), splits](
+        x=_strided(x),
+        layer=_strided(layers[0].weight),
+        up_layer=up and _strided(up.weight),
+        partials=scratch if splits > 1 else None,
+        K=depth,
+        **epilogue,
+        BLOCK_M=shape.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_K=tile.step_bytes // x.dtype.itemsize,
+        PRECISION=_precision(target, x.dtype),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        templates.add_partials[cdiv(features, _ELEMENTWISE_BLOCK), rows](
+            partials=scratch, splits=splits, **epilogue, BLOCK=_ELEMENTWISE_BLOCK
+        )
+
+
+def by_library(x: Tensor, layer: Layer, out: Tensor) -> None:
+    if layer.bias is None:
+        torch.mm(x, layer.weight.t(), out=out)
+    else:
+        torch.addmm(layer.bias, x, layer.weight.t(), out=out)
+
+
+def gate_in_place(gating: Gating, gate: Tensor, up: Tensor) -> None:
+    if gate.numel():
+        templates.gate_in_place[(cdiv(gate.numel(), _ELEMENTWISE_BLOCK),)](
+            gate, up, gate.numel(), **_gating_arguments(gating), BLOCK=_ELEMENTWISE_BLOCK
+        )

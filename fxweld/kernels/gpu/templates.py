@@ -1,0 +1,146 @@
+"""The streaming matmul and its epilogue.
+
+                 K, in steps of BLOCK_K           M, padded to BLOCK_M
+               +----+----+----+----+              +--+
+    BLOCK_N    | w  |    |    |    |     x^T      |  |     =   sums [BLOCK_N, BLOCK_M], in fp32
+    rows       +----+----+----+----+              +--+
+
+The weight is the left operand, so that N fills the MMA's rows and the few rows of x take its
+narrow side. A gated pass walks the gate and the up weight together, and loads x once for both.
+Where N alone cannot fill the GPU, K is split: each split stores its sums in scratch, and a second
+launch adds them in order. There are no atomics, and nothing outlives a call.
+
+A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _ramped(values, ramp):
+    if ramp is not None:
+        values = values * ramp[0] + ramp[1]
+        # Comparisons with a NaN are false, so it passes through, as in torch.clamp.
+        values = tl.where(values < ramp[2], ramp[2], values)
+        values = tl.where(values > ramp[3], ramp[3], values)
+    return values
+
+
+@triton.jit
+def _gating(gate, up, gate_ramp, up_ramp, ACTIVATION: tl.constexpr):
+    gate = _ramped(gate, gate_ramp)
+    if ACTIVATION == "gelu":
+        share = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
+        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    else:
+        share = tl.sigmoid(gate)
+    return gate * share * _ramped(up, up_ramp)
+
+
+@triton.jit
+def _biased(sums, bias, n, N):
+    if bias is not None:
+        sums += tl.load(bias[0] + n * bias[1], mask=n < N, other=0.0).to(tl.float32)
+    return sums
+
+
+@triton.jit
+def _finish(
+    sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION: tl.constexpr
+):
+    result = _biased(sums, bias, n, N)
+    if ACTIVATION is not None:
+        result = _gating(result, _biased(up_sums, up_bias, n, N), gate_ramp, up_ramp, ACTIVATION)
+    tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=(n < N) & (m < M))
+
+
+@triton.jit
+def _load_weights(layer, n, k, N, K):
+    pointers = layer[0] + n * layer[1] + k[None, :] * layer[2]
+    return tl.load(pointers, mask=(n < N) & (k[None, :] < K), other=0.0)
+
+
+@triton.jit(do_not_specialize=["M"])
+def stream(
+    x,
+    layer,
+    up_layer,
+    partials,
+    out,
+    M,
+    N,
+    K,
+    bias,
+    up_bias,
+    gate_ramp,
+    up_ramp,
+    ACTIVATION: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """Grid: (blocks of N, splits of K). `partials` is [splits, layers, M, N], or None."""
+    n = (tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
+    m = tl.arange(0, BLOCK_M).to(tl.int64)[None, :]
+    split = tl.program_id(1)
+    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up_sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(steps):
+        k = (split * steps + step).to(tl.int64) * BLOCK_K + tl.arange(0, BLOCK_K)
+        inside = (k[:, None] < K) & (m < M)
+        rows = tl.load(x[0] + m * x[1] + k[:, None] * x[2], mask=inside, other=0.0)
+        sums = tl.dot(_load_weights(layer, n, k, N, K), rows, sums, input_precision=PRECISION)
+        if ACTIVATION is not None:
+            up_weights = _load_weights(up_layer, n, k, N, K)
+            up_sums = tl.dot(up_weights, rows, up_sums, input_precision=PRECISION)
+
+    if partials is None:
+        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
+    elif ACTIVATION is None:
+        tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
+    else:
+        tl.store(partials + (2 * split * M + m) * N + n, sums, mask=(n < N) & (m < M))
+        tl.store(partials + ((2 * split + 1) * M + m) * N + n, up_sums, mask=(n < N) & (m < M))
+
+
+@triton.jit(do_not_specialize=["M", "splits"])
+def add_partials(
+    partials,
+    splits,
+    out,
+    M,
+    N,
+    bias,
+    up_bias,
+    gate_ramp,
+    up_ramp,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Grid: (blocks of N, M)."""
+    n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    m = tl.program_id(1).to(tl.int64)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    up_sums = tl.zeros((BLOCK,), tl.float32)
+    for split in range(splits):
+        if ACTIVATION is None:
+            sums += tl.load(partials + (split * M + m) * N + n, mask=n < N, other=0.0)
+        else:
+            sums += tl.load(partials + (2 * split * M + m) * N + n, mask=n < N, other=0.0)
+            up_sums += tl.load(partials + ((2 * split + 1) * M + m) * N + n, mask=n < N, other=0.0)
+    _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
+
+
+@triton.jit
+def gate_in_place(
+    gate, up, count, gate_ramp, up_ramp, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
+):
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
+    ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
+    hidden = _gating(gates, ups, gate_ramp, up_ramp, ACTIVATION)
+    tl.store(gate + i, hidden.to(gate.dtype.element_ty), mask=i < count)

@@ -1,0 +1,113 @@
+"""Which tile serves which shape: from a measured table where there is one, else by a rule."""
+
+import functools
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import torch
+
+from fxweld.kernels.gpu.targets import Target
+
+TABLES = Path(__file__).parent / "tables"
+
+# M is padded to one of these heights.
+ROW_BLOCKS = (16, 32)
+SPLITS = (1, 2, 4, 8)
+
+Form = Literal["plain", "gated", "packed"]
+
+
+@dataclass(frozen=True)
+class Tile:
+    block_n: int  # weight rows a program
+    step_bytes: int  # bytes of each weight row a step
+    warps: int
+    stages: int
+    splits: int = 1  # programs along K, whose partial sums meet in scratch
+
+
+# The first is the untuned choice for narrow layers, the second for wide ones. 64 rows reach wgmma.
+TILES = (
+    Tile(16, 256, 4, 3),
+    Tile(64, 128, 4, 3),
+    Tile(32, 512, 4, 3),
+    Tile(64, 256, 4, 4),
+    Tile(64, 512, 4, 3),
+    Tile(128, 256, 8, 3),
+)
+
+
+class Shape(NamedTuple):
+    """One pass over the weights, as a table names it."""
+
+    form: Form
+    dtype: torch.dtype
+    block_m: int
+    features: int
+    depth: int
+
+    @property
+    def key(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.form} {dtype} M<={self.block_m} N={self.features} K={self.depth}"
+
+    @property
+    def weight_count(self) -> int:
+        return 2 if self.form == "gated" else 1
+
+
+def row_block(rows: int) -> int:
+    return next((block for block in ROW_BLOCKS if rows <= block), ROW_BLOCKS[-1])
+
+
+def candidates(target: Target, shape: Shape) -> list[Tile]:
+    """Every tile that may be selected for a shape of this form, type and height."""
+    if shape.dtype == torch.float32 or target.name == "sm_75":
+        # Without tensor cores, a step's operands all pass through registers.
+        return [Tile(16, 64, 4, 2), Tile(64, 64, 8, 2)]
+
+    def staged_bytes(tile: Tile) -> int:
+        return (shape.weight_count * tile.block_n + shape.block_m) * tile.step_bytes * tile.stages
+
+    return [tile for tile in TILES if staged_bytes(tile) <= target.shared_memory]
+
+
+class Entry(NamedTuple):
+    tile: Tile
+    library_wins: bool
+
+
+@functools.cache
+def table(target: Target) -> dict[str, Entry]:
+    path = TABLES / f"{target.name}.json"
+    if not path.exists():
+        return {}
+    shapes = json.loads(path.read_text())["shapes"]
+    return {key: Entry(Tile(**row["tile"]), row["library_wins"]) for key, row in shapes.items()}
+
+
+def _untuned(target: Target, shape: Shape) -> Tile:
+    """Aims at two programs a processor, each with at least 2 KiB of every row to stream."""
+    narrow, wide = candidates(target, shape)[:2]
+    wanted = 2 * target.processors
+    tile = wide if shape.features >= wanted * wide.block_n else narrow
+    programs = -(-shape.features // tile.block_n)
+    useful = [
+        splits
+        for splits in SPLITS[1:]
+        if programs * splits <= wanted and shape.depth * shape.dtype.itemsize >= splits * 2048
+    ]
+    return replace(tile, splits=max(useful, default=1))
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(target: Target, shape: Shape) -> Entry:
+    return table(target).get(shape.key) or Entry(_untuned(target, shape), library_wins=False)
+
+
+def partials_size(tile: Tile, shape: Shape) -> int:
+    """Floats of scratch that a tile needs for its partial sums."""
+    per_split = shape.weight_count * shape.block_m * shape.features
+    return tile.splits * per_split if tile.splits > 1 else 0

@@ -1,0 +1,36 @@
+"""linear: one pass over the weight inside the band, and the library's matmul above it."""
+
+from torch import Tensor
+
+from fxweld.kernels.gpu.targets import Target
+from fxweld.lowerings import routing
+from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.ops import linear
+from fxweld.ops.library import row_count
+
+
+def plan(x: Tensor, weight: Tensor, bias: Tensor | None) -> Plan:
+    route = routing.route(x, weight)
+    out = Buffer((row_count(x), weight.shape[0]), x.dtype)
+    return Plan([routing.scratch_for(route), out], route.band, routing.note(x, route.band, route))
+
+
+def launch_on_gpu(
+    target: Target,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scratch: Tensor,
+    out: Tensor,
+    band: int,
+) -> None:
+    from fxweld.kernels.gpu import launch
+
+    layer = launch.Layer(weight, bias)
+    if len(x) > band:
+        launch.by_library(x, layer, out)
+    else:
+        launch.stream(target, x, [layer], None, scratch, out)
+
+
+LOWERING = Lowering(linear.OP, linear.OUT_OP, linear.check, plan, launch_on_gpu)

@@ -1,0 +1,78 @@
+"""One plan of buffers, two ways to run it: as buffers of Inductor's graph, or fresh each call."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu import targets
+from fxweld.ops import library
+from fxweld.torch_private import OpOverload
+
+
+class Buffer(NamedTuple):
+    shape: Sequence[Any]
+    dtype: torch.dtype
+
+
+class Plan(NamedTuple):
+    buffers: Sequence[Buffer]  # the out variant's scratch, then its output [M, N]
+    band: int  # more rows than this go to the library's matmul
+    note: str | None  # for the report: what goes to the library, and whether tiles are measured
+
+
+@dataclass(frozen=True)
+class Lowering:
+    op: OpOverload
+    out_op: OpOverload
+    check: Callable[..., None]
+    # From the op's arguments, which may be fake and have symbolic sizes. Adds no guard.
+    plan: Callable[..., Plan]
+    # From a target, the op's arguments, the buffers and the band.
+    launch_on_gpu: Callable[..., None]
+
+    def register(self) -> None:
+        library.LIBRARY.impl(self.op, self._run, "CompositeExplicitAutograd")
+        library.LIBRARY.impl(self.out_op, self._run_out, "CompositeExplicitAutograd")
+
+    def _run(self, x: Tensor, *rest: Any) -> Tensor:
+        self.check(x, *rest)
+        plan = self.plan(x, *rest)
+        rows, features = plan.buffers[-1].shape
+        buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in plan.buffers[:-1]]
+        out = x.new_empty((*x.shape[:-1], features))
+        matrix = x.reshape(rows, x.shape[-1])
+        self.out_op(matrix, *rest, *buffers, out.view(rows, features), plan.band)
+        return out
+
+    def _run_out(self, x: Tensor, *rest: Any) -> None:
+        target = targets.target_of(x.device)
+        if target is None:
+            library.check_activation(x)
+            # Reached once: from then on the dispatcher prefers the C++ kernels' own registration.
+            cpu.load()
+            self.out_op(x, *rest)
+            return
+        self._check_out(x, *rest)
+        with torch.cuda.device(x.get_device()):
+            self.launch_on_gpu(target, x, *rest)
+
+    def _check_out(self, x: Tensor, *rest: Any) -> None:
+        """What bindings.cpp checks on the CPU: no launch may reach outside its tensors."""
+        names = [argument.name for argument in torch_private.schema_arguments(self.out_op)]
+        count = len(torch_private.schema_arguments(self.op))
+        *args, band = x, *rest
+        self.check(*args[:count])
+        library.check_operand("x", x, x, "M", "K")
+        if min(len(x), band) > library.BAND:
+            raise ValueError(f"band must be at most {library.BAND} on a GPU, not {band}")
+        planned = self.plan(*args[:count]).buffers
+        for name, given, (shape, dtype) in zip(names[count:], args[count:], planned, strict=False):
+            # A launch splits K only as far as the flat scratch allows, so it may have any length.
+            sized = given.dim() == 1 if len(shape) == 1 else given.shape == tuple(shape)
+            if not (sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)):
+                raise ValueError(f"{name} must be a contiguous {dtype} {list(shape)} on {x.device}")

@@ -1,0 +1,68 @@
+"""Where one pass over a weight runs, on our kernel or the library's, and its scratch there."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu import targets, tiles
+from fxweld.lowerings.lowering import Buffer
+from fxweld.ops.library import BAND, row_count
+from fxweld.torch_private import known
+
+EVERY_ROW_COUNT = 2**62
+
+
+class Route(NamedTuple):
+    scratch: Any  # floats: the shuffled activation on a CPU, split-K partial sums on a GPU
+    band: int
+    untuned: str | None = None  # the GPU's name, if its table lacks the shape
+
+
+_library_is_native = functools.cache(torch_private.library_is_native)
+
+
+def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain") -> Route:
+    target = targets.target_of(x.device)
+    rows = row_count(x)
+    if target is not None:
+        return _on_gpu(target, rows, weight, form)
+    scratch = cpu.staging_size(rows, weight.shape[1])
+    strides = zip(weight.stride(), weight.shape, strict=True)
+    if not any(known(stride == 1) or known(size <= 1) for stride, size in strides):
+        return Route(scratch, band=0)
+    # Where torch has only a scalar matmul, band after band of ours is several times faster.
+    return Route(scratch, BAND if _library_is_native(x.dtype) else EVERY_ROW_COUNT)
+
+
+def _on_gpu(target: targets.Target, rows: Any, weight: Tensor, form: tiles.Form) -> Route:
+    if known(rows > BAND):
+        return Route(0, BAND)
+    if not all(isinstance(size, int) for size in weight.shape):
+        return Route(0, BAND, target.name)
+    scratch, band, untuned = 0, 0, None
+    for block in [tiles.row_block(rows)] if isinstance(rows, int) else tiles.ROW_BLOCKS:
+        shape = tiles.Shape(form, weight.dtype, block, *weight.shape)
+        tile, library_wins = tiles.choose(target, shape)
+        if library_wins:
+            return Route(scratch, band, untuned)
+        scratch, band = max(scratch, tiles.partials_size(tile, shape)), block
+        untuned = untuned if shape.key in tiles.table(target) else target.name
+    return Route(scratch, band, untuned)
+
+
+def scratch_for(*routes: Route) -> Buffer:
+    return Buffer((functools.reduce(torch.sym_max, (r.scratch for r in routes)),), torch.float32)
+
+
+def note(x: Tensor, band: int, *routes: Route) -> str | None:
+    rows = row_count(x)
+    if band == 0 or known(rows > band):
+        return "the library's matmul"
+    remarks = [f"untuned on {name}" for name in {r.untuned for r in routes} if name]
+    if band < EVERY_ROW_COUNT and not known(rows <= band):
+        remarks.append(f"the library's matmul above {band} rows")
+    return "; ".join(remarks) or None

@@ -1,0 +1,82 @@
+"""What all ops share: their namespace, their band, and the checks on their arguments."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxweld.torch_private import OpOverload
+
+LIBRARY = torch.library.Library("fxweld", "DEF")
+
+# Up to this many rows (M), a projection is bound by reading its weight.
+BAND = 32
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DEVICE_TYPES = ("cpu", "cuda")
+
+
+def define(name: str, inputs: str, scratch: tuple[str, ...]) -> tuple[OpOverload, OpOverload]:
+    """Defines a functional op and its out variant.
+
+    The out variant takes x as a matrix. It writes only to the buffers that it is given, and it
+    hands more than `band` rows to the library's matmul.
+    """
+    buffers = ", ".join(
+        f"Tensor({chr(ord('a') + i)}!) {buffer}" for i, buffer in enumerate((*scratch, "out"))
+    )
+    LIBRARY.define(f"{name}({inputs}) -> Tensor")
+    LIBRARY.define(f"{name}_out({inputs}, {buffers}, int band) -> ()")
+    op, out_op = (getattr(torch.ops.fxweld, each).default for each in (name, f"{name}_out"))
+    torch.library.register_fake(out_op, lambda *args: None, lib=LIBRARY)
+    return op, out_op
+
+
+def row_count(x: Tensor) -> Any:
+    """M: an int, or a SymInt in a graph with dynamic shapes."""
+    return math.prod(x.shape[:-1])
+
+
+def check_types(required: dict[str, Any], optional: dict[str, Any]) -> None:
+    for name, value in (required | optional).items():
+        if not isinstance(value, Tensor) and (value is not None or name in required):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def check_activation(x: Tensor) -> None:
+    if x.dtype not in DTYPES:
+        raise ValueError(f"x must be float32, float16 or bfloat16, not {x.dtype}")
+    if x.device.type not in (*DEVICE_TYPES, "meta"):
+        raise ValueError(f"x must be on a CPU, CUDA or HIP device, not on {x.device}")
+    if x.dim() == 0:
+        raise ValueError("x must have at least one dimension")
+
+
+def check_operand(name: str, operand: Tensor | None, x: Tensor, *shape: Any) -> None:
+    """The operand goes with x, and has this shape; a string stands for any size."""
+    if operand is None:
+        return
+    if operand.dtype != x.dtype:
+        raise ValueError(f"{name} is {operand.dtype}, but x is {x.dtype}")
+    if operand.device != x.device:
+        raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}")
+    if operand.dim() != len(shape) or any(
+        not isinstance(expected, str) and size != expected
+        for size, expected in zip(operand.shape, shape, strict=True)
+    ):
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(operand.shape)}")
+
+
+def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
+    """The casts that autocast makes for `torch.nn.functional.linear`."""
+    device_type = x.device.type
+    if device_type not in DEVICE_TYPES or not torch.is_autocast_enabled(device_type):
+        return [x, *others]
+    dtype = torch.get_autocast_dtype(device_type)
+    return [t.to(dtype) if t is not None and t.dtype in DTYPES else t for t in (x, *others)]
+
+
+def without_autocast(like: Tensor) -> torch.autocast:
+    """A backward runs in the dtypes of its forward, wherever it is called from."""
+    return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)

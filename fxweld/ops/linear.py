@@ -1,0 +1,63 @@
+"""linear: x [..., K] times a weight [N, K], plus a bias [N]."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.ops import library
+
+OP, OUT_OP = library.define("linear", "Tensor x, Tensor weight, Tensor? bias", ("scratch",))
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, streaming the weight once where x has at most 32 rows."""
+    library.check_types({"x": x, "weight": weight}, {"bias": bias})
+    args = library.autocast(x, weight, bias)
+    check(*args)
+    # A custom op would drop tangents, and has no batching rule.
+    return reference(*args) if torch_private.in_transform() else OP(*args)
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+def check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    library.check_activation(x)
+    library.check_operand("weight", weight, x, "N", x.shape[-1])
+    library.check_operand("bias", bias, x, weight.shape[0])
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    check(x, weight, bias)
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """The gradients of x, weight and bias, where they are needed."""
+    rows = library.row_count(x)
+    flat = grad.reshape(rows, weight.shape[0])
+    return (
+        grad @ weight if needed[0] else None,
+        flat.t() @ x.reshape(rows, weight.shape[1]) if needed[1] else None,
+        flat.sum(0) if needed[2] else None,
+    )
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    with library.without_autocast(grad):
+        return gradients(grad, x, weight, ctx.needs_input_grad)
+
+
+torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)

@@ -1,0 +1,86 @@
+"""What fused, what did not, and why."""
+
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """One candidate for a rewrite."""
+
+    kind: str
+    fused: bool
+    reason: str | None  # why it was declined; None if it fused
+    module: str  # its path in the model; "" outside any module
+    source: str  # "file:line"
+    note: str | None = None  # how a fused site runs, where that is not plainly our kernel
+
+    def __str__(self) -> str:
+        place = self.module or self.source
+        if self.fused:
+            return f"{place}: fused" + (f" ({self.note})" if self.note else "")
+        return f"{place}: declined: {self.reason}" + (f" ({self.source})" if self.module else "")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphBreak:
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    sites: list[Site]
+    graph_breaks: list[GraphBreak]
+    disabled: tuple[str, ...] = ()
+
+    def count(self, kind: str) -> int:
+        """The number of fused sites of this kind."""
+        return sum(site.fused for site in self.sites if site.kind == kind)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def __str__(self) -> str:
+        lines = []
+        for kind in dict.fromkeys(site.kind for site in self.sites):
+            sites = [site for site in self.sites if site.kind == kind]
+            declined = len(sites) - self.count(kind)
+            lines.append(f"{kind}: {self.count(kind)} fused, {declined} declined")
+            lines += (f"  {line}" for line in grouped(sites))
+        if not self.sites:
+            lines.append("no candidates: no gated MLP, and no projection of at most 32 rows")
+        lines += (f"{kind}: disabled" for kind in self.disabled)
+        lines += (f"graph break: {b.reason} ({b.source})" for b in self.graph_breaks)
+        return "\n".join(lines)
+
+
+_LAYER_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
+
+
+def grouped(sites: Iterable[Site]) -> list[str]:
+    """A line for each set of sites that differ only in a layer's index."""
+    groups: dict[Site, list[int]] = defaultdict(list)
+    for site in sites:
+        index = _LAYER_INDEX.search(site.module)
+        pattern = replace(site, module=_LAYER_INDEX.sub("*", site.module, count=1))
+        groups[pattern].append(int(index[0]) if index else 0)
+    lines = []
+    for pattern, indices in groups.items():
+        site = replace(pattern, module=pattern.module.replace("*", _ranges(indices), 1))
+        repeated = len(indices) > len(set(indices))
+        lines.append(f"{site}, {len(indices)} sites" if repeated else str(site))
+    return lines
+
+
+def _ranges(indices: Iterable[int]) -> str:
+    """[0, 1, 2, 5] -> "0-2,5"."""
+    ranges = []
+    for _, run in itertools.groupby(enumerate(sorted(set(indices))), lambda p: p[1] - p[0]):
+        first, *rest = (index for _, index in run)
+        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
+    return ",".join(ranges)

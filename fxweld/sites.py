@@ -1,0 +1,67 @@
+"""Turns the passes' outcomes into a report: where each stands in the user's model and source."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import Outcome
+from fxweld.fx_passes.calls import value
+from fxweld.lowerings import LOWERINGS
+from fxweld.report import GraphBreak, Report, Site
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_ROOT_AND_NOISE = re.compile(r"getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)")
+_LIBRARY_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+
+
+def report_of(
+    module: GraphModule, outcomes: Sequence[Outcome], disabled: tuple[str, ...] = ()
+) -> Report:
+    ending = torch_private.graph_break_of(module)
+    return Report(
+        sites=[_site(outcome) for outcome in outcomes],
+        graph_breaks=[graph_break(ending)] if ending else [],
+        disabled=disabled,
+    )
+
+
+def graph_break(record: Any) -> GraphBreak:
+    frames = [(frame.filename, frame.lineno) for frame in record.user_stack]
+    return GraphBreak(reason=record.reason.strip().splitlines()[0], source=_user_line(frames))
+
+
+def _site(outcome: Outcome) -> Site:
+    note = None
+    if outcome.op is not None:
+        examples: Any = torch.fx.node.map_arg(outcome.op.args, value)
+        note = LOWERINGS[outcome.op.target].plan(*examples).note
+    return Site(
+        kind=outcome.kind,
+        fused=outcome.op is not None,
+        reason=outcome.reason,
+        module=_module_path(outcome.anchor),
+        source=_user_line(_FRAME.findall(outcome.anchor.meta.get("stack_trace") or "")),
+        note=note,
+    )
+
+
+def _user_line(frames: Iterable[tuple[str, Any]]) -> str:
+    """The innermost frame that is neither torch's nor ours; failing that, the innermost."""
+    lines = [f"{file}:{line}" for file, line in frames]
+    own = [line for line in lines if not line.startswith(_LIBRARY_FOLDERS)]
+    return (own or lines or ["unknown:0"])[-1]
+
+
+def _module_path(node: Node) -> str:
+    """`L['self']._modules['layers'][0].mlp` -> "layers.0.mlp"."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    expression, _ = list(stack.values())[-1]
+    names = re.findall(r"\w+", _ROOT_AND_NOISE.sub("", expression))
+    return ".".join(name for name in names if name not in ("_modules", "__self__"))

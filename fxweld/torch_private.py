@@ -1,0 +1,233 @@
+"""Every private torch name that the backend uses. All hold for torch 2.11 to 2.14.
+
+Inductor and Dynamo are imported where they are used, so that `import fxweld` stays quick.
+"""
+
+import collections
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as OpOverload
+from torch._ops import OpOverloadPacket
+from torch._subclasses import FakeTensor
+from torch.fx import Graph, GraphModule, Node
+
+# Graphs
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A copy that is safe to rewrite, and that keeps the marks which make weights static inputs."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if hasattr(node, "_dynamo_source"):
+            copies[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+    graph.set_codegen(copy.deepcopy(module.graph._codegen))
+    result = GraphModule(module, graph)
+    result.meta = dict(module.meta)
+    for name in ("_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"):
+        if hasattr(module, name):
+            setattr(result, name, getattr(module, name))
+    for name, child in result.named_children():
+        if isinstance(child, GraphModule):
+            setattr(result, name, copy_graph(child))
+    return result
+
+
+def input_source(placeholder: Node) -> str:
+    """The Python expression that Dynamo read this input from, or ""."""
+    source = getattr(placeholder, "_dynamo_source", None)
+    return "" if source is None else source.name
+
+
+def operator_schema(target: object) -> tuple[str, str, bool] | None:
+    """A `torch.ops` target's namespace, its name, and whether it may write to an argument."""
+    if isinstance(target, OpOverload):
+        schemas = [target._schema]
+    elif isinstance(target, OpOverloadPacket):
+        # An overload that writes to `out` is chosen only by that keyword.
+        schemas = [getattr(target, name)._schema for name in target.overloads()]
+        schemas = [s for s in schemas if not any(a.is_out for a in s.arguments)] or schemas
+    else:
+        return None
+    namespace, name = schemas[0].name.split("::")
+    return namespace, name, any(schema.is_mutable for schema in schemas)
+
+
+def schema_arguments(op: OpOverload) -> list[torch.Argument]:
+    return op._schema.arguments
+
+
+def is_plain(example: Tensor) -> bool:
+    """False for tensor subclasses and for the wrappers of `torch.func`."""
+    return type(example) is FakeTensor
+
+
+def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[Any]:
+    return example.fake_mode
+
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_transform() -> bool:
+    """True under forward-mode AD and under the transforms of `torch.func`."""
+    return in_forward_ad() or torch._C._are_functorch_transforms_active()
+
+
+# Sizes
+
+
+def known(condition: Any) -> bool:
+    """True if the condition holds for every size that the graph serves. Adds no guard."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def same_size(a: Any, b: Any) -> bool:
+    """Equality of two sizes that eager itself compares, so that any guard is one it has added."""
+    if known(a == b):
+        return True
+    hints = [size.node.hint if isinstance(size, torch.SymInt) else size for size in (a, b)]
+    return hints[0] is not None and hints[0] == hints[1] and bool(a == b)
+
+
+# Compilers
+
+
+def library_is_native(dtype: torch.dtype) -> bool:
+    """Whether torch's CPU matmul has a vectorised kernel for this type on this processor."""
+    if dtype == torch.float32:
+        return True
+    name = "_is_mkldnn_bf16_supported" if dtype == torch.bfloat16 else "_is_mkldnn_fp16_supported"
+    return torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, name)()
+
+
+def compile_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
+
+
+def uses_cxx11_abi() -> bool:
+    return torch._C._GLIBCXX_USE_CXX11_ABI
+
+
+def compile_with_dynamo_backend(
+    name: str, module: GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)(module, list(inputs))
+
+
+# Inductor hashes this option, a table of names and versions, into each of its cache keys. Unlike
+# a custom pass's `uuid`, it leaves the user's own passes as they are.
+_VERSIONS = "unsafe_marked_cacheable_functions"
+
+
+def compile_with_inductor(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None,
+    options: dict[str, Any] | None,
+    version: str,
+) -> Callable[..., Any]:
+    from torch._inductor import config
+
+    inductor = torch._TorchCompileInductorWrapper(mode, options, None)
+    versions = inductor.config.get(_VERSIONS, getattr(config, _VERSIONS))
+    inductor.config[_VERSIONS] = {**versions, "fxweld": version}
+    return inductor(module, list(inputs))
+
+
+def reset_cuda_graphs() -> None:
+    if torch.cuda.is_initialized():
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+def register_inductor_lowering(op: OpOverload, out_op: OpOverload, plan: Callable[..., Any]) -> None:
+    """Lowers `op(x, *rest)` to empty buffers of the graph and `out_op(rows of x, *rest, ...)`.
+
+    The launch is added after functionalization, so Inductor has no cause to clone a buffer.
+    """
+    from torch._inductor import config, lowering
+    from torch._inductor.utils import convert_shape_to_inductor, sympy_product
+    from torch._inductor.virtualized import V
+
+    @lowering.register_lowering(op, type_promotion_kind=None)
+    def lower(x: Any, *rest: Any) -> Any:
+        if "fxweld" not in getattr(config, _VERSIONS):
+            # Another backend met a direct call. Its cache key would not notice a new plan.
+            return lowering.fallback_handler(op, add_to_fallback_set=False)(x, *rest)
+        examples = torch.fx.node.map_arg(V.graph.current_node.args, lambda arg: arg.meta["val"])
+        planned = plan(*examples)
+        buffers = [
+            lowering.empty(convert_shape_to_inductor(shape), dtype=dtype, device=x.get_device())
+            for shape, dtype in planned.buffers
+        ]
+        *leading, depth = x.get_size()
+        rows = lowering.view(x, [sympy_product(leading), depth])
+        launch = lowering.fallback_handler(out_op, add_to_fallback_set=False)
+        launch(rows, *rest, *buffers, planned.band)
+        return lowering.view(buffers[-1], [*leading, buffers[-1].get_size()[1]])
+
+
+# Tracing
+
+
+def graph_break_of(module: GraphModule) -> Any:
+    """Dynamo's record (`reason`, `user_stack`) of the break that ended this graph, if one did."""
+    ending = getattr(module, "compile_subgraph_reason", None)
+    return ending if ending is not None and ending.graph_break else None
+
+
+@contextlib.contextmanager
+def scratch_tracing() -> Iterator[list[Any]]:
+    """Lets Dynamo trace without using up recompiles, or making sizes dynamic, in later compiles.
+
+    On exit, the list that it yields holds Dynamo's record of each graph break.
+    """
+    from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
+    from torch._dynamo import config, convert_frame, pgo, utils
+
+    def compiled_code() -> list[Any]:
+        seen = (reference() for reference in convert_frame.input_codes.seen)
+        return [code for code in seen if code and _debug_get_cache_entry_list(code)]
+
+    before = {id(code): code for code in compiled_code()}
+    earlier_breaks = len(utils.graph_break_reasons)
+    breaks: list[Any] = []
+    try:
+        with (
+            config.patch(recompile_limit=config.accumulated_recompile_limit),
+            mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
+        ):
+            yield breaks
+    finally:
+        breaks += utils.graph_break_reasons[earlier_breaks:]
+        for code in compiled_code():
+            if id(code) not in before:
+                reset_code(code)
+
+
+def uncompiled(target: Callable[..., Any]) -> Callable[..., Any]:
+    """What `torch.compile(target)` or `target.compile()` wrapped; otherwise the target itself."""
+    target = getattr(target, "_orig_mod", target)
+    if isinstance(target, torch.nn.Module):
+        return target._call_impl if target._compiled_call_impl else target
+    return torch._dynamo.eval_frame.innermost_fn(target)
