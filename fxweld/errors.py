@@ -7,3 +7,7 @@ class BuildError(RuntimeError):
 
 class DeclinedError(RuntimeError):
     """A strict backend declined a candidate."""
+
+
+class UsageError(Exception):
+    """A command cannot do what it was asked. The message is one sentence for its user."""

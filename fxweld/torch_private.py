@@ -160,7 +160,9 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def register_inductor_lowering(op: OpOverload, out_op: OpOverload, plan: Callable[..., Any]) -> None:
+def register_inductor_lowering(
+    op: OpOverload, out_op: OpOverload, plan: Callable[..., Any]
+) -> None:
     """Lowers `op(x, *rest)` to empty buffers of the graph and `out_op(rows of x, *rest, ...)`.
 
     The launch is added after functionalization, so Inductor has no cause to clone a buffer.

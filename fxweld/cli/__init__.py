@@ -1,0 +1,55 @@
+"""The `fxweld` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from fxweld.errors import BuildError, UsageError
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="fxweld", description="A torch.compile backend.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    device = argparse.ArgumentParser(add_help=False)
+    device.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
+    model = argparse.ArgumentParser(add_help=False, parents=[device])
+    model.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, or a folder")
+    model.add_argument(
+        "--dtype", choices=("bfloat16", "float16", "float32"), help="default: the checkpoint's"
+    )
+
+    generate = commands.add_parser("generate", parents=[model], help="generate text, greedily")
+    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
+
+    explain = commands.add_parser("explain", parents=[model], help="say what fuses, and why not")
+    explain.add_argument("--batch", type=_positive, default=1, metavar="N")
+    explain.add_argument("--prompt-tokens", type=_positive, default=64, metavar="N")
+    explain.add_argument("--json", action="store_true", help="print the reports as JSON")
+
+    bench = commands.add_parser("bench", parents=[device], help="time fxweld beside its peers")
+    bench.add_argument(
+        "--only",
+        action="append",
+        choices=("head", "mlp", "decode", "memory"),
+        help="run this suite alone; may be repeated",
+    )
+    bench.add_argument("--json", metavar="FILE", help="also write the figures to this file")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return importlib.import_module(f"fxweld.cli.{args.command}").run(args)
+    except (UsageError, BuildError) as error:
+        print(f"fxweld: {error}", file=sys.stderr)
+        return 2

@@ -26,14 +26,18 @@ class Outcome(NamedTuple):
     reason: str | None
 
 
-def rewrite(module: GraphModule, disable: Collection[str] = ()) -> tuple[GraphModule, list[Outcome]]:
+def rewrite(
+    module: GraphModule, disable: Collection[str] = ()
+) -> tuple[GraphModule, list[Outcome]]:
     """A rewritten copy of Dynamo's graph, and what became of each candidate."""
     module = torch_private.copy_graph(module)
     obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
     return module, list(_rewrite(module, disable, obstacle))
 
 
-def _rewrite(module: GraphModule, disable: Collection[str], obstacle: str | None) -> Iterator[Outcome]:
+def _rewrite(
+    module: GraphModule, disable: Collection[str], obstacle: str | None
+) -> Iterator[Outcome]:
     if any(_name(node).endswith("_make_dual") for node in module.graph.nodes):
         obstacle = "it runs under forward-mode AD"
     for kind, find in PASSES.items():

@@ -74,5 +74,7 @@ class Lowering:
         for name, given, (shape, dtype) in zip(names[count:], args[count:], planned, strict=False):
             # A launch splits K only as far as the flat scratch allows, so it may have any length.
             sized = given.dim() == 1 if len(shape) == 1 else given.shape == tuple(shape)
-            if not (sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)):
+            if not (
+                sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)
+            ):
                 raise ValueError(f"{name} must be a contiguous {dtype} {list(shape)} on {x.device}")

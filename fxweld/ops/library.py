@@ -41,6 +41,8 @@ def check_types(required: dict[str, Any], optional: dict[str, Any]) -> None:
     for name, value in (required | optional).items():
         if not isinstance(value, Tensor) and (value is not None or name in required):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        if value is not None and (value.layout != torch.strided or value.is_nested):
+            raise ValueError(f"{name} must be dense, not sparse or nested")
 
 
 def check_activation(x: Tensor) -> None:

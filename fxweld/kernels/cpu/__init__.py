@@ -79,7 +79,9 @@ def compile_flags(name: str) -> list[str]:
 
 
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
+    command = shlex.split(
+        os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    )
     if not shutil.which(command[0]):
         raise BuildError(
             f"fxweld builds its CPU kernels at first use, but the C++ compiler {command[0]!r} "

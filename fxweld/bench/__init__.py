@@ -1,0 +1,1 @@
+"""The benchmarks of `fxweld bench`. Peers always run interleaved, in one process."""

@@ -1,0 +1,89 @@
+"""Whole decode steps of transformers' Llama, with random bf16 weights and a static cache."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from fxweld.backend import Backend
+from fxweld.bench import timing
+from fxweld.bench.results import Ratio, Row
+from fxweld.weights.traffic import bytes_a_token
+
+PROMPT_TOKENS, NEW_TOKENS = 32, 128
+_WARM_UP = 4
+_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
+)
+SHAPES = {
+    "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3, True),
+    "Llama-3 1B": (128256, 2048, 8192, 16, 32, 8, True),
+    "Llama-3 8B": (128256, 4096, 14336, 32, 32, 8, False),
+}
+MODELS = {"cpu": ("SmolLM2-135M",), "cuda": ("Llama-3 1B", "Llama-3 8B")}
+_CPU_TARGETS = {1: 1.25, 8: 1.5}
+
+
+def build(name: str, device: torch.device) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    config = LlamaConfig(**dict(zip(_FIELDS, SHAPES[name], strict=True)))
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def compiled(model: Any, backend: Any) -> Any:
+    mode = "reduce-overhead" if model.device.type == "cuda" else None
+    return torch.compile(model, backend=backend, mode=mode, dynamic=False, fullgraph=True)
+
+
+def stepper(model: Any, forward: Callable[..., Any], batch: int) -> timing.Work:
+    """Fills a cache of its own with a prompt, and returns a call that decodes one more token."""
+    from transformers import StaticCache
+
+    # transformers 5.27 renamed the argument.
+    keyword = (
+        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    )
+    cache = {keyword: StaticCache(model.config, max_cache_len=PROMPT_TOKENS + NEW_TOKENS)}
+    ids = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
+    model(ids, **cache, logits_to_keep=1)
+    token = ids[:, -1:].clone()
+
+    def step() -> None:
+        torch.compiler.cudagraph_mark_step_begin()
+        token.copy_(forward(token, **cache).logits.argmax(-1))
+
+    for _ in range(_WARM_UP):
+        step()
+    return step
+
+
+def steps(device: torch.device) -> Iterator[Row]:
+    for name in MODELS[device.type]:
+        model = build(name, device)
+        for batch in (1, 8):
+            torch.compiler.reset()
+            yield _row(name, model, batch, device)
+
+
+def _row(name: str, model: Any, batch: int, device: torch.device) -> Row:
+    forwards = {
+        "eager": model,
+        "inductor": compiled(model, "inductor"),
+        "fxweld": compiled(model, Backend(strict=True)),
+    }
+    peers = {peer: stepper(model, forward, batch) for peer, forward in forwards.items()}
+    if device.type == "cpu":
+        peers["floor"] = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
+    ms = timing.wall_clock(peers, NEW_TOKENS - _WARM_UP - 1, device)
+    if device.type == "cuda":
+        ms["floor"] = bytes_a_token(model) / timing.copy_bandwidth(device)
+    target = _CPU_TARGETS[batch] if device.type == "cpu" else None
+    ratios = [
+        Ratio("share of bandwidth", ms["floor"] / ms["fxweld"]),
+        Ratio("x best peer", min(ms["eager"], ms["inductor"]) / ms["fxweld"], at_least=target),
+    ]
+    return Row(f"{name}, batch {batch}", ms, ratios)

@@ -1,0 +1,36 @@
+"""Peak memory of a process that builds a model, compiles it and decodes."""
+
+import multiprocessing
+import re
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+
+from fxweld.backend import Backend
+from fxweld.bench import decode
+from fxweld.bench.results import Ratio, Row
+
+
+def _peak(name: str, peer: str, device: torch.device) -> float:
+    with torch.no_grad():
+        model = decode.build(name, device)
+        backend = Backend(strict=True) if peer == "fxweld" else peer
+        step = decode.stepper(model, decode.compiled(model, backend), batch=1)
+        for _ in range(32):
+            step()
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved() / 2**20
+    # Not getrusage, whose peak a process inherits from its parent.
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
+
+
+def peaks(device: torch.device) -> Iterator[Row]:
+    name, figures = decode.MODELS[device.type][0], {}
+    # Twice each, so that both count with a warm compile cache, and the compiler's own peak is out.
+    for peer in ("inductor", "fxweld") * 2:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
+            figures[peer] = fresh_process.submit(_peak, name, peer, device).result()
+    ratio = Ratio("/ Inductor", figures["fxweld"] / figures["inductor"], at_most=1.05)
+    yield Row(f"{name}, batch 1", figures, [ratio], unit="MiB")

@@ -1,0 +1,78 @@
+"""Times peers in turn, round after round, so that a machine's drift falls on all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Work = Callable[[], Any]
+_Clock = Callable[[], float]
+
+# Several times any GPU's last-level cache.
+_FLUSH_BYTES = 1 << 30
+
+
+def interleaved(peers: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
+    """Each peer's median, in milliseconds. On a GPU: under graph replay, with a cold L2."""
+    if device.type != "cuda":
+        return wall_clock(peers, rounds, device)
+    flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
+    return _medians({name: _replay_clock(work, flush) for name, work in peers.items()}, rounds)
+
+
+def wall_clock(peers: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
+    """The same, as the caller sees it: Python and launches included."""
+
+    def clock_for(work: Work) -> _Clock:
+        def clock() -> float:
+            start = time.perf_counter()
+            work()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            return (time.perf_counter() - start) * 1e3
+
+        return clock
+
+    return _medians({name: clock_for(work) for name, work in peers.items()}, rounds)
+
+
+def _medians(clocks: dict[str, _Clock], rounds: int) -> dict[str, float]:
+    """The first round compiles and warms up, and is not counted."""
+    times = [{name: clock() for name, clock in clocks.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(each[name] for each in times[1:]) for name in clocks}
+
+
+def _replay_clock(work: Work, flush: torch.Tensor) -> _Clock:
+    for _ in range(2):
+        work()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+
+    def clock() -> float:
+        # Reading leaves no dirty lines to write back, and lasts until the replay is queued.
+        flush.sum()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    return clock
+
+
+def reading(weights: Sequence[torch.Tensor]) -> Work:
+    """The floor on a CPU: reads each weight once, with next to no arithmetic."""
+    words = [weight.reshape(-1).view(torch.int64) for weight in weights]
+    return lambda: [each.sum() for each in words]
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written, a millisecond, in a large copy: a GPU's ceiling."""
+    source = torch.randn(_FLUSH_BYTES // 4, device=device)
+    copy = torch.empty_like(source)
+    return 2 * source.nbytes / interleaved({"copy": lambda: copy.copy_(source)}, 20, device)["copy"]

@@ -1,0 +1,69 @@
+"""Opens what a command was pointed at, or says in one sentence why it cannot."""
+
+import argparse
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxweld.errors import UsageError
+
+
+def device(args: argparse.Namespace) -> torch.device:
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise UsageError("torch finds no GPU on this machine.")
+    return torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise UsageError("this needs transformers: install fxweld with its [transformers] extra.")
+
+
+@contextmanager
+def _opening(name: str, what: str) -> Iterator[None]:
+    require_transformers()
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().splitlines()[0].rstrip(".")
+        raise UsageError(f"cannot open the {what} {name!r}: {cause}.") from error
+
+
+def model(args: argparse.Namespace) -> Any:
+    target = device(args)
+    with _opening(args.model, "model"):
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        try:
+            config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+        except OSError as error:
+            if Path(args.model).exists():
+                raise
+            raise UsageError(
+                f"{args.model!r} is neither a folder nor a model that the hub serves to you."
+            ) from error
+        loaded = AutoModelForCausalLM.from_pretrained(
+            args.model, config=config, dtype=args.dtype or "auto", trust_remote_code=False
+        )
+    return loaded.to(target).eval()
+
+
+def tokenizer(args: argparse.Namespace) -> Any:
+    with _opening(args.model, "tokenizer of"):
+        from transformers import AutoTokenizer
+
+        return AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+
+
+def require_room(model: Any, tokens: int) -> None:
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit is not None and tokens > limit:
+        raise UsageError(
+            f"the prompt and new tokens come to {tokens}, and the model takes {limit}."
+        )

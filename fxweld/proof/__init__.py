@@ -1,0 +1,1 @@
+"""The evidence that the ops are right, and safe to replay, on any target."""

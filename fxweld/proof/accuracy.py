@@ -1,0 +1,43 @@
+"""The standard of accuracy: against fp64, at most twice eager's error in the same dtype."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+
+class Mismatch(AssertionError):
+    """Something that fxweld promises does not hold."""
+
+
+def expect(condition: Any, failure: str) -> None:
+    if not condition:
+        raise Mismatch(failure)
+
+
+def in_fp64(args: Sequence[Any]) -> Any:
+    def widen(arg: Any) -> Any:
+        return arg.double() if isinstance(arg, Tensor) and arg.is_floating_point() else arg
+
+    return map_aggregate(tuple(args), widen)
+
+
+def expect_close(actual: Tensor, eager: Tensor, oracle: Tensor) -> None:
+    found, wanted = ((t.shape, t.dtype, t.device) for t in (actual, eager))
+    expect(found == wanted, f"the result is {found}, and eager's is {wanted}")
+    if not actual.numel():
+        return
+    error, eager_error = (float((t.double() - oracle).abs().max()) for t in (actual, eager))
+    # Eager may be exact by luck: allow for a few roundings at the results' own scale.
+    roundings = 8 if actual.dtype == torch.float32 else 1
+    floor = roundings * torch.finfo(actual.dtype).eps * max(float(oracle.abs().max()), 1.0)
+    expect(
+        error <= 2 * eager_error + floor, f"error {error:.3g}, against eager's {eager_error:.3g}"
+    )
+
+
+def expect_like_reference(actual: Tensor, reference: Callable[..., Tensor], *args: Any) -> None:
+    with torch.no_grad():
+        expect_close(actual, reference(*args), reference(*in_fp64(args)))

@@ -1,0 +1,1 @@
+"""What fxweld knows about weights outside a graph."""

@@ -1,0 +1,128 @@
+"""The C++ kernels against fp64, over seeded random shapes and strides."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fxweld.kernels import cpu
+from fxweld.lowerings import LOWERINGS
+from fxweld.ops import gated_mlp, linear
+from fxweld.proof.accuracy import expect_like_reference
+from tests.support import DTYPES, python, weight
+
+seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+rows = st.integers(0, 34) | st.sampled_from([1, 64, 70])
+sizes = st.integers(0, 70) | st.sampled_from([96, 257, 600])
+
+
+@st.composite
+def laid_out(draw, values):
+    """The same values with other strides, amid NaNs that no kernel may read."""
+    order = draw(st.permutations(range(values.dim())))
+    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in order]
+    margin = draw(st.integers(0, 3))
+    values = values.permute(order)
+    spans = [slice(margin, margin + n * s, s) for n, s in zip(values.shape, steps, strict=True)]
+    canvas = values.new_full([span.stop + margin for span in spans], math.nan)
+    return canvas[tuple(spans)].copy_(values).permute(order)
+
+
+@st.composite
+def layers(draw, features, depth, dtype):
+    bias = draw(st.none() | laid_out(torch.randn(features).to(dtype)))
+    return draw(laid_out(weight(features, depth, dtype))), bias
+
+
+@st.composite
+def activations(draw):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    values = torch.randn(draw(rows), draw(sizes)).to(draw(st.sampled_from(DTYPES)))
+    return draw(laid_out(values))
+
+
+@st.composite
+def linear_arguments(draw):
+    x = draw(activations())
+    return x, *draw(layers(draw(sizes), x.shape[1], x.dtype))
+
+
+@st.composite
+def mlp_arguments(draw):
+    x, width = draw(activations()), draw(sizes)
+    shapes = (width, x.shape[1]), (width, x.shape[1]), (draw(sizes), width)
+    weights, biases = zip(*(draw(layers(*shape, x.dtype)) for shape in shapes), strict=True)
+    ramps = st.sampled_from([None, [1.5, 0.0, -math.inf, 1.0], [-1.0, 0.5, -0.5, 2.0]])
+    activation = draw(st.sampled_from(list(gated_mlp.ACTIVATIONS)))
+    return x, *weights, *biases, activation, draw(ramps), draw(ramps)
+
+
+def run_in_poisoned_buffers(op, args, band):
+    """Scratch starts as NaN, and each buffer has a fence on both sides that must survive."""
+    lowering, fence = LOWERINGS[op], 64
+    wholes, buffers = [], []
+    for shape, dtype in lowering.plan(*args).buffers:
+        wholes.append(torch.full((math.prod(shape) + 2 * fence,), math.nan, dtype=dtype))
+        buffers.append(wholes[-1][fence:-fence].view(shape))
+    lowering.out_op(*args, *buffers, band)
+    assert all(w[:fence].isnan().all() and w[-fence:].isnan().all() for w in wholes)
+    return buffers[-1]
+
+
+@seeded
+@given(linear_arguments(), st.sampled_from([32, 1000]))
+def test_linear(args, band):
+    expect_like_reference(run_in_poisoned_buffers(linear.OP, args, band), linear.reference, *args)
+
+
+@seeded
+@given(mlp_arguments(), st.sampled_from([0, 32, 1000]))
+def test_gated_mlp(args, band):
+    actual = run_in_poisoned_buffers(gated_mlp.OP, args, band)
+    expect_like_reference(actual, gated_mlp.reference, *args)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_long_sums_and_wide_layers(dtype, transposed):
+    for features, depth in ((40, 14336), (9001, 40)):
+        w = weight(features, depth, dtype)
+        args = torch.randn(3, depth).to(dtype), w.t().contiguous().t() if transposed else w, None
+        expect_like_reference(linear.OP(*args), linear.reference, *args)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nan_and_infinity_stay_in_their_rows_and_columns(dtype):
+    x, w = torch.randn(5, 37).to(dtype), weight(21, 37, dtype)
+    x[1, 36], x[2, 0], w[7, 3] = math.nan, math.inf, -math.inf
+    expected = linear.reference(x.double(), w.double(), None).to(dtype)
+    torch.testing.assert_close(linear.OP(x, w, None), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("activation", gated_mlp.ACTIVATIONS)
+def test_activations_over_their_whole_range(activation):
+    x = torch.tensor([-1e18, -200, -20, -1, -1e-30, 0, 1e-3, 3, 90, 1e18, math.nan])[:, None]
+    one, zero = torch.ones(1, 1), torch.zeros(1, 1)
+    args = x, one, zero, one, None, one[0], None, activation, None, None
+    torch.testing.assert_close(gated_mlp.OP(*args), gated_mlp.reference(*args), equal_nan=True)
+
+
+def test_result_does_not_depend_on_the_thread_count():
+    x, w = torch.randn(7, 300), weight(333, 300)
+    expected, threads = linear.OP(x, w, None), torch.get_num_threads()
+    try:
+        for count in (1, 5):
+            torch.set_num_threads(count)
+            assert torch.equal(linear.OP(x, w, None), expected)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("capability", ["default", "avx2"])
+def test_lower_instruction_sets(capability):
+    lower = {"default": ("avx2", "avx512", "avx512_bf16"), "avx2": ("avx512", "avx512_bf16")}
+    if cpu.instruction_set() not in lower[capability]:
+        pytest.skip("this is not below the processor's own instruction set")
+    python("-m", "pytest", __file__, "-k", "not lower", ATEN_CPU_CAPABILITY=capability)

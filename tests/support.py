@@ -1,0 +1,102 @@
+"""What many tests share. It imports no test package, so that GPU tests run on a bare machine."""
+
+import collections
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch.fx.node import map_aggregate
+
+import fxweld
+from fxweld import fx_passes
+from fxweld.fx_passes.calls import read
+from fxweld.proof.accuracy import expect_close, in_fp64
+
+ROOT = Path(__file__).parent.parent
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def weight(features, depth, dtype=torch.float32):
+    return (torch.randn(features, depth) / max(depth, 1) ** 0.5).to(dtype)
+
+
+def profiled(function, *args, **kwargs):
+    """The call's result, and how often each op ran in it."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = function(*args, **kwargs)
+    return result, collections.Counter(event.name for event in profile.events())
+
+
+def copies(args):
+    """Copies with the same strides, for functions that write to their arguments."""
+
+    def copy(arg):
+        if not isinstance(arg, torch.Tensor):
+            return arg
+        storage = arg.untyped_storage().clone()
+        return arg.new_empty(0).set_(storage, arg.storage_offset(), arg.shape, arg.stride())
+
+    return map_aggregate(tuple(args), copy)
+
+
+def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
+    """Exactly these ops are reported and run; results and arguments end as in eager."""
+    backend = fxweld.Backend(inner=inner)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+    compiled(*copies(args))
+    runs = ours, eagers, oracles = copies(args), copies(args), in_fp64(copies(args))
+    actual, ran = profiled(compiled, *ours)
+    results = [actual, function(*eagers), function(*oracles)]
+    leaves = (
+        [*(r if isinstance(r, tuple) else [r]), *a] for r, a in zip(results, runs, strict=True)
+    )
+    for found, eager, oracle in zip(*leaves, strict=True):
+        if isinstance(eager, torch.Tensor) and eager.is_floating_point():
+            expect_close(found, eager, oracle)
+    (report,) = backend.reports
+    for kind in fx_passes.PASSES:
+        assert report.count(kind) == ran[f"fxweld::{kind}_out"] == counts.get(kind, 0), report
+    return report
+
+
+def reasons(report, kind):
+    return [site.reason for site in report.sites if site.kind == kind and not site.fused]
+
+
+def before_and_after(function, *args):
+    """Dynamo's graph and its rewrite, in a short form that is the same on every torch."""
+    texts = []
+
+    def backend(module, inputs):
+        rewritten, _ = fx_passes.rewrite(module)
+        texts.append(f"{_listing(module)}\n--\n{_listing(rewritten)}")
+        return rewritten.forward
+
+    actual = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*args)
+    torch.testing.assert_close(actual, function(*args))
+    return texts[0]
+
+
+def _listing(module):
+    names, lines = {}, []
+    for node in module.graph.nodes:
+        if node.op == "placeholder":
+            names[node] = str(node.target).removeprefix("L_").rstrip("_")
+        elif node.op != "output":
+            names[node] = f"t{len(lines)}"
+            arguments = ", ".join(
+                names.get(a) if isinstance(a, torch.fx.Node) else repr(a) for a in node.args
+            )
+            lines.append(f"{names[node]} = {read(node).name}({arguments})")
+    return "\n".join(lines)
+
+
+def python(*arguments, cwd=ROOT, check=True, **environment):
+    """Runs a fresh interpreter, in which this checkout is importable."""
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
