@@ -5,6 +5,7 @@ The graph itself is left as written, so that a declined candidate compiles uncha
 
 import inspect
 import math
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +41,7 @@ _QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise", "fake_quant
 _RESHAPES_IN_PLACE = (
     *("t", "transpose", "squeeze", "unsqueeze", "resize", "resize_as", "as_strided", "set"),
 )
+_MATH_PI = re.compile(r"(\.math|\['math'\])\.pi$")
 
 
 class Call(NamedTuple):
@@ -134,7 +136,7 @@ def constant(argument: Any) -> float | None:
     call = read(argument)
     if call.name == "item":
         # With dynamic=True, Dynamo makes an input even of this.
-        return math.pi if torch_private.input_source(call.input).endswith("math.pi") else None
+        return math.pi if _MATH_PI.search(torch_private.input_source(call.input)) else None
     operands = [constant(each) for each in call.args]
     if call.name not in ("add", "sub", "mul", "div", "pow", "sqrt", "neg") or None in operands:
         return None

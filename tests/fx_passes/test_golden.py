@@ -12,7 +12,15 @@ def test_linear():
         return F.linear(x[:, -1], w, b)
 
     graphs = before_and_after(head, torch.randn(2, 40, 8), weight(5, 8), torch.randn(5))
-    assert_expected_inline(graphs, """""")
+    assert_expected_inline(
+        graphs,
+        """\
+t0 = getitem(x, (slice(None, None, None), -1))
+t1 = linear(t0, w, b)
+--
+t0 = getitem(x, (slice(None, None, None), -1))
+t1 = fxweld::linear(t0, w, b)""",
+    )
 
 
 def test_linear_stored_k_by_n():
@@ -20,14 +28,27 @@ def test_linear_stored_k_by_n():
         return torch.addmm(b, x, w)
 
     graphs = before_and_after(conv1d, torch.randn(2, 8), weight(8, 5), torch.randn(5))
-    assert_expected_inline(graphs, """""")
+    assert_expected_inline(
+        graphs,
+        """\
+t0 = addmm(b, x, w)
+--
+t0 = t(w)
+t1 = fxweld::linear(x, t0, b)""",
+    )
 
 
 def test_linear_of_33_rows_must_not_match():
     def project(x, w):
         return F.linear(x, w)
 
-    assert_expected_inline(before_and_after(project, torch.randn(33, 8), weight(5, 8)), """""")
+    assert_expected_inline(
+        before_and_after(project, torch.randn(33, 8), weight(5, 8)),
+        """\
+t0 = linear(x, w)
+--
+t0 = linear(x, w)""",
+    )
 
 
 def test_gated_mlp():
@@ -35,7 +56,17 @@ def test_gated_mlp():
         return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
 
     graphs = before_and_after(mlp, torch.randn(2, 8), weight(6, 8), weight(6, 8), weight(8, 6))
-    assert_expected_inline(graphs, """""")
+    assert_expected_inline(
+        graphs,
+        """\
+t0 = linear(x, gate)
+t1 = silu(t0)
+t2 = linear(x, up)
+t3 = mul(t1, t2)
+t4 = linear(t3, down)
+--
+t0 = fxweld::gated_mlp(x, gate, up, down, None, None, None, 'silu', None, None)""",
+    )
 
 
 def test_gated_mlp_merged_and_clamped():
@@ -44,7 +75,24 @@ def test_gated_mlp_merged_and_clamped():
         return F.linear(up * F.gelu(gate.clamp(None, 7.0)), down)
 
     graphs = before_and_after(mlp, torch.randn(2, 8), weight(12, 8), weight(8, 6))
-    assert_expected_inline(graphs, """""")
+    assert_expected_inline(
+        graphs,
+        """\
+t0 = linear(x, both)
+t1 = chunk(t0, 2, -1)
+t2 = getitem(t1, 0)
+t3 = getitem(t1, 1)
+t4 = clamp(t3, None, 7.0)
+t5 = gelu(t4)
+t6 = mul(t2, t5)
+t7 = linear(t6, down)
+--
+t0 = chunk(both, 2)
+t1 = getitem(t0, 0)
+t2 = chunk(both, 2)
+t3 = getitem(t2, 1)
+t4 = fxweld::gated_mlp(x, t3, t1, down, None, None, None, 'gelu', [1.0, 0.0, -inf, 7.0], None)""",
+    )
 
 
 def test_gated_mlp_across_a_write_must_not_match():
@@ -55,4 +103,24 @@ def test_gated_mlp_across_a_write_must_not_match():
         return F.linear(gated * F.linear(x, up), down)
 
     graphs = before_and_after(mlp, torch.randn(2, 8), weight(6, 8), weight(6, 8), weight(8, 6))
-    assert_expected_inline(graphs, """""")
+    assert_expected_inline(
+        graphs,
+        """\
+t0 = clone(x)
+t1 = linear(t0, gate)
+t2 = silu(t1)
+t3 = getitem(t0, 0)
+t4 = add(t3, 1)
+t5 = linear(t0, up)
+t6 = mul(t2, t5)
+t7 = linear(t6, down)
+--
+t0 = clone(x)
+t1 = fxweld::linear(t0, gate, None)
+t2 = silu(t1)
+t3 = getitem(t0, 0)
+t4 = add(t3, 1)
+t5 = fxweld::linear(t0, up, None)
+t6 = mul(t2, t5)
+t7 = fxweld::linear(t6, down, None)""",
+    )

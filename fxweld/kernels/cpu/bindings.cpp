@@ -1,7 +1,6 @@
 // The CPU implementations of the out-variant ops. They are registered through torch's stable ABI,
 // whose headers compile in a third of the time of ATen's, and they check every argument before a
 // kernel sees a pointer.
-#include <torch/csrc/inductor/aoti_torch/generated/c_shim_cpu.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
@@ -85,11 +84,10 @@ struct Projection : Layer {
   }
 
   void by_library(const Operand& x, const Operand& out) const {
-    const Tensor transposed = torch::stable::transpose(weight_tensor, 0, 1);
-    const AtenTensorHandle to = out.tensor.get(), from = x.tensor.get();
-    TORCH_ERROR_CODE_CHECK(
-        bias_tensor ? aoti_torch_cpu_addmm_out(to, bias_tensor->get(), from, transposed.get(), 1, 1)
-                    : aoti_torch_cpu_mm_out(to, from, transposed.get()));
+    using torch::stable::detail::from;
+    StableIValue stack[] = {from(x.tensor), from(weight_tensor), from(bias_tensor), from(out.tensor)};
+    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "out", stack, TORCH_ABI_VERSION));
+    torch::stable::detail::to<Tensor>(stack[0]);  // releases the returned handle
   }
 
   void run(Dtype dtype, const Operand& x, float* staging, const Operand& out, int64_t band) const {
