@@ -17,7 +17,7 @@ def mlp_with(gating):
     return lambda x, wg, wu, wd: F.linear(gating(F.linear(x, wg), F.linear(x, wu)), wd)
 
 
-def tanh_gelu(g, cubic=0.044715):
+def tanh_gelu(g, cubic):
     return 0.5 * g * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (g + cubic * torch.pow(g, 3.0))))
 
 
@@ -40,7 +40,7 @@ MUST_MATCH = {
     "erf gelu": lambda g, u: F.gelu(g) * u,
     "erf gelu by hand": lambda g, u: g * 0.5 * (1.0 + torch.erf(g / math.sqrt(2.0))) * u,
     "tanh gelu": lambda g, u: F.gelu(g, approximate="tanh") * u,
-    "tanh gelu by hand": lambda g, u: tanh_gelu(g) * u,
+    "tanh gelu by hand": lambda g, u: tanh_gelu(g, 0.044715) * u,
     "multipliers": lambda g, u: (u * -0.3) * F.silu(g * 1.7) / 4,
     "clamps": lambda g, u: F.silu(g.clamp(max=0.7)) * u.clamp(min=-0.5, max=1.0),
     "clamp, then negated": lambda g, u: F.silu(1 - g.clamp_min(0.2)) * -u.clamp_max(0.1),

@@ -1,0 +1,67 @@
+import json
+import re
+import shutil
+
+import pytest
+import torch
+
+from fxweld.cli import main
+from tests import zoo
+from tests.support import python
+
+
+@pytest.mark.parametrize(("template", "prompt"), [(True, [9, 50, 60, 8]), (False, [50, 60])])
+def test_generate(folder, tmp_path, capsys, template, prompt):
+    folder = shutil.copytree(folder, tmp_path / "model")
+    if not template:
+        (folder / "chat_template.jinja").unlink()
+    assert main(["generate", str(folder), "w50 w60", "--max-new-tokens", "6"]) == 0
+    out, err = capsys.readouterr()
+    expected = zoo.build(zoo.FAMILIES["llama"]).generate(torch.tensor([prompt]), max_new_tokens=6)
+    assert out.split() == [f"w{token}" for token in expected[0, len(prompt) :].tolist()]
+    assert "Compiling the decode step" in err
+    assert "2 gated_mlp, 9 linear" in err
+    assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
+
+
+def test_explain(folder, capsys):
+    assert main(["explain", str(folder)]) == 0
+    prompt, decode = capsys.readouterr().out.split("The decode step's graph")
+    assert "layers.0-1.mlp: fused" in prompt
+    assert "q_proj" not in prompt
+    assert "layers.0-1.self_attn.q_proj: fused" in decode
+    assert "no graph breaks" in decode
+
+
+def test_explain_as_json(folder):
+    reports = json.loads(python("-m", "fxweld", "explain", folder, "--json").stdout)
+    assert [len(reports[graph]["sites"]) for graph in ("prompt", "decode")] == [3, 11]
+
+
+def refusal(capsys, *argv):
+    assert main([str(argument) for argument in argv]) == 2
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_model_that_does_not_exist(tmp_path, capsys):
+    line = refusal(capsys, "generate", tmp_path / "no" / "such", "hello")
+    assert re.fullmatch(r"fxweld: '.*such' is neither a folder nor a model that .*\.", line)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_truncated_file(folder, tmp_path, capsys, name):
+    folder = shutil.copytree(folder, tmp_path / "model")
+    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    assert refusal(capsys, "generate", folder, "w5").startswith("fxweld: cannot open the ")
+
+
+def test_a_prompt_past_the_models_length(folder, capsys):
+    assert "the model takes 256" in refusal(capsys, "generate", folder, "w5 " * 200)
+
+
+def test_a_missing_compiler(folder, tmp_path):
+    environment = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    result = python("-m", "fxweld", "generate", folder, "w5", check=False, **environment)
+    assert result.returncode == 2
+    assert "Traceback" not in result.stderr
+    assert "'no-such-compiler' was not found" in result.stderr
