@@ -6,6 +6,7 @@ from fxweld.ops.gated_mlp import gated_mlp
 from fxweld.ops.linear import linear
 from fxweld.report import Report, Site
 from fxweld.tracing import explain
+from fxweld.weights.prepack import prepack, refresh
 
 __all__ = [
     "Backend",
@@ -16,4 +17,6 @@ __all__ = [
     "explain",
     "gated_mlp",
     "linear",
+    "prepack",
+    "refresh",
 ]

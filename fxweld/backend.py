@@ -12,9 +12,11 @@ from torch.fx import GraphModule
 from fxweld import fx_passes, lowerings, sites, torch_private
 from fxweld.errors import DeclinedError
 from fxweld.fx_passes.calls import value
+from fxweld.fx_passes.twins import twin_inputs
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu import targets
 from fxweld.report import Report, grouped
+from fxweld.weights import twins
 
 log = logging.getLogger(__name__)
 
@@ -59,14 +61,16 @@ class Backend:
         report = sites.report_of(module, outcomes, self.disable)
         if any(_runs_on_cpu_kernels(outcome) for outcome in outcomes):
             cpu.load()
-        compiled = self._compile(module, example_inputs, mode, options)
+        added = twin_inputs(module)
+        inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
+        compiled = self._compile(module, inputs, mode, options)
         # Only now, because Dynamo may abandon a graph while it compiles and trace a better one.
         self.reports.append(report)
         log.info("compiled a graph:\n%s", report)
         declined = [site for site in report.sites if not site.fused]
         if self.strict and declined:
             raise DeclinedError("\n".join(grouped(declined)))
-        return compiled
+        return twins.supplying(compiled, [position for position, _ in added])
 
     def _compile(
         self,

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from fxweld import torch_private
 from fxweld.fx_passes import Outcome
 from fxweld.fx_passes.calls import value
+from fxweld.fx_passes.editing import NOTE
 from fxweld.lowerings import LOWERINGS
 from fxweld.report import GraphBreak, Report, Site
 
@@ -39,7 +40,8 @@ def _site(outcome: Outcome) -> Site:
     note = None
     if outcome.op is not None:
         examples: Any = torch.fx.node.map_arg(outcome.op.args, value)
-        note = LOWERINGS[outcome.op.target].plan(*examples).note
+        notes = outcome.op.meta[NOTE], LOWERINGS[outcome.op.target].plan(*examples).note
+        note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,
         fused=outcome.op is not None,

@@ -40,6 +40,18 @@ def copy_graph(module: GraphModule) -> GraphModule:
     return result
 
 
+def mark_static_input(placeholder: Node) -> None:
+    """CUDA graphs then read an added input where it is, and record anew if it moves."""
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def as_example_input(example: Tensor) -> Tensor:
+    """A fake like this one, in the fake mode that Dynamo set up for the backend."""
+    with torch._guards.TracingContext.get().fake_mode or contextlib.nullcontext():
+        return torch.empty(example.shape, dtype=example.dtype, device=example.device)
+
+
 def input_source(placeholder: Node) -> str:
     """The Python expression that Dynamo read this input from, or ""."""
     source = getattr(placeholder, "_dynamo_source", None)
@@ -75,6 +87,11 @@ def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[Any]:
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts the writes to a tensor. An inference tensor keeps no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 def in_forward_ad() -> bool:
@@ -227,9 +244,13 @@ def scratch_tracing() -> Iterator[list[Any]]:
                 reset_code(code)
 
 
+def original_module(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
 def uncompiled(target: Callable[..., Any]) -> Callable[..., Any]:
     """What `torch.compile(target)` or `target.compile()` wrapped; otherwise the target itself."""
-    target = getattr(target, "_orig_mod", target)
+    target = original_module(target)
     if isinstance(target, torch.nn.Module):
         return target._call_impl if target._compiled_call_impl else target
     return torch._dynamo.eval_frame.innermost_fn(target)

@@ -9,6 +9,9 @@ from torch.fx import Node
 from fxweld import torch_private
 from fxweld.fx_passes.calls import value
 
+# The key, in a fused node's meta, of a remark for the report.
+NOTE = "fxweld_note"
+
 
 def add_call(function: Any, tensor: Node, *args: Any) -> Node:
     """Adds `function(tensor, *args)`, or a method by name, at the graph's insertion point."""
@@ -29,12 +32,14 @@ def cast(node: Node | None, dtype: torch.dtype) -> Node | None:
     return node if node is None or value(node).dtype == dtype else add_call("to", node, dtype)
 
 
-def replace(nodes: Collection[Node], op: Any, args: tuple[Any, ...]) -> Node:
+def replace(
+    nodes: Collection[Node], op: Any, args: tuple[Any, ...], note: str | None = None
+) -> Node:
     """Puts `op(*args)` in the place of a match, whose last node is its result."""
     last = max(nodes)
     with last.graph.inserting_before(last):
         fused = last.graph.call_function(op, args)
-    fused.meta = dict(last.meta)
+    fused.meta = {**last.meta, NOTE: note}
     last.replace_all_uses_with(fused)
     for node in sorted(nodes, reverse=True):
         node.graph.erase_node(node)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, gating, projections, proof
+from fxweld.fx_passes import editing, gating, projections, proof, twins
 from fxweld.fx_passes.branches import Branch, Branches
 from fxweld.fx_passes.calls import label, read, reshapes_in_place, value
 from fxweld.fx_passes.projections import Projection
@@ -63,6 +63,7 @@ def _rewrite(branches: Branches, product: Node, down: Projection | None) -> Node
     first, second, down = (_reread(p) for p in (pair[0].projection, pair[1].projection, down))
     for projection in (first, second, down):
         projection.prove()
+        require(not twins.is_requested(projection), "its layers are prepacked, and stream apart")
 
     region = branches.region(down.x)
     match = {*first.nodes, *second.nodes, *pair[0].views, *pair[1].views, *region, *down.nodes}

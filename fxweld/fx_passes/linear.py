@@ -10,10 +10,10 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, projections
+from fxweld.fx_passes import editing, projections, twins
 from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.proof import Candidate
-from fxweld.ops import library, linear
+from fxweld.fx_passes.proof import Candidate, Declined
+from fxweld.ops import library, linear, packed_linear
 from fxweld.torch_private import known
 
 
@@ -29,5 +29,12 @@ def _rewrite(projection: projections.Projection) -> Node:
     result = projection.result
     with result.graph.inserting_before(result):
         x = editing.cast(projection.x, value(result).dtype)
-        args = (x, *projection.add_weight_and_bias())
-    return editing.replace(projection.nodes, linear.OP, args)
+        layer = projection.add_weight_and_bias()
+    if not twins.is_requested(projection):
+        return editing.replace(projection.nodes, linear.OP, (x, *layer))
+    try:
+        twin = twins.add_twin(projection)
+    except Declined as declined:
+        note = f"not prepacked here: {declined}"
+        return editing.replace(projection.nodes, linear.OP, (x, *layer), note)
+    return editing.replace(projection.nodes, packed_linear.OP, (x, twin, *layer))

@@ -3,9 +3,9 @@
 import functools
 
 from fxweld import torch_private
-from fxweld.lowerings import gated_mlp, linear
+from fxweld.lowerings import gated_mlp, linear, packed_linear
 
-LOWERINGS = {lowering.op: lowering for lowering in (linear.LOWERING, gated_mlp.LOWERING)}
+LOWERINGS = {each.LOWERING.op: each.LOWERING for each in (linear, packed_linear, gated_mlp)}
 
 for _lowering in LOWERINGS.values():
     _lowering.register()

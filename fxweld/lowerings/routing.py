@@ -32,7 +32,9 @@ def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain") -> Route:
         return _on_gpu(target, rows, weight, form)
     scratch = cpu.staging_size(rows, weight.shape[1])
     strides = zip(weight.stride(), weight.shape, strict=True)
-    if not any(known(stride == 1) or known(size <= 1) for stride, size in strides):
+    if form != "packed" and not any(
+        known(stride == 1) or known(size <= 1) for stride, size in strides
+    ):
         return Route(scratch, band=0)
     # Where torch has only a scalar matmul, band after band of ours is several times faster.
     return Route(scratch, BAND if _library_is_native(x.dtype) else EVERY_ROW_COUNT)

@@ -1,6 +1,7 @@
 """The standard of accuracy: against fp64, at most twice eager's error in the same dtype."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,15 @@ class Mismatch(AssertionError):
 def expect(condition: Any, failure: str) -> None:
     if not condition:
         raise Mismatch(failure)
+
+
+@contextlib.contextmanager
+def naming(case: str) -> Iterator[None]:
+    """Says in which case a mismatch arose."""
+    try:
+        yield
+    except Mismatch as mismatch:
+        raise Mismatch(f"{case}: {mismatch}") from mismatch
 
 
 def in_fp64(args: Sequence[Any]) -> Any:

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-# kBand and kStagePadding of kernels.h. The bindings refuse a scratch that is too small.
-_BAND, _STAGE_PADDING = 32, 32
+# kBand and kDepthPadding of kernels.h. The bindings refuse a scratch that is too small.
+_BAND, DEPTH_PADDING = 32, 32
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def instruction_set() -> str:
 def staging_size(rows: Any, depth: Any) -> Any:
     """Floats of scratch for x [rows, depth]. A symbolic row count gets the whole band's."""
     staged_rows = min(rows, _BAND) if isinstance(rows, int) else _BAND
-    return staged_rows * ((depth + _STAGE_PADDING - 1) // _STAGE_PADDING * _STAGE_PADDING)
+    return staged_rows * ((depth + DEPTH_PADDING - 1) // DEPTH_PADDING * DEPTH_PADDING)
 
 
 def compile_flags(name: str) -> list[str]:

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "kernels.h"
@@ -124,6 +125,33 @@ void linear_out(const Tensor& x_tensor, const Tensor& weight, const MaybeTensor&
             output(out, "out", type, x.rows, layer.weight.rows), band);
 }
 
+// Whether `packed` has the type and the shape of this weight's twin.
+bool is_twin(const Tensor& packed, const Tensor& weight, Dtype dtype) {
+  int32_t type;  // the stable ABI has no name for it
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(packed.get(), &type));
+  const int64_t lanes = vector_lanes(), pair = dtype == Dtype::BFloat16 ? 2 : 1;
+  const int64_t shape[] = {(weight.size(0) + lanes - 1) / lanes, padded_depth(weight.size(1)) / pair,
+                           lanes, dtype == Dtype::Float16 ? 1 : 2};
+  return type == int32_t(ScalarType::Bits16) && packed.is_cpu() && packed.is_contiguous() &&
+         std::ranges::equal(packed.sizes(), shape);
+}
+
+void packed_linear_out(const Tensor& x_tensor, const Tensor& packed, const Tensor& weight,
+                       const MaybeTensor& bias, const Tensor& shuffled, const Tensor& /*partials*/,
+                       const Tensor& out_tensor, int64_t band) {
+  const Dtype dtype = dtype_of(x_tensor);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x(x_tensor, "x", type, kAny, kAny);
+  const Projection layer(weight, "weight", bias, "bias", type, kAny, x.columns);
+  require(is_twin(packed, weight, dtype), "packed", "must be the weight's twin");
+  const Operand staging =
+      output(shuffled, "shuffled", ScalarType::Float, kBand, padded_depth(x.columns));
+  const Operand out = output(out_tensor, "out", type, x.rows, layer.weight.rows);
+  if (x.rows > band) return layer.by_library(x, out);
+  const Layer twin{Matrix{const_cast<void*>(packed.const_data_ptr())}, layer.bias};
+  project_packed(dtype, x, twin, static_cast<float*>(staging.data), out);
+}
+
 void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
                    const Tensor& down_weight, const MaybeTensor& gate_bias,
                    const MaybeTensor& up_bias, const MaybeTensor& down_bias,
@@ -160,6 +188,7 @@ void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tens
 
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("linear_out", TORCH_BOX(&linear_out));
+  m.impl("packed_linear_out", TORCH_BOX(&packed_linear_out));
   m.impl("gated_mlp_out", TORCH_BOX(&gated_mlp_out));
 }
 

@@ -2,12 +2,13 @@
 #include "kernels.h"
 
 #include "column_major.h"
+#include "packed.h"
 #include "row_major.h"
 
 namespace fxweld {
 namespace {
 
-// Output columns are shared out in whole units, so that threads seldom write one cache line.
+// Output columns are shared out in whole units, which are whole vectors on every processor.
 constexpr int64_t kColumnUnit = 16;
 // Less work than this, in multiply-adds or in gated elements, does not repay waking a thread.
 constexpr int64_t kMatmulGrain = 16384;
@@ -29,11 +30,8 @@ Matrix band_of(Matrix matrix, int64_t first) {
   return matrix;
 }
 
-template <typename T>
-void run(const Pass& whole, float* staging) {
-  const bool by_rows = whole.layers[0].weight.row_major() && whole.layers[1].weight.row_major();
-  const auto stage = by_rows ? row_major::stage<T> : column_major::stage<T>;
-  const auto stream = by_rows ? row_major::stream<T> : column_major::stream<T>;
+template <typename T, typename Stage, typename Stream>
+void run(const Pass& whole, float* staging, Stage stage, Stream stream) {
   const int64_t columns = whole.out.columns;
   for (int64_t first = 0; first < whole.x.rows; first += kBand) {
     Pass pass = whole;
@@ -49,7 +47,13 @@ void run(const Pass& whole, float* staging) {
 }
 
 void run(Dtype dtype, const Pass& pass, float* staging) {
-  with_type(dtype, [&]<typename T>(T) { run<T>(pass, staging); });
+  with_type(dtype, [&]<typename T>(T) {
+    if (pass.layers[0].weight.row_major() && pass.layers[1].weight.row_major()) {
+      run<T>(pass, staging, row_major::stage<T>, row_major::stream<T>);
+    } else {
+      run<T>(pass, staging, column_major::stage<T>, column_major::stream<T>);
+    }
+  });
 }
 
 }  // namespace
@@ -57,6 +61,15 @@ void run(Dtype dtype, const Pass& pass, float* staging) {
 void project(Dtype dtype, const Matrix& x, const Layer& layer, float* staging, const Matrix& out) {
   run(dtype, Pass{x, {layer, Layer{}}, nullptr, out}, staging);
 }
+
+void project_packed(Dtype dtype, const Matrix& x, const Layer& layer, float* staging,
+                    const Matrix& out) {
+  with_type(dtype, [&]<typename T>(T) {
+    run<T>(Pass{x, {layer, Layer{}}, nullptr, out}, staging, packed::stage<T>, packed::stream<T>);
+  });
+}
+
+int vector_lanes() { return kLanes; }
 
 void project_gated(Dtype dtype, const Matrix& x, const Layer& gate, const Layer& up,
                    const Gating& gating, float* staging, const Matrix& out) {

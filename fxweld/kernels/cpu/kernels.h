@@ -8,8 +8,8 @@ namespace fxweld {
 
 // Rows of the activation that one pass over the weights serves.
 constexpr int64_t kBand = 32;
-// A staged row is padded to a multiple of this many elements, whatever the vector width.
-constexpr int64_t kStagePadding = 32;
+// Staged rows and packed weights pad K to a multiple of this, whatever the vector width.
+constexpr int64_t kDepthPadding = 32;
 
 enum class Dtype { Float32, Float16, BFloat16 };
 enum class Activation { Silu, Gelu, GeluTanh };
@@ -43,14 +43,21 @@ struct Gating {
   Ramp gate_ramp, up_ramp;
 };
 
+inline int64_t padded_depth(int64_t depth) {
+  return (depth + kDepthPadding - 1) / kDepthPadding * kDepthPadding;
+}
+
 // Floats of scratch that the kernels below need for an activation of this shape.
 inline int64_t staging_size(int64_t rows, int64_t depth) {
-  const int64_t padded = (depth + kStagePadding - 1) / kStagePadding * kStagePadding;
-  return (rows < kBand ? rows : kBand) * padded;
+  return (rows < kBand ? rows : kBand) * padded_depth(depth);
 }
 
 // out = layer(x). The weight is row-major or column-major, and out is row-major.
 void project(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
+
+// The same, where the weight's data is in the layout of packed.h for `vector_lanes()` lanes.
+void project_packed(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
+int vector_lanes();
 
 // out = gating(gate(x), up(x)). Both weights are row-major, or both column-major.
 void project_gated(Dtype, const Matrix& x, const Layer& gate, const Layer& up, const Gating&,

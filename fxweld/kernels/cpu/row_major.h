@@ -13,30 +13,12 @@
 // read once and never idles. A sum's order depends on K alone, not on other rows or on threads.
 #pragma once
 
-#include "epilogue.h"
+#include "tiling.h"
 
 namespace fxweld::row_major {
 
 constexpr int kRun = 16;
 constexpr int kGroup = 2;
-constexpr int kPrefetchBytes = 512;
-
-// A tile's sums, its weight vectors and one vector of x must all stay in registers: 16 of them
-// hold 3 streams by 4 rows, or 4 by 2.
-constexpr int kMostStreams = 4;
-constexpr int kFewestStreams = kRegisters == 16 ? 3 : 4;
-constexpr int block_for(int streams) { return (kRegisters - streams - 1) / streams; }
-constexpr int kBlock = block_for(kFewestStreams);
-
-// Splits the rows of x evenly, since a short last block would run far below the others' rate.
-struct Blocks {
-  int count, starts[kBand + 1];
-  explicit Blocks(int rows) : count(ceil_div(rows, kBlock)) {
-    for (int block = 0; block <= count; ++block) starts[block] = block * rows / count;
-  }
-  int64_t first(int64_t block) const { return starts[block]; }
-  int64_t size(int64_t block) const { return starts[block + 1] - starts[block]; }
-};
 
 template <typename T>
 int64_t staged_row_size(int64_t depth) {
@@ -68,11 +50,6 @@ void stage(const Matrix& x, float* staged) {
   }
 }
 
-// Where a tile prefetches: `offset` bytes past each row's start, then `pace` more at each line.
-struct Lookahead {
-  int64_t offset, pace;
-};
-
 // The rows [first, first + count) of each stream. A stream may have run out: its count is 0.
 struct Panel {
   int streams;
@@ -82,80 +59,70 @@ using PanelSums = float[kMostStreams][kBand][kRun];
 
 // Writes dot(rows[s], staged row m) to [s][m][0] of the PanelSums that starts at `sums`.
 template <typename T, int kStreams, int kRows>
-C10_NOINLINE void tile(const T* const* rows, const float* staged, int64_t depth, Lookahead ahead,
-                       float* sums) {
-  using D = Dot<T>;
-  constexpr int kLine = kCacheLine / sizeof(T);
-  Floats acc[ceil_div(kRows * kStreams, 4) * 4] = {};
-  const T* w[kStreams];
+struct Tile {
+  static C10_NOINLINE void run(const T* const* rows, const float* staged, int64_t depth,
+                               Lookahead ahead, float* sums) {
+    using D = Dot<T>;
+    constexpr int kLine = kCacheLine / sizeof(T);
+    Floats acc[ceil_div(kRows * kStreams, 4) * 4] = {};
+    const T* w[kStreams];
 
-  const auto step = [&](int64_t k) __attribute__((always_inline)) {
-    FXWELD_UNROLL
-    for (int p = 0; p < D::kParts; ++p) {
-      Floats weights[kStreams];
+    const auto step = [&](int64_t k) __attribute__((always_inline)) {
       FXWELD_UNROLL
-      for (int s = 0; s < kStreams; ++s) weights[s] = D::part(w[s] + k, p);
-      FXWELD_UNROLL
-      for (int m = 0; m < kRows; ++m, staged += kLanes) {
-        const Floats x = in_register(load_as<Floats>(staged));
+      for (int p = 0; p < D::kParts; ++p) {
+        Floats weights[kStreams];
         FXWELD_UNROLL
-        for (int s = 0; s < kStreams; ++s) {
-          acc[m * kStreams + s] = D::add(acc[m * kStreams + s], weights[s], x);
+        for (int s = 0; s < kStreams; ++s) weights[s] = D::part(w[s] + k, p);
+        FXWELD_UNROLL
+        for (int m = 0; m < kRows; ++m, staged += kLanes) {
+          const Floats x = in_register(load_as<Floats>(staged));
+          FXWELD_UNROLL
+          for (int s = 0; s < kStreams; ++s) {
+            acc[m * kStreams + s] = D::add(acc[m * kStreams + s], weights[s], x);
+          }
         }
+        if constexpr (kRows == kBlock) k = hidden_from_optimizer(k);
       }
-      // Hides k, or the compiler keeps the loaded weights for the next part and spills sums.
-      if constexpr (kRows == kBlock) asm volatile("" : "+r"(k));
-    }
-  };
+    };
 
-  FXWELD_UNROLL
-  for (int s = 0; s < kStreams; ++s) w[s] = rows[s];
-  int64_t k = 0;
-  for (; k + kLine <= depth; k += kLine, ahead.offset += ahead.pace) {
     FXWELD_UNROLL
-    for (int s = 0; s < kStreams; ++s) prefetch(w[s], ahead.offset);
+    for (int s = 0; s < kStreams; ++s) w[s] = rows[s];
+    int64_t k = 0;
+    for (; k + kLine <= depth; k += kLine, ahead.offset += ahead.pace) {
+      FXWELD_UNROLL
+      for (int s = 0; s < kStreams; ++s) prefetch(w[s], ahead.offset);
+      FXWELD_UNROLL
+      for (int i = 0; i < kLine; i += D::kStep) step(k + i);
+    }
+    if (k < depth) {
+      T padded[kStreams][kLine] = {};
+      for (int s = 0; s < kStreams; ++s) std::copy(rows[s] + k, rows[s] + depth, padded[s]);
+      FXWELD_UNROLL
+      for (int s = 0; s < kStreams; ++s) w[s] = padded[s];
+      for (int64_t i = 0; k + i < depth; i += D::kStep) step(i);
+    }
     FXWELD_UNROLL
-    for (int i = 0; i < kLine; i += D::kStep) step(k + i);
-  }
-  if (k < depth) {
-    T padded[kStreams][kLine] = {};
-    for (int s = 0; s < kStreams; ++s) std::copy(rows[s] + k, rows[s] + depth, padded[s]);
-    FXWELD_UNROLL
-    for (int s = 0; s < kStreams; ++s) w[s] = padded[s];
-    for (int64_t i = 0; k + i < depth; i += D::kStep) step(i);
-  }
-  FXWELD_UNROLL
-  for (int i = 0; i < kRows * kStreams; i += 4) {
-    const Quad totals = sum_lanes(acc[i], acc[i + 1], acc[i + 2], acc[i + 3]);
-    FXWELD_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      const int m = (i + j) / kStreams, s = (i + j) % kStreams;
-      if (m < kRows) sums[(s * kBand + m) * kRun] = totals[j];
+    for (int i = 0; i < kRows * kStreams; i += 4) {
+      const Quad totals = sum_lanes(acc[i], acc[i + 1], acc[i + 2], acc[i + 3]);
+      FXWELD_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const int m = (i + j) / kStreams, s = (i + j) % kStreams;
+        if (m < kRows) sums[(s * kBand + m) * kRun] = totals[j];
+      }
     }
   }
-}
-
-template <typename T, int kStreams, int kRows = block_for(kStreams)>
-auto tile_for(int64_t rows) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_for<T, kStreams, kRows - 1>(rows);
-  }
-  return &tile<T, kStreams, kRows>;
-}
+};
 
 template <typename T>
 void multiply_panel(const Matrix& weight, const Panel& panel, const float* staged,
                     const Blocks& blocks, PanelSums& sums) {
   const int64_t depth = weight.columns, share_bytes = depth * sizeof(T) / blocks.count;
-  const int64_t pace = ceil_div(kCacheLine, blocks.count);
   for (int64_t group = 0; group < panel.count[0]; group += kGroup) {
     for (int64_t block = 0; block < blocks.count; ++block) {
       const int64_t first = blocks.first(block), size = blocks.size(block);
-      const auto multiply = panel.streams == kMostStreams ? tile_for<T, kMostStreams>(size)
-                                                          : tile_for<T, kFewestStreams>(size);
-      // A lone block prefetches just ahead of itself; several share the next group between them.
-      const int64_t next_group = kGroup * weight.row_stride * sizeof(T) + block * share_bytes;
-      const Lookahead ahead{blocks.count == 1 ? kPrefetchBytes : next_group, pace};
+      const auto multiply = tile_for<Tile, T>(panel.streams, size);
+      const Lookahead ahead =
+          blocks.lookahead(kGroup * weight.row_stride * sizeof(T) + block * share_bytes);
       for (int64_t r = group; r < std::min(group + kGroup, panel.count[0]); ++r) {
         const T* rows[kMostStreams];
         for (int s = 0; s < panel.streams; ++s) {  // a stream that has run out repeats the first
@@ -171,7 +138,7 @@ void multiply_panel(const Matrix& weight, const Panel& panel, const float* stage
 template <typename T>
 void stream(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
   const Blocks blocks(pass.x.rows);
-  Panel panel{pass.x.rows <= block_for(kMostStreams) ? kMostStreams : kFewestStreams, {}, {}};
+  Panel panel{streams_for(pass.x.rows), {}, {}};
   const int64_t length = ceil_div(end - begin, panel.streams);
   alignas(kCacheLine) PanelSums sums[2];
   for (int64_t done = 0; done < length; done += kRun) {

@@ -47,6 +47,18 @@ C10_ALWAYS_INLINE Floats in_register(Floats values) {
   return values;
 }
 
+// Makes the compiler load the weights at this index again. Left alone, it keeps them in registers
+// for their next part, and spills sums instead.
+C10_ALWAYS_INLINE int64_t hidden_from_optimizer(int64_t index) {
+  asm volatile("" : "+r"(index));
+  return index;
+}
+
+// Copies bits, not a value, since they may be a pair of bf16.
+C10_ALWAYS_INLINE Floats broadcast(const float* from) {
+  return (Floats)(Words{} + load_as<uint32_t>(from));
+}
+
 // The address may lie past the allocation: a prefetch never faults.
 C10_ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));

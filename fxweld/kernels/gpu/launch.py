@@ -11,6 +11,7 @@ from fxweld.kernels.gpu import templates, tiles
 from fxweld.kernels.gpu.targets import Target
 
 _ELEMENTWISE_BLOCK = 1024
+_SHUFFLE_DEPTH = 128
 
 
 class Layer(NamedTuple):
@@ -22,6 +23,11 @@ class Gating(NamedTuple):
     activation: str
     gate_ramp: Sequence[float] | None
     up_ramp: Sequence[float] | None
+
+
+class Fragments(NamedTuple):
+    order: str  # the weight's; x is shuffled into the same
+    shuffled: Tensor  # [32, padded K]
 
 
 def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
@@ -47,13 +53,15 @@ def stream(
     gating: Gating | None,
     scratch: Tensor,
     out: Tensor,
+    *,
+    fragments: Fragments | None = None,
     tile: tiles.Tile | None = None,
 ) -> None:
     """out = layer(x), or gating(gate(x), up(x)), for at most 32 rows."""
     (rows, depth), features = x.shape, out.shape[1]
     if not out.numel():
         return
-    form: tiles.Form = "gated" if gating else "plain"
+    form: tiles.Form = "gated" if gating else "packed" if fragments else "plain"
     shape = tiles.Shape(form, x.dtype, tiles.row_block(rows), features, depth)
     tile = tile or tiles.choose(target, shape).tile
     # A graph whose weights have symbolic sizes plans no partial sums.
@@ -67,12 +75,19 @@ def stream(
         "up_bias": up and _strided(up.bias),
         **_gating_arguments(gating),
     }
+    operands = _strided(x), _strided(layers[0].weight)
+    if fragments:
+        padded = fragments.shuffled.shape[1]
+        templates.shuffle[padded // _SHUFFLE_DEPTH, cdiv(rows, 16)](
+            operands[0], fragments.shuffled, rows, depth, _SHUFFLE_DEPTH, fragments.order
+        )
+        operands, depth = ((fragments.shuffled,), (layers[0].weight,)), padded
     templates.stream[cdiv(features, tile.block_n), splits](
-        x=_strided(x),
-        layer=_strided(layers[0].weight),
+        *operands,
         up_layer=up and _strided(up.weight),
-        partials=scratch if splits > 1 else None,
+        partials=scratch,
         K=depth,
+        FRAGMENTS=fragments and fragments.order,
         **epilogue,
         BLOCK_M=shape.block_m,
         BLOCK_N=tile.block_n,

@@ -11,6 +11,7 @@ Where N alone cannot fill the GPU, K is split: each split stores its sums in scr
 launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
+With FRAGMENTS, x and the weight are in that order of weights/layouts.py, and K is their padded depth.
 """
 
 import triton
@@ -57,9 +58,52 @@ def _finish(
 
 
 @triton.jit
-def _load_weights(layer, n, k, N, K):
-    pointers = layer[0] + n * layer[1] + k[None, :] * layer[2]
-    return tl.load(pointers, mask=(n < N) & (k[None, :] < K), other=0.0)
+def _from_fragments(flat, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr):
+    if FRAGMENTS == "mma":
+        digits = tl.reshape(flat, (ROWS // 16, DEPTH // 16, 8, 4, 2, 2, 2))
+        digits = tl.permute(digits, (0, 5, 2, 1, 4, 3, 6))
+    else:
+        digits = tl.permute(tl.reshape(flat, (ROWS // 16, DEPTH // 8, 16, 8)), (0, 2, 1, 3))
+    return tl.reshape(digits, (ROWS, DEPTH))
+
+
+@triton.jit
+def _to_fragments(tile, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr):
+    """The inverse, for 16 rows."""
+    if FRAGMENTS == "mma":
+        digits = tl.permute(tl.reshape(tile, (2, 8, DEPTH // 16, 2, 4, 2)), (2, 1, 4, 3, 0, 5))
+    else:
+        digits = tl.permute(tl.reshape(tile, (16, DEPTH // 8, 8)), (1, 0, 2))
+    return tl.reshape(digits, (16 * DEPTH,))
+
+
+@triton.jit
+def _load_tile(
+    matrix, row, k, rows, K, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr
+):
+    """[ROWS, DEPTH] from (row, k) on, with zeros outside the matrix."""
+    if FRAGMENTS is None:
+        r = (row + tl.arange(0, ROWS))[:, None]
+        c = (k + tl.arange(0, DEPTH))[None, :]
+        pointers = matrix[0] + r * matrix[1] + c * matrix[2]
+        tile = tl.load(pointers, mask=(r < rows) & (c < K), other=0.0)
+    else:
+        # Each strip of 16 rows is contiguous along K.
+        r = (row + 16 * tl.arange(0, ROWS // 16))[:, None]
+        pointers = matrix[0] + r * K + 16 * k + tl.arange(0, 16 * DEPTH)[None, :]
+        flat = tl.load(pointers, mask=(r < rows) & (k < K), other=0.0)
+        tile = _from_fragments(flat, ROWS, DEPTH, FRAGMENTS)
+    return tile
+
+
+@triton.jit(do_not_specialize=["M"])
+def shuffle(x, shuffled, M, K, BLOCK_K: tl.constexpr, FRAGMENTS: tl.constexpr):
+    """Grid: (blocks of the padded K, strips of 16 rows). It writes the padding too."""
+    k = tl.program_id(0).to(tl.int64) * BLOCK_K
+    row = tl.program_id(1).to(tl.int64) * 16
+    flat = _to_fragments(_load_tile(x, row, k, M, K, 16, BLOCK_K, None), BLOCK_K, FRAGMENTS)
+    start = row * tl.num_programs(0) * BLOCK_K + 16 * k
+    tl.store(shuffled + start + tl.arange(0, 16 * BLOCK_K), flat)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -77,28 +121,30 @@ def stream(
     gate_ramp,
     up_ramp,
     ACTIVATION: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Grid: (blocks of N, splits of K). `partials` is [splits, layers, M, N], or None."""
-    n = (tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N))[:, None]
-    m = tl.arange(0, BLOCK_M).to(tl.int64)[None, :]
-    split = tl.program_id(1)
+    """Grid: (blocks of N, splits of K). With several, `partials` is [splits, layers, M, N]."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK_N
+    split = tl.program_id(1).to(tl.int64)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     up_sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
-        k = (split * steps + step).to(tl.int64) * BLOCK_K + tl.arange(0, BLOCK_K)
-        inside = (k[:, None] < K) & (m < M)
-        rows = tl.load(x[0] + m * x[1] + k[:, None] * x[2], mask=inside, other=0.0)
-        sums = tl.dot(_load_weights(layer, n, k, N, K), rows, sums, input_precision=PRECISION)
+        k = (split * steps + step) * BLOCK_K
+        rows = tl.trans(_load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, BLOCK_K, FRAGMENTS))
+        weights = _load_tile(layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+        sums = tl.dot(weights, rows, sums, input_precision=PRECISION)
         if ACTIVATION is not None:
-            up_weights = _load_weights(up_layer, n, k, N, K)
-            up_sums = tl.dot(up_weights, rows, up_sums, input_precision=PRECISION)
+            weights = _load_tile(up_layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+            up_sums = tl.dot(weights, rows, up_sums, input_precision=PRECISION)
 
-    if partials is None:
+    n = (first + tl.arange(0, BLOCK_N))[:, None]
+    m = tl.arange(0, BLOCK_M).to(tl.int64)[None, :]
+    if tl.num_programs(1) == 1:
         _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
     elif ACTIVATION is None:
         tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
@@ -126,7 +172,8 @@ def add_partials(
     m = tl.program_id(1).to(tl.int64)
     sums = tl.zeros((BLOCK,), tl.float32)
     up_sums = tl.zeros((BLOCK,), tl.float32)
-    for split in range(splits):
+    for each in range(splits):
+        split = tl.cast(each, tl.int64)
         if ACTIVATION is None:
             sums += tl.load(partials + (split * M + m) * N + n, mask=n < N, other=0.0)
         else:

@@ -1,0 +1,62 @@
+"""Builds every tile that can be selected, for a GPU that need not be here, and reads the result."""
+
+import itertools
+import re
+from typing import Any
+
+import torch
+
+from fxweld.kernels.gpu import tiles
+from fxweld.kernels.gpu.targets import TARGETS, Target
+from fxweld.ops.library import DTYPES
+from fxweld.proof import simulation, triton_private, values
+from fxweld.proof.accuracy import expect, naming
+from fxweld.proof.subjects import AWKWARD, Size, Subject
+
+_TENSOR_CORE = re.compile(r"\bmma\.sync|\bwgmma\.mma_async|\btcgen05\.mma|\bv_mfma_")
+
+
+def _has_tensor_cores(target: Target, dtype: torch.dtype, tf32: bool) -> bool:
+    """Triton emits no MMA for sm_75, nor for IEEE fp32 on NVIDIA."""
+    return target.is_amd or (target.name != "sm_75" and (tf32 or dtype != torch.float32))
+
+
+def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
+    shared, spilled = kernel.metadata.shared, triton_private.spilled_bytes(kernel)
+    expect(shared <= target.shared_memory, f"{kernel.name} needs {shared} bytes of shared memory")
+    expect(not spilled, f"{kernel.name} spills {spilled} bytes a thread")
+    if needs_tensor_cores and "tt.dot" in kernel.asm["ttir"]:
+        assembly = kernel.asm["amdgcn" if target.is_amd else "ptx"]
+        expect(_TENSOR_CORE.search(assembly), f"{kernel.name} has no tensor-core instruction")
+
+
+def check(subject: Subject, target_name: str, thorough: bool = True) -> str:
+    """Without `thorough`, only the untuned choices in bf16."""
+    target = TARGETS[target_name]
+    precisions = [(dtype, False) for dtype in DTYPES] + [(torch.float32, True)]
+    trials = [
+        (dtype, tf32, Size(rows, 256, 512), index)
+        for (dtype, tf32), rows, index in itertools.product(
+            precisions if thorough else [(torch.bfloat16, False)],
+            tiles.ROW_BLOCKS,
+            range(len(tiles.TILES) if thorough else 2),
+        )
+    ]
+    # Strides and alignment specialise a kernel too.
+    trials += [(torch.bfloat16, False, size, 0) for size in AWKWARD[: 5 if thorough else 0]]
+
+    matmul = torch.backends.cuda.matmul
+    precision = matmul.fp32_precision
+    with simulation.simulating(target_name), triton_private.compiling_for(target) as kernels:
+        for dtype, tf32, size, index in trials:
+            known = len(kernels)
+            matmul.fp32_precision = "tf32" if tf32 else "ieee"
+            try:
+                with values.forcing(index, splits=2):
+                    subject.op(*subject.sample(size, dtype, simulation.CPU))
+            finally:
+                matmul.fp32_precision = precision
+            with naming(f"{dtype}, tf32={tf32}, {size}, tile {index}"):
+                for kernel in kernels[known:]:
+                    inspect(kernel, target, _has_tensor_cores(target, dtype, tf32))
+    return f"{len(kernels)} kernels"

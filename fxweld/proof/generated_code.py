@@ -1,0 +1,80 @@
+"""Reads the wrapper that Inductor generates for CUDA, and runs it under the interpreter."""
+
+import copy
+import re
+
+import torch
+
+from fxweld import torch_private as backend_private
+from fxweld.backend import Backend
+from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.lowerings import LOWERINGS
+from fxweld.proof import simulation, torch_private, values
+from fxweld.proof.accuracy import expect, expect_close, naming
+from fxweld.proof.subjects import Subject
+from fxweld.proof.torch_private import Wrapper
+
+WIDTH, INNER = 48, 16
+_BUFFER = re.compile(r"\b(?:buf\d+|arg\d+_1)\b")
+_ASSIGNMENT = re.compile(r"\s*(buf\d+) = (.*)")
+
+
+def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
+    out_op = LOWERINGS[subject.op].out_op
+    names = [argument.name for argument in backend_private.schema_arguments(out_op)]
+    scratch_names = names[len(backend_private.schema_arguments(subject.op)) : -2]
+    body = re.sub(r"#.*", "", wrapper.source[wrapper.source.index("def call(") :])
+    body = body[: body.index("return (")]
+
+    allocation: dict[str, str] = {}  # of each buffer: the buffer as which it was first allocated
+    launches, kernels = [], []
+    for line in body.splitlines():
+        if assigned := _ASSIGNMENT.match(line):
+            name, origin = assigned.groups()
+            fresh = origin.startswith("empty_strided_cuda(")
+            allocation[name] = name if fresh else allocation.get(_BUFFER.findall(origin)[0], "")
+        elif f"torch.ops.{out_op}(" in line:
+            launches.append(_BUFFER.findall(line))
+        elif ".run(" in line:
+            kernels.append(line)
+    scratches = [launch[-1 - len(scratch_names) : -1] for launch in launches]
+
+    expect(launches and len(launches) % layers == 0, f"{len(launches)} launches of {out_op}")
+    expect(
+        all(allocation.get(buffer) for scratch in scratches for buffer in scratch),
+        "the wrapper does not allocate a scratch buffer",
+    )
+    touched = {buffer for line in kernels for buffer in _BUFFER.findall(line)}
+    expect(
+        not re.search(r"clone|\.copy_|contiguous", body) and len(kernels) == layers,
+        "the wrapper copies something: each layer should have only its residual addition",
+    )
+    expect(not touched & {b for scratch in scratches for b in scratch}, "a kernel touches scratch")
+    per_layer = len(launches) // layers
+    earlier = {allocation[b] for launch in launches[:-per_layer] for b in launch if b in allocation}
+    last = {allocation[b] for scratch in scratches[-per_layer:] for b in scratch}
+    expect(last <= earlier, "the last layer allocates scratch that earlier layers have left free")
+    weights = {b for launch in launches for b in launch[1:] if b.startswith("arg")}
+    static = {f"arg{index}_1" for index in wrapper.static_inputs}
+    expect(weights and weights <= static, f"{sorted(weights - static)} are not static inputs")
+
+
+def check(subject: Subject, target: str = "sm_90") -> str:
+    torch.manual_seed(0)
+    with (
+        simulation.simulating(target),
+        values.forcing(0, splits=2),
+        torch_private.generating_cuda_wrappers(TARGETS[target]) as wrappers,
+    ):
+        model = subject.model(WIDTH, INNER, torch.bfloat16, simulation.CPU)
+        oracle = copy.deepcopy(model).double()
+        for dynamic, batches in ((False, [4]), (True, [5, 20, 40])):
+            torch.compiler.reset()
+            compiled = torch.compile(model, backend=Backend(strict=True), dynamic=dynamic)
+            for rows in batches:
+                with naming(f"dynamic={dynamic}, {rows} rows"):
+                    x = torch.randn(rows, WIDTH, dtype=torch.bfloat16)
+                    expect_close(compiled(x), model(x), oracle(x.double()))
+                    inspect(wrappers[-1], subject, len(model.layers))
+    expect(len(wrappers) == 2, "a change of batch size recompiled")
+    return "static and dynamic shapes"

@@ -1,0 +1,71 @@
+"""The levels of proof. Each takes an op's name, raises Mismatch, or says what it has shown."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from fxweld.backend import Backend
+from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.proof import cross_compile, generated_code, replay, simulation, torch_private, values
+from fxweld.proof.device_graphs import InductorGraphs, UserGraphs
+from fxweld.proof.simulated_graphs import SimulatedGraphs
+from fxweld.proof.subjects import SUBJECTS
+
+DEVICE_REPLAYS = 10_000
+
+
+def reference(name: str, device: torch.device) -> str:
+    return values.check(SUBJECTS[name], device)
+
+
+def replayed_on_cpu(name: str, replays: int = 200) -> str:
+    """The C++ kernels, in simulated graphs."""
+    model = SUBJECTS[name].model(96, 40, torch.bfloat16, simulation.CPU)
+    return _stress(model, 96, "eager", SimulatedGraphs(), replays)
+
+
+def replayed_on_gpu(name: str, by_inductor: bool, replays: int = DEVICE_REPLAYS) -> str:
+    # Deep and narrow, so that K is split and the partial sums need their scratch.
+    model = SUBJECTS[name].model(4096, 1008, torch.bfloat16, torch.device("cuda"))
+    graphs = InductorGraphs(model) if by_inductor else UserGraphs()
+    return _stress(model, 4096, "inductor", graphs, replays)
+
+
+def _stress(model: torch.nn.Module, width: int, inner: str, graphs: Any, replays: int) -> str:
+    torch.compiler.reset()
+    compiled = torch.compile(
+        model, backend=Backend(inner, strict=True), dynamic=True, fullgraph=True
+    )
+    replay.stress(model, compiled, width, graphs, replays)
+    return f"{replays:,} replays"
+
+
+# The rest run in `simulation.processes`; all but the last with `interpret=True`.
+
+
+def interpreted(name: str, target: str, thorough: bool = True) -> str:
+    with simulation.simulating(target):
+        return values.check(SUBJECTS[name], simulation.CPU, thorough)
+
+
+def replayed_in_simulation(name: str, target: str, replays: int, through_inductor: bool) -> str:
+    """The Triton templates in simulated graphs, launched by Inductor's CUDA wrapper or directly."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(simulation.simulating(target))
+        stack.enter_context(values.forcing(1, splits=2))
+        if through_inductor:
+            stack.enter_context(torch_private.generating_cuda_wrappers(TARGETS[target]))
+        model = SUBJECTS[name].model(48, 16, torch.bfloat16, simulation.CPU)
+        if not through_inductor:
+            del model.layers[1:]
+        inner = "inductor" if through_inductor else "eager"
+        return _stress(model, 48, inner, SimulatedGraphs(), replays)
+
+
+def wrapper_inspected(name: str) -> str:
+    return generated_code.check(SUBJECTS[name])
+
+
+def cross_compiled(name: str, target: str, thorough: bool = True) -> str:
+    return cross_compile.check(SUBJECTS[name], target, thorough)

@@ -1,0 +1,137 @@
+"""Graph capture without a GPU.
+
+As in a real graph, only raw launches are kept: their scalars and addresses are frozen, no Python
+runs between them, and they keep no tensor alive. Memory that was freed during the capture is the
+graph's, and is poisoned before each replay. Memory that was freed since belongs to a sentinel.
+"""
+
+import contextlib
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from fxweld.kernels.gpu import targets
+from fxweld.proof import torch_private, triton_private
+from fxweld.proof.accuracy import expect
+from fxweld.proof.replay import Forward
+
+_POISON = 0xFF  # a NaN in every floating-point type
+_NEEDS_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+@dataclass(frozen=True)
+class _Address:
+    storage: torch.UntypedStorage
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+    def tensor(self) -> Tensor:
+        return torch.empty(0, dtype=self.dtype).set_(self.storage, *self.geometry)
+
+
+class SimulatedGraph(torch_private.TransparentMode):
+    def __init__(self, forward: Forward, x: Tensor) -> None:
+        super().__init__()
+        self.launches: list[Callable[[], None]] = []
+        self.storages: dict[int, torch.UntypedStorage] = {}
+        interpreting = targets.simulated is not None
+        with (
+            self,
+            triton_private.intercepting_launches(self._launch_triton)
+            if interpreting
+            else contextlib.nullcontext(),
+        ):
+            self.output = forward(x)
+        self.pool = {key for key, each in self.storages.items() if torch_private.is_freed(each)}
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_cpp_kernel = targets.simulated is None and op.name().endswith("_out")
+        if op.namespace == "fxweld" and not is_cpp_kernel:
+            with self:
+                return torch_private.call_python_kernel(op, args, kwargs)
+        expect(not _NEEDS_HOST & set(op.tags), f"{op} waits for the device during capture")
+        result = op(*args, **kwargs)
+        if not op.is_view and "empty" not in op.name():
+            self._record(op, args, kwargs, result)
+        return result
+
+    def _launch_triton(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        with torch_private.outside_modes():
+            run(*args, **kwargs)
+            self._record(run, args, kwargs, None)
+
+    def _record(self, run: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+        frozen = map_aggregate((args, kwargs, result), self._address)
+
+        def launch() -> None:
+            args, kwargs, into = map_aggregate(frozen, _dereferenced)
+            results = run(*args, **kwargs)
+            for destination, source in zip(_tensors(into), _tensors(results), strict=True):
+                if destination.data_ptr() != source.data_ptr():
+                    destination.copy_(source)
+
+        self.launches.append(launch)
+
+    def _address(self, arg: Any) -> Any:
+        if not isinstance(arg, Tensor):
+            return arg
+        storage = self.storages.setdefault(id(arg.untyped_storage()), arg.untyped_storage())
+        return _Address(storage, arg.dtype, (arg.storage_offset(), arg.shape, arg.stride()))
+
+    def poison_pool(self) -> None:
+        for key in self.pool:
+            self.storages[key].fill_(_POISON)
+
+    def lost(self) -> list[torch.UntypedStorage]:
+        outside = (each for key, each in self.storages.items() if key not in self.pool)
+        return [each for each in outside if torch_private.is_freed(each)]
+
+    def replay(self) -> Tensor:
+        self.poison_pool()
+        for launch in self.launches:
+            launch()
+        return self.output
+
+
+def _dereferenced(arg: Any) -> Any:
+    return arg.tensor() if isinstance(arg, _Address) else arg
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    results = result if isinstance(result, list | tuple) else [result]
+    return [each for each in results if isinstance(each, Tensor)]
+
+
+class SimulatedGraphs:
+    def __init__(self) -> None:
+        self.graphs: list[SimulatedGraph] = []
+
+    def capture(self, forward: Forward, x: Tensor, *, own_pool: bool = False) -> SimulatedGraph:
+        """Poisoning the whole pool is the worst that sharing it could do, so `own_pool` is moot."""
+        forward(x)
+        self.graphs.append(SimulatedGraph(forward, x))
+        return self.graphs[-1]
+
+    def churn(self, rng: random.Random) -> Callable[[], bool]:
+        lost = [storage for graph in self.graphs for storage in graph.lost()]
+        sentinels = [torch.empty(0, dtype=torch.uint8).set_(each).fill_(_POISON) for each in lost]
+        return lambda: all(sentinel.eq(_POISON).all() for sentinel in sentinels)
+
+    def replay_on_two_streams(
+        self, first: SimulatedGraph, second: SimulatedGraph
+    ) -> tuple[Tensor, Tensor]:
+        first.poison_pool()
+        second.poison_pool()
+        for launches in itertools.zip_longest(first.launches, second.launches):
+            for launch in filter(None, launches):
+                launch()
+        return first.output, second.output

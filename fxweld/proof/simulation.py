@@ -1,0 +1,34 @@
+"""Fresh processes, in which CPU tensors stand in for a GPU's.
+
+Triton chooses between compiling and interpreting when it is imported, hence a process for each.
+"""
+
+import contextlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+from unittest import mock
+
+import torch
+
+from fxweld.kernels.gpu import targets
+from fxweld.proof import triton_private
+
+CPU = torch.device("cpu")
+
+
+def _start(interpret: bool) -> None:
+    os.environ["TRITON_INTERPRET"] = str(int(interpret))
+    torch.set_num_threads(1)
+    if interpret:
+        triton_private.mend_interpreter()
+
+
+def processes(count: int = 1, *, interpret: bool) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (interpret,))
+
+
+def simulating(target: str) -> contextlib.AbstractContextManager[Any]:
+    """Ops on CPU tensors take this target's route: its tiles, layouts and templates."""
+    return mock.patch.object(targets, "simulated", targets.TARGETS[target])

@@ -1,0 +1,106 @@
+"""Every private Triton name that the proofs use. All hold for Triton 3.6 to 3.8."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+
+from fxweld.kernels.gpu.targets import TARGETS, Target
+
+
+def mend_interpreter() -> None:
+    """The interpreter keeps bf16 as bare bits: it multiplies them as integers, and truncates to
+    them. On Triton 3.6 it also fails on a loop bound that is a run-time value."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder = interpreter.InterpreterBuilder
+    cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
+
+    def widened(handle: Any) -> Any:
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        floats = (handle.data.astype(np.uint32) << 16).view(np.float32)
+        return interpreter.TensorHandle(floats, tl.float32)
+
+    def cast_impl(self: Any, source: Any, to: Any) -> Any:
+        if to.scalar != tl.bfloat16:
+            return cast(self, widened(source), to)
+        rounded = torch.from_numpy(widened(source).data.astype(np.float32)).bfloat16()
+        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    builder.cast_impl = cast_impl
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    interpreter._patch_lang_tensor = patch_lang_tensor
+
+
+def intercepting_launches(launch: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
+    """Each interpreted launch becomes `launch(run, *args, **kwargs)`."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    run = InterpretedFunction.run
+
+    def intercepted(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        launch(lambda *a, **k: run(kernel, *a, **k), *args, **kwargs)
+
+    return mock.patch.object(InterpretedFunction, "run", intercepted)
+
+
+def pretending_driver(target: Target) -> contextlib.AbstractContextManager[Any]:
+    """Triton believes that the current device is of this target."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import driver
+
+    if target.is_amd:
+        described = GPUTarget("hip", target.name, 64)
+    else:
+        described = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32)
+    stub = SimpleNamespace(
+        get_current_target=lambda: described,
+        # Triton keeps its compiled kernels by device. No real one has a negative index.
+        get_current_device=lambda: -1 - list(TARGETS).index(target.name),
+        get_current_stream=lambda device: 0,
+    )
+    return mock.patch.object(driver, "_active", stub)
+
+
+@contextlib.contextmanager
+def compiling_for(target: Target) -> Iterator[list[Any]]:
+    """Each launch is specialised and compiled as a real one would be, collected, and not run."""
+    from triton.runtime.jit import JITFunction
+
+    run = JITFunction.run
+    kernels: list[Any] = []
+
+    def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
+        kernel = run(function, *args, **{**kwargs, "warmup": True})
+        if kernel not in kernels:
+            kernels.append(kernel)
+
+    with pretending_driver(target), mock.patch.object(JITFunction, "run", compile_only):
+        yield kernels
+
+
+def spilled_bytes(kernel: Any) -> int:
+    """Bytes a thread that the kernel keeps in local memory."""
+    from triton import knobs
+
+    if "amdgcn" in kernel.asm:
+        return int(re.findall(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[0])
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return int(re.findall(r"STACK:(\d+)", usage)[0])

@@ -1,0 +1,104 @@
+"""`prepack` and `refresh`: opting layers in to pre-shuffled weights."""
+
+import fnmatch
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxweld import torch_private
+from fxweld.ops import library
+from fxweld.weights import twins
+
+
+class PrepackedLinear(nn.Linear):
+    """An `nn.Linear` whose compiled calls stream a twin of its weight.
+
+    Dynamo guards on a module's type, so prepacking takes effect in a model that is compiled
+    already, and a prepacked model never shares a graph with a plain one.
+    """
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        twins.mark_stale(self.weight)  # an inference tensor has no version that would show it
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        before = self.weight.device, self.weight.dtype
+        super()._apply(*args, **kwargs)
+        if (self.weight.device, self.weight.dtype) != before:
+            twins.forget(self.weight)  # or it would hold on to the old device's memory
+        return self
+
+
+@dataclass(frozen=True)
+class Prepacked:
+    layers: tuple[str, ...]
+    added_bytes: int
+
+    def __str__(self) -> str:
+        names = ", ".join(self.layers) if len(self.layers) <= 3 else f"{len(self.layers)} layers"
+        return f"prepacked {names or 'the layer'}: {self.added_bytes / 2**20:,.1f} MiB added"
+
+
+def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
+    """Gives the vocabulary head a pre-shuffled twin, and reports the memory that twins add.
+
+    `layers` adds the `nn.Linear` layers whose names match these patterns, such as "*.o_proj".
+    """
+    model = _unwrapped(model)
+    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    chosen = dict(_head(model, linears))
+    for pattern in (layers,) if isinstance(layers, str) else layers:
+        names = fnmatch.filter(linears, pattern)
+        if not names:
+            raise ValueError(f"No nn.Linear of the model matches {pattern!r} in layers.")
+        chosen |= {name: linears[name] for name in names}
+    if not chosen:
+        raise ValueError("The model has no nn.Linear head to prepack; name others in layers.")
+    for name, layer in chosen.items():
+        if obstacle := _obstacle(layer):
+            raise ValueError(f"Cannot prepack {name or 'the layer'}: {obstacle}.")
+
+    added = {id(layer.weight): twins.repack(layer.weight).nbytes for layer in chosen.values()}
+    for layer in chosen.values():
+        layer.__class__ = PrepackedLinear
+    return Prepacked(tuple(chosen), sum(added.values()))
+
+
+def refresh(model: nn.Module) -> None:
+    """Repacks every twin in place, so that captured graphs stay valid and see the new weights.
+
+    Call it before replaying your own graph, and after a write that leaves no trace on the
+    parameter, such as one through `.data` or by a fused optimizer.
+    """
+    for layer in _unwrapped(model).modules():
+        if isinstance(layer, PrepackedLinear) and not _obstacle(layer):
+            twins.repack(layer.weight)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    return torch_private.original_module(model)
+
+
+def _head(model: Any, linears: dict[str, nn.Linear]) -> list[tuple[str, nn.Linear]]:
+    """The layer that the model calls its output embeddings; otherwise its last widest one."""
+    if hasattr(model, "get_output_embeddings"):
+        return [item for item in linears.items() if item[1] is model.get_output_embeddings()]
+    return sorted(linears.items(), key=lambda item: item[1].out_features)[-1:]
+
+
+def _obstacle(layer: nn.Linear) -> str | None:
+    weight = layer.weight
+    if type(layer) not in (nn.Linear, PrepackedLinear):
+        return f"it is a {type(layer).__name__}, not a plain nn.Linear"
+    if type(weight) is not nn.Parameter or weight.layout != torch.strided:
+        return "its weight is not a plain, dense parameter"
+    if weight.dtype not in library.DTYPES:
+        return f"there are no kernels for {weight.dtype}"
+    if weight.device.type not in library.DEVICE_TYPES:
+        return f"its weight is on the device {weight.device}"
+    return None
