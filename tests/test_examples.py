@@ -5,6 +5,7 @@ from tests.support import ROOT, python
 SHOWS = {
     "direct_ops.py": "logits (4, 1000)",
     "explain.py": "has 3 fused MLPs",
+    "prepack.py": "follows the new weights",
     "generate.py": "The sky",
 }
 

@@ -1,8 +1,10 @@
 """Single ops, in bf16, on weights that are larger than the cache."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,9 @@ from torch import Tensor, nn
 from fxweld.backend import Backend
 from fxweld.bench import timing
 from fxweld.bench.results import Ratio, Row
+from fxweld.kernels.gpu import tiles
 from fxweld.ops.library import BAND
+from fxweld.weights.prepack import prepack
 
 DTYPE = torch.bfloat16
 # Inductor's fastest code. On a GPU, the timer captures the graph itself.
@@ -36,6 +40,26 @@ def _compiled(module: nn.Module, **settings: Any) -> Callable[[Tensor], Tensor]:
     return torch.compile(lambda x: module(x), fullgraph=True, **settings)
 
 
+def _packed(layer: nn.Linear, dynamic: bool) -> Callable[[Tensor], Tensor]:
+    model = nn.Sequential(copy.copy(layer))  # the same weight, in a layer of its own
+    prepack(model)
+    return _compiled(model, backend=Backend(strict=True), dynamic=dynamic)
+
+
+def _on_our_kernels(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Even where the table sends the shape to the library."""
+    compiled, choose = _compiled(module, backend=Backend("eager"), dynamic=False), tiles.choose
+
+    def ours(*key: Any) -> tiles.Entry:
+        return choose(*key)._replace(library_wins=False)
+
+    def call(x: Tensor) -> Tensor:
+        with mock.patch.object(tiles, "choose", ours):
+            return compiled(x)
+
+    return call
+
+
 def _time(peers: dict[str, Any], x: Tensor, rounds: int, **others: timing.Work) -> dict[str, float]:
     calls = {name: functools.partial(peer, x) for name, peer in peers.items()}
     return timing.interleaved({**others, **calls}, rounds, x.device)
@@ -56,6 +80,7 @@ def _head_on_cpu(device: torch.device) -> Iterator[Row]:
     layer, backend = _layer(151936, 1024, device), Backend(strict=True)
     # Every M above 1 runs in one compiled graph.
     peers = {"eager": layer, "fxweld": _compiled(layer, backend=backend, dynamic=True)}
+    peers["packed"] = _packed(layer, dynamic=True)
     for rows in (*range(1, BAND + 2), 512):
         x = torch.randn(rows, layer.in_features, dtype=DTYPE)
         ms = _time(
@@ -65,6 +90,7 @@ def _head_on_cpu(device: torch.device) -> Iterator[Row]:
         ratios = [
             Ratio("time / floor", ms["fxweld"] / ms["floor"], at_most=ceiling),
             Ratio("x eager", ms["eager"] / ms["fxweld"], at_least=1.25 if rows <= BAND else 1),
+            Ratio("packed gain", ms["fxweld"] / ms["packed"]),
         ]
         note = _note(backend) if rows > BAND else None
         yield Row(f"151936 x 1024, M={rows}", ms, ratios, note=note)
@@ -77,6 +103,7 @@ def _head_on_gpu(device: torch.device) -> Iterator[Row]:
         ratios = [
             Ratio("share of bandwidth", layer.weight.nbytes / bandwidth / ms["fxweld"], 0.9),
             Ratio("x library", ms["eager"] / ms["fxweld"], at_least=1),
+            Ratio("packed gain", ms["fxweld"] / ms["packed"]),
         ]
         yield Row(f"128256 x 4096, M={rows}", ms, ratios, note=note)
 
@@ -110,7 +137,11 @@ def _beside_inductor(
         "fxweld": _compiled(module, backend=backend, dynamic=False),
     }
     x = torch.randn(rows, depth, dtype=DTYPE, device=device)
+    if isinstance(module, nn.Linear):
+        peers["packed"] = _packed(module, dynamic=False)
     if device.type == "cuda":
+        if rows <= BAND:
+            peers["our kernel"] = _on_our_kernels(module)
         return _time(peers, x, 50), _note(backend)
     floor = timing.reading(list(module.parameters()))
     return _time(peers, x, max(3, 20 // rows), floor=floor), _note(backend)

@@ -43,6 +43,16 @@ def _parser() -> argparse.ArgumentParser:
         help="run this suite alone; may be repeated",
     )
     bench.add_argument("--json", metavar="FILE", help="also write the figures to this file")
+    bench.add_argument(
+        "--tune", action="store_true", help="search tiles for this GPU, and write its table"
+    )
+
+    check = commands.add_parser("check", parents=[device], help="prove every op on this machine")
+    check.add_argument(
+        "--all-targets",
+        action="store_true",
+        help="also prove every GPU target, as far as that needs no GPU; takes some minutes",
+    )
     return parser
 
 

@@ -1,23 +1,37 @@
 """`fxweld bench`: each target beside its measured figure."""
 
 import argparse
+import functools
 import json
+import os
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
-from fxweld.bench import decode, memory, ops, results
+from fxweld.bench import decode, memory, ops, results, timing, tune
 from fxweld.cli import loading
 from fxweld.errors import UsageError
+from fxweld.kernels.gpu import targets, tiles
 
 SUITES = {"head": ops.head, "mlp": ops.mlp, "decode": decode.steps, "memory": memory.peaks}
 
 
+def _tune(device: torch.device) -> Iterator[results.Row]:
+    target = targets.target_of(device)
+    if target is None:
+        raise UsageError("--tune searches a GPU's tiles, and the CPU kernels have none.")
+    if not os.access(tiles.TABLES.parent, os.W_OK):
+        raise UsageError(f"--tune cannot write its table into {str(tiles.TABLES)!r}.")
+    measure = functools.partial(timing.interleaved, rounds=20, device=device)
+    return tune.tune(target, tune.model_shapes(), device, measure)
+
+
 def run(args: argparse.Namespace) -> int:
     device = loading.device(args)
-    names = args.only or list(SUITES)
+    names = ["tune", *(args.only or [])] if args.tune else args.only or list(SUITES)
     if {"decode", "memory"} & set(names):
         loading.require_transformers()
     if args.json and (Path(args.json).is_dir() or not Path(args.json).parent.is_dir()):
@@ -30,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
     for name in names:
         torch.compiler.reset()
         with torch.no_grad(), console.status(f"Measuring: {name}"):
-            rows = list(SUITES[name](device))
-        console.print(results.table(name, rows))
+            rows = list((SUITES | {"tune": _tune})[name](device))
+        console.print(results.table(name, rows) if rows else f"{name}: nothing is left to do.")
         measured[name] = [asdict(row) for row in rows]
         if args.json:  # after each suite, so that a run that is cut short keeps what it measured
             Path(args.json).write_text(json.dumps({"machine": machine, **measured}, indent=2))

@@ -30,20 +30,17 @@ def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
         expect(_TENSOR_CORE.search(assembly), f"{kernel.name} has no tensor-core instruction")
 
 
-def check(subject: Subject, target_name: str, thorough: bool = True) -> str:
-    """Without `thorough`, only the untuned choices in bf16."""
+def check(subject: Subject, target_name: str) -> str:
     target = TARGETS[target_name]
     precisions = [(dtype, False) for dtype in DTYPES] + [(torch.float32, True)]
     trials = [
         (dtype, tf32, Size(rows, 256, 512), index)
         for (dtype, tf32), rows, index in itertools.product(
-            precisions if thorough else [(torch.bfloat16, False)],
-            tiles.ROW_BLOCKS,
-            range(len(tiles.TILES) if thorough else 2),
+            precisions, tiles.ROW_BLOCKS, range(len(tiles.TILES))
         )
     ]
     # Strides and alignment specialise a kernel too.
-    trials += [(torch.bfloat16, False, size, 0) for size in AWKWARD[: 5 if thorough else 0]]
+    trials += [(torch.bfloat16, False, size, 0) for size in AWKWARD]
 
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision

@@ -4,6 +4,7 @@ import copy
 import re
 
 import torch
+from torch import Tensor
 
 from fxweld import torch_private as backend_private
 from fxweld.backend import Backend
@@ -24,7 +25,7 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     names = [argument.name for argument in backend_private.schema_arguments(out_op)]
     scratch_names = names[len(backend_private.schema_arguments(subject.op)) : -2]
     body = re.sub(r"#.*", "", wrapper.source[wrapper.source.index("def call(") :])
-    body = body[: body.index("return (")]
+    body = body[: body.rindex("\n", 0, body.index("aten.topk"))]
 
     allocation: dict[str, str] = {}  # of each buffer: the buffer as which it was first allocated
     launches, kernels = [], []
@@ -59,6 +60,12 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     expect(weights and weights <= static, f"{sorted(weights - static)} are not static inputs")
 
 
+def _with_logits(model: torch.nn.Module, x: Tensor) -> Tensor:
+    """Inductor holds a buffer for reuse only below the graph's peak, which logits usually set."""
+    hidden = model(x)
+    return hidden + hidden.repeat(1, 128).topk(1).values
+
+
 def check(subject: Subject, target: str = "sm_90") -> str:
     torch.manual_seed(0)
     with (
@@ -70,11 +77,13 @@ def check(subject: Subject, target: str = "sm_90") -> str:
         oracle = copy.deepcopy(model).double()
         for dynamic, batches in ((False, [4]), (True, [5, 20, 40])):
             torch.compiler.reset()
-            compiled = torch.compile(model, backend=Backend(strict=True), dynamic=dynamic)
+            backend = Backend(strict=True)
+            compiled = torch.compile(_with_logits, backend=backend, dynamic=dynamic, fullgraph=True)
             for rows in batches:
                 with naming(f"dynamic={dynamic}, {rows} rows"):
                     x = torch.randn(rows, WIDTH, dtype=torch.bfloat16)
-                    expect_close(compiled(x), model(x), oracle(x.double()))
+                    expected = _with_logits(model, x), _with_logits(oracle, x.double())
+                    expect_close(compiled(model, x), *expected)
                     inspect(wrappers[-1], subject, len(model.layers))
     expect(len(wrappers) == 2, "a change of batch size recompiled")
     return "static and dynamic shapes"

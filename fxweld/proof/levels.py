@@ -13,6 +13,8 @@ from fxweld.proof.simulated_graphs import SimulatedGraphs
 from fxweld.proof.subjects import SUBJECTS
 
 DEVICE_REPLAYS = 10_000
+# Targets of one maker differ in their tiles alone, and these two have them all.
+INTERPRETED_TARGETS = ("sm_90", "gfx950")
 
 
 def reference(name: str, device: torch.device) -> str:
@@ -49,16 +51,16 @@ def interpreted(name: str, target: str, thorough: bool = True) -> str:
         return values.check(SUBJECTS[name], simulation.CPU, thorough)
 
 
-def replayed_in_simulation(name: str, target: str, replays: int, through_inductor: bool) -> str:
-    """The Triton templates in simulated graphs, launched by Inductor's CUDA wrapper or directly."""
+def replayed_in_simulation(name: str, target: str, replays: int = 10) -> str:
+    """The Triton templates in simulated graphs. For NVIDIA, Inductor's wrapper launches them."""
+    through_inductor = not TARGETS[target].is_amd
     with contextlib.ExitStack() as stack:
         stack.enter_context(simulation.simulating(target))
         stack.enter_context(values.forcing(1, splits=2))
         if through_inductor:
             stack.enter_context(torch_private.generating_cuda_wrappers(TARGETS[target]))
         model = SUBJECTS[name].model(48, 16, torch.bfloat16, simulation.CPU)
-        if not through_inductor:
-            del model.layers[1:]
+        del model.layers[1 + through_inductor :]
         inner = "inductor" if through_inductor else "eager"
         return _stress(model, 48, inner, SimulatedGraphs(), replays)
 
@@ -67,5 +69,5 @@ def wrapper_inspected(name: str) -> str:
     return generated_code.check(SUBJECTS[name])
 
 
-def cross_compiled(name: str, target: str, thorough: bool = True) -> str:
-    return cross_compile.check(SUBJECTS[name], target, thorough)
+def cross_compiled(name: str, target: str) -> str:
+    return cross_compile.check(SUBJECTS[name], target)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fxweld.cli import main
+from fxweld.proof.subjects import SUBJECTS
 from tests import zoo
 from tests.support import python
 
@@ -65,3 +66,17 @@ def test_a_missing_compiler(folder, tmp_path):
     assert result.returncode == 2
     assert "Traceback" not in result.stderr
     assert "'no-such-compiler' was not found" in result.stderr
+
+
+def test_check_needs_no_test_package():
+    absent = dict.fromkeys(["pytest", "expecttest", "hypothesis", "transformers"])
+    script = f"import sys; sys.modules.update({absent}); import fxweld.cli as c; sys.exit(c.main())"
+    table = python("-c", script, "check", "--device", "cpu", COLUMNS="120").stdout
+    for name in SUBJECTS:
+        for level in ("reference", "simulated replay", "interpreter"):
+            assert re.search(rf"\b{name} +{level}, \w+ +ok", table)
+    assert "Nothing ran on a GPU" in table
+
+
+def test_tuning_needs_a_gpu(capsys):
+    assert "GPU's tiles" in refusal(capsys, "bench", "--tune", "--device", "cpu")

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxweld.kernels import cpu
-from fxweld.lowerings import LOWERINGS
-from fxweld.ops import gated_mlp, linear
+from fxweld.ops import gated_mlp, linear, packed_linear
 from fxweld.proof.accuracy import expect_like_reference
+from fxweld.proof.values import run_poisoned
+from fxweld.weights.layouts import layout_for
 from tests.support import DTYPES, python, weight
 
 seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
@@ -59,28 +60,24 @@ def mlp_arguments(draw):
     return x, *weights, *biases, activation, draw(ramps), draw(ramps)
 
 
-def run_in_poisoned_buffers(op, args, band):
-    """Scratch starts as NaN, and each buffer has a fence on both sides that must survive."""
-    lowering, fence = LOWERINGS[op], 64
-    wholes, buffers = [], []
-    for shape, dtype in lowering.plan(*args).buffers:
-        wholes.append(torch.full((math.prod(shape) + 2 * fence,), math.nan, dtype=dtype))
-        buffers.append(wholes[-1][fence:-fence].view(shape))
-    lowering.out_op(*args, *buffers, band)
-    assert all(w[:fence].isnan().all() and w[-fence:].isnan().all() for w in wholes)
-    return buffers[-1]
+@seeded
+@given(linear_arguments(), st.sampled_from([32, 1000]))
+def test_linear(args, band):
+    expect_like_reference(run_poisoned(linear.OP, args, band), linear.reference, *args)
 
 
 @seeded
 @given(linear_arguments(), st.sampled_from([32, 1000]))
-def test_linear(args, band):
-    expect_like_reference(run_in_poisoned_buffers(linear.OP, args, band), linear.reference, *args)
+def test_packed_linear(args, band):
+    x, w, bias = args
+    actual = run_poisoned(packed_linear.OP, (x, layout_for(w).pack(w), w, bias), band)
+    expect_like_reference(actual, linear.reference, *args)
 
 
 @seeded
 @given(mlp_arguments(), st.sampled_from([0, 32, 1000]))
 def test_gated_mlp(args, band):
-    actual = run_in_poisoned_buffers(gated_mlp.OP, args, band)
+    actual = run_poisoned(gated_mlp.OP, args, band)
     expect_like_reference(actual, gated_mlp.reference, *args)
 
 

@@ -46,6 +46,11 @@ def _precision(target: Target, dtype: torch.dtype) -> str:
     return "tf32" if has_tf32 and allowed else "ieee"
 
 
+def compiler_options(target: Target) -> dict[str, int]:
+    """Left to itself, ptxas spills to reach an occupancy that shared memory rules out anyway."""
+    return {} if target.is_amd else {"maxnreg": 255}
+
+
 def stream(
     target: Target,
     x: Tensor,
@@ -95,6 +100,7 @@ def stream(
         PRECISION=_precision(target, x.dtype),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        **compiler_options(target),
     )
     if splits > 1:
         templates.add_partials[cdiv(features, _ELEMENTWISE_BLOCK), rows](

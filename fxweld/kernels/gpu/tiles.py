@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -63,7 +63,7 @@ def row_block(rows: int) -> int:
 
 def candidates(target: Target, shape: Shape) -> list[Tile]:
     """Every tile that may be selected for a shape of this form, type and height."""
-    if shape.dtype == torch.float32 or target.name == "sm_75":
+    if target.name == "sm_75" or (shape.dtype == torch.float32 and not target.is_amd):
         # Without tensor cores, a step's operands all pass through registers.
         return [Tile(16, 64, 4, 2), Tile(64, 64, 8, 2)]
 
@@ -104,6 +104,18 @@ def _untuned(target: Target, shape: Shape) -> Tile:
 @functools.lru_cache(maxsize=1024)
 def choose(target: Target, shape: Shape) -> Entry:
     return table(target).get(shape.key) or Entry(_untuned(target, shape), library_wins=False)
+
+
+def record(target: Target, shape: Shape, entry: Entry) -> None:
+    """Adds a measured entry to the target's table, which is never seen half written."""
+    entries = sorted((table(target) | {shape.key: entry}).items())
+    shapes = {key: {"tile": asdict(tile), "library_wins": wins} for key, (tile, wins) in entries}
+    TABLES.mkdir(exist_ok=True)
+    draft = TABLES / f"{target.name}.draft"
+    draft.write_text(json.dumps({"format": 1, "shapes": shapes}, indent=1) + "\n")
+    draft.replace(draft.with_suffix(".json"))
+    table.cache_clear()
+    choose.cache_clear()
 
 
 def partials_size(tile: Tile, shape: Shape) -> int:

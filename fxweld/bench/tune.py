@@ -1,0 +1,87 @@
+"""Searches tiles on the GPU at hand, and writes its architecture's table."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import torch
+
+from fxweld.bench import decode, timing
+from fxweld.bench.results import Ratio, Row
+from fxweld.kernels.gpu import tiles
+from fxweld.kernels.gpu.targets import Target
+from fxweld.ops.library import BAND
+from fxweld.weights.layouts import layout_for
+
+Measure = Callable[[dict[str, timing.Work]], dict[str, float]]
+
+
+def model_shapes() -> list[tiles.Shape]:
+    """Each pass over the weights in a decode step of the benchmark's models."""
+    passes: list[tuple[tiles.Form, int, int]] = []
+    for vocabulary, hidden, intermediate, _, heads, kv_heads, _ in decode.SHAPES.values():
+        passes += [
+            ("plain", vocabulary, hidden),
+            ("packed", vocabulary, hidden),
+            ("gated", intermediate, hidden),
+            ("plain", hidden, intermediate),
+            ("plain", hidden, hidden),
+            ("plain", hidden // heads * kv_heads, hidden),
+        ]
+    combinations = itertools.product((torch.bfloat16, torch.float16), passes, tiles.ROW_BLOCKS)
+    return [tiles.Shape(form, dtype, rows, n, k) for dtype, (form, n, k), rows in combinations]
+
+
+def tune(
+    target: Target, shapes: Iterable[tiles.Shape], device: torch.device, measure: Measure
+) -> Iterator[Row]:
+    """Stores each result at once, and skips the shapes that the table has: so a run resumes."""
+    for shape in shapes:
+        if shape.key in tiles.table(target):
+            continue
+        choices = {
+            str(tile): tile
+            for candidate in tiles.candidates(target, shape)
+            for tile in (replace(candidate, splits=splits) for splits in tiles.SPLITS)
+            if (tile.splits - 1) * tile.step_bytes < shape.depth * shape.dtype.itemsize
+        }
+        ms = measure(_peers(target, shape, choices, device))
+        best = min(choices, key=ms.__getitem__)
+        entry = tiles.Entry(choices[best], library_wins=ms["library"] < ms[best])
+        tiles.record(target, shape, entry)
+        figures = {"library": ms["library"], "our kernel": ms[best]}
+        note = f"{best}; sent to the library" if entry.library_wins else best
+        yield Row(shape.key, figures, [Ratio("x library", ms["library"] / ms[best])], note=note)
+
+
+def _peers(
+    target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
+) -> dict[str, timing.Work]:
+    from fxweld.kernels.gpu import launch
+
+    random = functools.partial(torch.randn, dtype=shape.dtype, device=device)
+    rows = shape.block_m // 2 + 1
+    x, out, spare = random(rows, shape.depth), *random(2, rows, shape.features)
+    weights = [random(shape.features, shape.depth) for _ in range(shape.weight_count)]
+    streamed = layers = [launch.Layer(weight, None) for weight in weights]
+    gating = launch.Gating("silu", None, None) if shape.form == "gated" else None
+    fragments = None
+    if shape.form == "packed":
+        layout = layout_for(weights[0])
+        streamed = [launch.Layer(layout.pack(weights[0]).view(shape.dtype), None)]
+        fragments = launch.Fragments(layout.name, random(BAND, layout.padded(*weights[0].shape)[1]))
+    floats = max(tiles.partials_size(tile, shape) for tile in choices.values())
+    scratch = torch.empty(floats, device=device)
+
+    def library() -> None:
+        for layer, result in zip(layers, (out, spare), strict=False):
+            launch.by_library(x, layer, result)
+        if gating:
+            launch.gate_in_place(gating, out, spare)
+
+    ours = functools.partial(launch.stream, target, x, streamed, gating, scratch, out)
+    return {"library": library} | {
+        name: functools.partial(ours, fragments=fragments, tile=tile)
+        for name, tile in choices.items()
+    }

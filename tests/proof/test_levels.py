@@ -1,0 +1,58 @@
+"""Every op, at every level of proof that needs no GPU. A level raises where it fails."""
+
+import re
+
+import pytest
+import torch
+
+from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.lowerings import LOWERINGS
+from fxweld.proof import levels
+from fxweld.proof.subjects import SUBJECTS
+from tests.support import ROOT
+
+every_op = pytest.mark.parametrize("name", SUBJECTS)
+
+
+def test_every_op_is_listed():
+    assert {subject.op for subject in SUBJECTS.values()} == set(LOWERINGS)
+
+
+def test_the_docs_have_every_op_and_target():
+    (table,) = re.findall(r"^\| op \|.*?\n\n", (ROOT / "docs/proof.md").read_text(), re.S | re.M)
+    assert all(f"`{name}`" in table for name in SUBJECTS)
+    assert all(target in table for target in TARGETS)
+
+
+@every_op
+def test_reference(name):
+    assert re.match(r"[1-9]\d+ cases", levels.reference(name, torch.device("cpu")))
+
+
+@every_op
+def test_replay_of_the_cpp_kernels(name):
+    assert levels.replayed_on_cpu(name) == "200 replays"
+
+
+@every_op
+@pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
+def test_interpreter(interpreter, name, target):
+    assert re.match(r"[1-9]\d+ cases", interpreter(levels.interpreted, name, target))
+
+
+@every_op
+def test_generated_code(interpreter, name):
+    assert interpreter(levels.wrapper_inspected, name) == "static and dynamic shapes"
+
+
+@every_op
+@pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
+def test_replay_of_the_templates(interpreter, name, target):
+    assert interpreter(levels.replayed_in_simulation, name, target) == "10 replays"
+
+
+@pytest.mark.cross_compile
+@every_op
+@pytest.mark.parametrize("target", TARGETS)
+def test_cross_compile(compiler, name, target):
+    assert re.match(r"[1-9]\d+ kernels", compiler(levels.cross_compiled, name, target))

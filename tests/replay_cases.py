@@ -1,0 +1,51 @@
+"""Known ways in which replay goes wrong. Each takes simulated graphs or real ones."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fxweld
+from fxweld.proof.accuracy import expect_like_reference
+from fxweld.weights.twins import twin_of
+
+
+def compiled(function, device, kind):
+    """On a CPU the launches must stay visible to the simulation, which Inductor's own are not."""
+    backend = fxweld.Backend("inductor" if device.type == "cuda" else "eager", strict=True)
+    traced = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+
+    def call(*args):
+        result = traced(*args)
+        assert backend.reports[-1].count(kind)
+        return result
+
+    return call
+
+
+def new_weights_after_a_refresh(graphs, device):
+    model, other = (nn.Sequential(nn.Linear(576, 211)).to(device) for _ in range(2))
+    fxweld.prepack(model.requires_grad_(False))
+    x, address = torch.randn(4, 576, device=device), twin_of(model[0].weight).data_ptr()
+    graph = graphs.capture(compiled(model, device, "linear"), x)
+    old = graph.replay().clone()
+    model[0].weight.copy_(other[0].weight.detach())
+    assert torch.equal(graph.replay(), old), "the graph does not read the twin"
+    model.load_state_dict(other.state_dict())
+    fxweld.refresh(model)
+    assert twin_of(model[0].weight).data_ptr() == address
+    expect_like_reference(graph.replay(), F.linear, x, *other.parameters())
+
+
+def a_larger_call_between_capture_and_replay(graphs, device):
+    weight, x = torch.randn(256, 4096, device=device) / 64, torch.randn(1, 4096, device=device)
+    project = compiled(F.linear, device, "linear")
+    graph = graphs.capture(lambda x: project(x, weight), x)
+    project(torch.randn(32, 4096, device=device), weight)
+    sentinels_intact = graphs.churn(random.Random(0))
+    expect_like_reference(graph.replay(), F.linear, x, weight)
+    assert sentinels_intact()
+
+
+CASES = (new_weights_after_a_refresh, a_larger_call_between_capture_and_replay)
