@@ -27,7 +27,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
     for node in module.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         if hasattr(node, "_dynamo_source"):
-            copies[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
+            copies[node]._dynamo_source = node._dynamo_source
     graph.set_codegen(copy.deepcopy(module.graph._codegen))
     result = GraphModule(module, graph)
     result.meta = dict(module.meta)
@@ -42,7 +42,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
 
 def mark_static_input(placeholder: Node) -> None:
     """CUDA graphs then read an added input where it is, and record anew if it moves."""
-    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+    placeholder._dynamo_source = None
     placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
 
@@ -86,7 +86,7 @@ def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def share_storage(a: Tensor, b: Tensor) -> bool:
-    return torch._C._is_alias_of(a, b)
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def version_of(tensor: Tensor) -> int | None:
@@ -120,7 +120,7 @@ def same_size(a: Any, b: Any) -> bool:
     if known(a == b):
         return True
     hints = [size.node.hint if isinstance(size, torch.SymInt) else size for size in (a, b)]
-    return hints[0] is not None and hints[0] == hints[1] and bool(a == b)
+    return bool(hints[0] is not None and hints[0] == hints[1] and a == b)
 
 
 # Compilers

@@ -32,10 +32,12 @@ _SYNONYMS = {
     "swapdims": "transpose",
     "_sym_sqrt": "sqrt",
 }
-_IN_PLACE_OPERATORS = {
-    f"i{name}": name
-    for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift", "concat"]
-} | {"setitem": "setitem", "delitem": "delitem"}
+_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
+    *("and", "or", "xor", "lshift", "rshift", "concat"),
+)
+_IN_PLACE_OPERATORS = {f"i{name}": name for name in _OPERATORS}
+_IN_PLACE_OPERATORS |= {"setitem": "setitem", "delitem": "delitem"}
 # These update running statistics or noise, though their names do not say so.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise", "fake_quant", "backward")
 _RESHAPES_IN_PLACE = (

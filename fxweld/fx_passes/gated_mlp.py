@@ -144,10 +144,10 @@ def _is_sliced(branch: Branch) -> bool:
 
 
 def _halves(a: Branch, b: Branch) -> list[Any]:
-    """Which half of a merged projection each branch is: a chunk's index, or an interleaved slice."""
+    """Which half of a merged projection each branch is: a chunk's index, or a strided slice."""
     total = value(a.projection.result).shape[-1]
-    spans = a.columns(), b.columns()
-    if spans[0] is not None and spans[1] is not None:
+    spans = [span for span in (a.columns(), b.columns()) if span is not None]
+    if len(spans) == 2:
         later = int(known(spans[1][0] == 0))
         (start, step, count), (next_start, next_step, next_count) = spans[later], spans[1 - later]
         if known(start == 0) and same_size(count, next_count) and same_size(2 * count, total):

@@ -119,8 +119,9 @@ def _extend(ramp: Ramp, node: Node, call: Call) -> Ramp | None:
         high = call.argument(1 if call.name == "clamp_max" else 2, "max")
         low = -math.inf if low is None else constant(low)
         high = math.inf if high is None else constant(high)
-        ordered = low is not None and high is not None and low <= high
-        return ramp.clamped(low, high) if ordered else None
+        if low is None or high is None or not low <= high:
+            return None
+        return ramp.clamped(low, high)
     number = constant(call.other if leads else call.input)
     if number is None or not math.isfinite(number) or not _is_plain_arithmetic(call):
         return None

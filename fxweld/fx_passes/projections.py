@@ -99,9 +99,8 @@ def _is_weight(node: object) -> bool:
 
 def _from_einsum(node: Node, call: Call) -> Projection | None:
     equation, *operands = call.args
-    operands = (
-        operands[0] if len(operands) == 1 and isinstance(operands[0], list | tuple) else operands
-    )
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = list(operands[0])
     parts = isinstance(equation, str) and _EINSUM.fullmatch(equation.replace(" ", ""))
     if not parts or not _is_weight(operands[1]):
         return None

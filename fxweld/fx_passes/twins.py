@@ -18,7 +18,7 @@ _TWIN_OF = "fxweld_twin_of"
 
 
 def is_requested(projection: Projection) -> bool:
-    stack = projection.nodes[0].meta.get("nn_module_stack")
+    stack = projection.nodes[0].meta.get("nn_module_stack") or {}
     return bool(stack) and list(stack.values())[-1][1] is PrepackedLinear
 
 

@@ -152,7 +152,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         d_gate, d_up = torch.autograd.grad(hidden, branches, d_hidden, create_graph=create_graph)
         by_gate = linear.gradients(d_gate, a.x, a.gate_weight, (x, gate_weight, gate_bias))
         by_up = linear.gradients(d_up, a.x, a.up_weight, (x, up_weight, up_bias))
-    d_x = None if by_gate[0] is None else by_gate[0] + by_up[0]
+    d_x = None if by_gate[0] is None or by_up[0] is None else by_gate[0] + by_up[0]
     return d_x, by_gate[1], by_up[1], d_down[0], by_gate[2], by_up[2], d_down[1], None, None, None
 
 

@@ -11,8 +11,7 @@ from fxweld.backend import Backend
 from fxweld.proof import torch_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
-
-_POISON = 0xFF  # a NaN in every floating-point type
+from fxweld.proof.torch_private import POISON
 
 
 @dataclass(frozen=True)
@@ -30,11 +29,11 @@ class _OnDevice:
     def churn(self, rng: random.Random) -> Callable[[], bool]:
         torch.cuda.synchronize()
         for block in torch_private.free_device_blocks():
-            block.fill_(_POISON)
+            block.fill_(POISON)
         sizes = [rng.randrange(1, 2 ** rng.randrange(9, 23)) for _ in range(16)]
-        blocks = [torch.full((size,), _POISON, dtype=torch.uint8, device="cuda") for size in sizes]
+        blocks = [torch.full((size,), POISON, dtype=torch.uint8, device="cuda") for size in sizes]
         sentinels = rng.sample(blocks, len(blocks) // 2)
-        return lambda: bool(torch.cat(sentinels).eq(_POISON).all())
+        return lambda: bool(torch.cat(sentinels).eq(POISON).all())
 
     def replay_on_two_streams(
         self, first: DeviceGraph, second: DeviceGraph

@@ -20,8 +20,8 @@ from fxweld.kernels.gpu import targets
 from fxweld.proof import torch_private, triton_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
+from fxweld.proof.torch_private import POISON, poison
 
-_POISON = 0xFF  # a NaN in every floating-point type
 _NEEDS_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -89,7 +89,7 @@ class SimulatedGraph(torch_private.TransparentMode):
 
     def poison_pool(self) -> None:
         for key in self.pool:
-            self.storages[key].fill_(_POISON)
+            poison(self.storages[key])
 
     def lost(self) -> list[torch.UntypedStorage]:
         outside = (each for key, each in self.storages.items() if key not in self.pool)
@@ -123,8 +123,8 @@ class SimulatedGraphs:
 
     def churn(self, rng: random.Random) -> Callable[[], bool]:
         lost = [storage for graph in self.graphs for storage in graph.lost()]
-        sentinels = [torch.empty(0, dtype=torch.uint8).set_(each).fill_(_POISON) for each in lost]
-        return lambda: all(sentinel.eq(_POISON).all() for sentinel in sentinels)
+        sentinels = list(map(poison, lost))
+        return lambda: all(sentinel.eq(POISON).all() for sentinel in sentinels)
 
     def replay_on_two_streams(
         self, first: SimulatedGraph, second: SimulatedGraph

@@ -22,6 +22,7 @@ from fxweld.proof import triton_private
 
 # Capture
 
+POISON = 0xFF  # a NaN in every floating-point type
 outside_modes = _disable_current_modes
 
 
@@ -35,6 +36,11 @@ class TransparentMode(TorchDispatchMode):
 
 def call_python_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def poison(storage: torch.UntypedStorage) -> Tensor:
+    """Fills the storage with POISON, and returns its bytes."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).fill_(POISON)
 
 
 def is_freed(storage: torch.UntypedStorage) -> bool:
@@ -174,7 +180,7 @@ def _load_wrapper(source: str) -> Callable[[list[Any]], Any]:
 def _poisoned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
     buffer = torch.empty_strided(shape, strides, dtype=dtype)
     with outside_modes():
-        buffer.untyped_storage().fill_(0xFF)
+        poison(buffer.untyped_storage())
     return buffer
 
 

@@ -1,6 +1,7 @@
 """An op against its reference, on a real device or under the interpreter."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -55,7 +56,7 @@ def _trials(
     if targets.target_of(device) is not None and (thorough or dtype == torch.bfloat16):
         for index in range(len(tiles.TILES)):
             size = Size(3 if index % 2 else 20, 80, 528)
-            yield size, lambda index=index: forcing(index, tiles.SPLITS[index % len(tiles.SPLITS)])
+            yield size, functools.partial(forcing, index, tiles.SPLITS[index % len(tiles.SPLITS)])
 
 
 def check(subject: Subject, device: torch.device, thorough: bool = True) -> str:

@@ -43,7 +43,7 @@ def twin_of(weight: Tensor) -> Tensor:
 
 
 def repack(weight: Tensor) -> Tensor:
-    """Shuffles on the CPU. The twin keeps its address unless its device or its shape must change."""
+    """Shuffles on the CPU. The twin keeps its address unless its device or shape must change."""
     if weight.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("A prepacked weight has changed: call fxweld.refresh before capturing.")
     layout = layout_for(weight)

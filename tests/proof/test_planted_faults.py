@@ -25,7 +25,7 @@ from tests import planted
 
 @pytest.mark.parametrize(
     ("fault", "symptom"),
-    zip(planted.FAULTS, ["memory that it does not own", "differs", "differs"], strict=True),
+    list(zip(planted.FAULTS, ["memory that it does not own", "differs", "differs"], strict=True)),
 )
 def test_the_replay_stress_catches(fault, symptom):
     planted.stress(planted.Sound, SimulatedGraphs(), "cpu")
@@ -56,7 +56,7 @@ def _replay_with_faulty_launch(fault):
         levels.replayed_in_simulation("linear", "gfx950")
 
 
-@pytest.mark.parametrize(("fault", "symptom"), [("cached", "not own"), ("read", "differs")])
+@pytest.mark.parametrize(("fault", "symptom"), [("cached", "two streams"), ("read", "differs")])
 def test_a_fault_in_our_own_launch_is_caught(interpreter, fault, symptom):
     with pytest.raises(Mismatch, match=symptom):
         interpreter(_replay_with_faulty_launch, fault)
@@ -87,7 +87,7 @@ def _inspect_tile(target_name, tile, dtype):
     with (
         simulation.simulating(target_name),
         triton_private.compiling_for(target) as kernels,
-        mock.patch.object(tiles, "candidates", lambda *key: [tile]),
+        mock.patch.object(tiles, "candidates", return_value=[tile]),
         values.forcing(0, splits=1),
     ):
         subject.op(*subject.sample(Size(32, 1024, 1024), dtype, simulation.CPU))

@@ -11,7 +11,7 @@ Where N alone cannot fill the GPU, K is split: each split stores its sums in scr
 launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
-With FRAGMENTS, x and the weight are in that order of weights/layouts.py, and K is their padded depth.
+With FRAGMENTS, x and the weight are in that order of weights/layouts.py, and K is padded.
 """
 
 import triton
@@ -19,7 +19,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _ramped(values, ramp):
+def _ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
     if ramp is not None:
         values = values * ramp[0] + ramp[1]
         # Comparisons with a NaN are false, so it passes through, as in torch.clamp.
@@ -29,7 +29,9 @@ def _ramped(values, ramp):
 
 
 @triton.jit
-def _gating(gate, up, gate_ramp, up_ramp, ACTIVATION: tl.constexpr):
+def _gating(
+    gate: tl.tensor, up: tl.tensor, gate_ramp: tl.tuple, up_ramp: tl.tuple, ACTIVATION: tl.constexpr
+) -> tl.tensor:
     gate = _ramped(gate, gate_ramp)
     if ACTIVATION == "gelu":
         share = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
@@ -41,7 +43,7 @@ def _gating(gate, up, gate_ramp, up_ramp, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _biased(sums, bias, n, N):
+def _biased(sums: tl.tensor, bias: tl.tuple, n: tl.tensor, N: tl.tensor) -> tl.tensor:
     if bias is not None:
         sums += tl.load(bias[0] + n * bias[1], mask=n < N, other=0.0).to(tl.float32)
     return sums
@@ -49,8 +51,19 @@ def _biased(sums, bias, n, N):
 
 @triton.jit
 def _finish(
-    sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION: tl.constexpr
-):
+    sums: tl.tensor,
+    up_sums: tl.tensor,
+    n: tl.tensor,
+    m: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+) -> None:
     result = _biased(sums, bias, n, N)
     if ACTIVATION is not None:
         result = _gating(result, _biased(up_sums, up_bias, n, N), gate_ramp, up_ramp, ACTIVATION)
@@ -58,7 +71,9 @@ def _finish(
 
 
 @triton.jit
-def _from_fragments(flat, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr):
+def _from_fragments(
+    flat: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr
+) -> tl.tensor:
     if FRAGMENTS == "mma":
         digits = tl.reshape(flat, (ROWS // 16, DEPTH // 16, 8, 4, 2, 2, 2))
         digits = tl.permute(digits, (0, 5, 2, 1, 4, 3, 6))
@@ -68,7 +83,7 @@ def _from_fragments(flat, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl
 
 
 @triton.jit
-def _to_fragments(tile, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr):
+def _to_fragments(tile: tl.tensor, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr) -> tl.tensor:
     """The inverse, for 16 rows."""
     if FRAGMENTS == "mma":
         digits = tl.permute(tl.reshape(tile, (2, 8, DEPTH // 16, 2, 4, 2)), (2, 1, 4, 3, 0, 5))
@@ -79,8 +94,15 @@ def _to_fragments(tile, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr):
 
 @triton.jit
 def _load_tile(
-    matrix, row, k, rows, K, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr
-):
+    matrix: tl.tuple,
+    row: tl.tensor,
+    k: tl.tensor,
+    rows: tl.tensor,
+    K: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
+) -> tl.tensor:
     """[ROWS, DEPTH] from (row, k) on, with zeros outside the matrix."""
     if FRAGMENTS is None:
         r = (row + tl.arange(0, ROWS))[:, None]
@@ -97,7 +119,14 @@ def _load_tile(
 
 
 @triton.jit(do_not_specialize=["M"])
-def shuffle(x, shuffled, M, K, BLOCK_K: tl.constexpr, FRAGMENTS: tl.constexpr):
+def shuffle(
+    x: tl.tuple,
+    shuffled: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
+) -> None:
     """Grid: (blocks of the padded K, strips of 16 rows). It writes the padding too."""
     k = tl.program_id(0).to(tl.int64) * BLOCK_K
     row = tl.program_id(1).to(tl.int64) * 16
@@ -108,25 +137,25 @@ def shuffle(x, shuffled, M, K, BLOCK_K: tl.constexpr, FRAGMENTS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["M"])
 def stream(
-    x,
-    layer,
-    up_layer,
-    partials,
-    out,
-    M,
-    N,
-    K,
-    bias,
-    up_bias,
-    gate_ramp,
-    up_ramp,
+    x: tl.tuple,
+    layer: tl.tuple,
+    up_layer: tl.tuple,
+    partials: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
     ACTIVATION: tl.constexpr,
     FRAGMENTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> None:
     """Grid: (blocks of N, splits of K). With several, `partials` is [splits, layers, M, N]."""
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
     split = tl.program_id(1).to(tl.int64)
@@ -155,18 +184,18 @@ def stream(
 
 @triton.jit(do_not_specialize=["M", "splits"])
 def add_partials(
-    partials,
-    splits,
-    out,
-    M,
-    N,
-    bias,
-    up_bias,
-    gate_ramp,
-    up_ramp,
+    partials: tl.tensor,
+    splits: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Grid: (blocks of N, M)."""
     n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     m = tl.program_id(1).to(tl.int64)
@@ -184,8 +213,14 @@ def add_partials(
 
 @triton.jit
 def gate_in_place(
-    gate, up, count, gate_ramp, up_ramp, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr
-):
+    gate: tl.tensor,
+    up: tl.tensor,
+    count: tl.tensor,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
     ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
