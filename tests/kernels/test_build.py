@@ -1,5 +1,6 @@
 import os
 import platform
+import re
 import shutil
 import subprocess
 
@@ -56,4 +57,8 @@ def test_one_source_compiles_for_every_instruction_set(name, machine, instructio
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
     command = [compiler, *cpu.compile_flags(name), "-S", cpu.SOURCES / "kernels.cpp", "-o", "-"]
-    assert instruction in subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assembly = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert instruction in assembly
+    # torch declares some of at::vec in one header and defines it in another, and exports none.
+    used = set(re.findall(r"\b_ZNK?2at3vec\w+", assembly))
+    assert not {symbol for symbol in used if f"\n{symbol}" not in assembly}

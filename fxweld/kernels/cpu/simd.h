@@ -1,6 +1,7 @@
 // All that differs between instruction sets: widening loads and the dot-product step.
 #pragma once
 
+#include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
 #include <algorithm>
