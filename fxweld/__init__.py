@@ -2,6 +2,7 @@
 
 from fxweld.backend import Backend
 from fxweld.errors import BuildError, DeclinedError
+from fxweld.ops.attention import attention
 from fxweld.ops.gated_mlp import gated_mlp
 from fxweld.ops.linear import linear
 from fxweld.report import Report, Site
@@ -14,6 +15,7 @@ __all__ = [
     "DeclinedError",
     "Report",
     "Site",
+    "attention",
     "explain",
     "gated_mlp",
     "linear",

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from fxweld import fx_passes, lowerings, sites, torch_private
@@ -82,7 +83,8 @@ class Backend:
         if self.inner != "inductor":
             return torch_private.compile_with_dynamo_backend(self.inner, module, inputs)
         lowerings.register_with_inductor()
-        version = f"{_source_digest()} {cpu.instruction_set()} {targets.simulated}"
+        machine = cpu.instruction_set(), torch.get_num_threads(), targets.simulated
+        version = f"{_source_digest()} {machine}"
         return torch_private.compile_with_inductor(module, inputs, mode, options, version)
 
     def reset(self) -> None:

@@ -53,7 +53,9 @@ class Report:
             lines.append(f"{kind}: {self.count(kind)} fused, {declined} declined")
             lines += (f"  {line}" for line in grouped(sites))
         if not self.sites:
-            lines.append("no candidates: no gated MLP, and no projection of at most 32 rows")
+            lines.append(
+                "no candidates: no attention, no gated MLP, and no projection of at most 32 rows"
+            )
         lines += (f"{kind}: disabled" for kind in self.disabled)
         lines += (f"graph break: {b.reason} ({b.source})" for b in self.graph_breaks)
         return "\n".join(lines)

@@ -40,7 +40,7 @@ def _site(outcome: Outcome) -> Site:
     note = None
     if outcome.op is not None:
         examples: Any = torch.fx.node.map_arg(outcome.op.args, value)
-        notes = outcome.op.meta[NOTE], LOWERINGS[outcome.op.target].plan(*examples).note
+        notes = outcome.op.meta.get(NOTE), LOWERINGS[outcome.op.target].plan(*examples).note
         note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,

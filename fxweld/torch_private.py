@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
 # Graphs
@@ -85,6 +85,10 @@ def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[Any]:
     return example.fake_mode
 
 
+def outside_fake_mode() -> contextlib.AbstractContextManager[Any]:
+    return unset_fake_temporarily()
+
+
 def share_storage(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
@@ -113,6 +117,19 @@ def known(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def hint(size: Any) -> int:
+    """The size in the call that is being traced; 1 if it depends on data. Adds no guard."""
+    found = size.node.hint if isinstance(size, torch.SymInt) else size
+    return 1 if found is None else found
+
+
+def specialised(number: Any) -> float | None:
+    """A Python number's present value, which the graph then guards on. None for a tensor's."""
+    if isinstance(number, torch.SymFloat | torch.SymInt):
+        return None if number.node.hint is None else float(number)
+    return float(number) if isinstance(number, int | float) else None
 
 
 def same_size(a: Any, b: Any) -> bool:
@@ -180,7 +197,7 @@ def reset_cuda_graphs() -> None:
 def register_inductor_lowering(
     op: OpOverload, out_op: OpOverload, plan: Callable[..., Any]
 ) -> None:
-    """Lowers `op(x, *rest)` to empty buffers of the graph and `out_op(rows of x, *rest, ...)`.
+    """Lowers `op(x, *rest)` to empty buffers of the graph and `out_op(x, *rest, *buffers)`.
 
     The launch is added after functionalization, so Inductor has no cause to clone a buffer.
     """
@@ -190,18 +207,21 @@ def register_inductor_lowering(
 
     @lowering.register_lowering(op, type_promotion_kind=None)
     def lower(x: Any, *rest: Any) -> Any:
-        if "fxweld" not in getattr(config, _VERSIONS):
-            # Another backend met a direct call. Its cache key would not notice a new plan.
-            return lowering.fallback_handler(op, add_to_fallback_set=False)(x, *rest)
         examples = torch.fx.node.map_arg(V.graph.current_node.args, lambda arg: arg.meta["val"])
         planned = plan(*examples)
+        # Another backend may meet a direct call. Its cache key would not notice a new plan.
+        if planned.by_library or "fxweld" not in getattr(config, _VERSIONS):
+            return lowering.fallback_handler(op, add_to_fallback_set=False)(x, *rest)
         buffers = [
             lowering.empty(convert_shape_to_inductor(shape), dtype=dtype, device=x.get_device())
             for shape, dtype in planned.buffers
         ]
+        launch = lowering.fallback_handler(out_op, add_to_fallback_set=False)
+        if planned.band is None:
+            launch(x, *rest, *buffers)
+            return buffers[-1]
         *leading, depth = x.get_size()
         rows = lowering.view(x, [sympy_product(leading), depth])
-        launch = lowering.fallback_handler(out_op, add_to_fallback_set=False)
         launch(rows, *rest, *buffers, planned.band)
         return lowering.view(buffers[-1], [*leading, buffers[-1].get_size()[1]])
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import gated_mlp, linear
+from fxweld.fx_passes import attention, gated_mlp, linear
 from fxweld.fx_passes.proof import Candidate, Declined, require
 
 # A pass yields candidates, each of which is rewritten or declined before the next is asked for.
 PASSES: dict[str, Callable[[GraphModule], Iterator[Candidate]]] = {
+    "attention": attention.candidates,
     "gated_mlp": gated_mlp.candidates,
     "linear": linear.candidates,
 }

@@ -13,17 +13,18 @@ from fxweld.fx_passes.calls import value
 NOTE = "fxweld_note"
 
 
-def add_call(function: Any, tensor: Node, *args: Any) -> Node:
+def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     """Adds `function(tensor, *args)`, or a method by name, at the graph's insertion point."""
     graph, example = tensor.graph, value(tensor)
     if isinstance(function, str):
-        node = graph.call_method(function, (tensor, *args))
+        node = graph.call_method(function, (tensor, *args), kwargs)
         function = getattr(torch.Tensor, function)
     else:
-        node = graph.call_function(function, (tensor, *args))
+        node = graph.call_function(function, (tensor, *args), kwargs)
     fake = example[0] if isinstance(example, tuple) else example
+    examples: Any = torch.fx.node.map_arg(args, value)
     with torch_private.fake_mode_of(fake), torch.no_grad():
-        node.meta["example_value"] = function(example, *args)
+        node.meta["example_value"] = function(example, *examples, **kwargs)
     return node
 
 
@@ -40,7 +41,19 @@ def replace(
     with last.graph.inserting_before(last):
         fused = last.graph.call_function(op, args)
     fused.meta = {**last.meta, NOTE: note}
-    last.replace_all_uses_with(fused)
+    substitute(nodes, fused)
+    return fused
+
+
+def substitute(nodes: Collection[Node], result: Node) -> None:
+    """Removes a match, whose last node's users now read `result`."""
+    max(nodes).replace_all_uses_with(result)
     for node in sorted(nodes, reverse=True):
         node.graph.erase_node(node)
-    return fused
+
+
+def prune(nodes: Collection[Node]) -> None:
+    """Removes those of these nodes, which have no effects, that nothing reads any more."""
+    for node in sorted(set(nodes), reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)

@@ -123,7 +123,7 @@ def _extend(ramp: Ramp, node: Node, call: Call) -> Ramp | None:
             return None
         return ramp.clamped(low, high)
     number = constant(call.other if leads else call.input)
-    if number is None or not math.isfinite(number) or not _is_plain_arithmetic(call):
+    if number is None or not math.isfinite(number) or not is_plain_arithmetic(call):
         return None
     if call.name == "add":
         return ramp.affine(1, number)
@@ -134,7 +134,7 @@ def _extend(ramp: Ramp, node: Node, call: Call) -> Ramp | None:
     return None
 
 
-def _is_plain_arithmetic(call: Call) -> bool:
+def is_plain_arithmetic(call: Call) -> bool:
     unscaled = call.kwargs.get("alpha", 1) == 1 and len(call.args) <= 2
     return unscaled and call.kwargs.get("rounding_mode") is None
 
@@ -182,7 +182,7 @@ class _Algebra:
         return _RING(1 / v.LC)
 
     def _step(self, node: Node, call: Call) -> Any:
-        if call.name in ("add", "sub", "mul", "div", "pow") and _is_plain_arithmetic(call):
+        if call.name in ("add", "sub", "mul", "div", "pow") and is_plain_arithmetic(call):
             a, b = self._operand(node, call.input), self._operand(node, call.other)
             if call.name == "pow":
                 require(b in (_RING(2), _RING(3)), _UNKNOWN)

@@ -8,8 +8,9 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes.calls import label, may_write, value
+from fxweld.fx_passes.calls import is_tensor, label, may_write, value
 from fxweld.ops import library
+from fxweld.torch_private import known
 
 
 class Declined(Exception):
@@ -29,6 +30,17 @@ def require(condition: Any, reason: str) -> None:
 
 def same_shape(a: Collection[Any], b: Collection[Any]) -> bool:
     return len(a) == len(b) and all(map(torch_private.same_size, a, b))
+
+
+def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """For tensors of one shape. An axis of length 1 may have any."""
+    axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(known(size == 1) or known(own == other) for size, own, other in axes)
+
+
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The axes, from the outermost in memory to the innermost."""
+    return sorted(range(tensor.dim()), key=lambda axis: -torch_private.hint(tensor.stride(axis)))
 
 
 def require_plain(nodes: Iterable[Node]) -> None:
@@ -61,12 +73,28 @@ def require_private(nodes: Collection[Node], last: Node) -> None:
             require(user in nodes, f"an intermediate is also used by {outsider}")
 
 
-def require_no_writes(nodes: Collection[Node]) -> None:
-    """The op reads all its inputs where the match ends, so they must not change on the way."""
+def first_write(nodes: Collection[Node]) -> Node | None:
+    """A node amid these, and not one of them, that may write to a tensor."""
     node, last = min(nodes), max(nodes)
     while node is not last:
-        require(
-            node in nodes or not may_write(node),
-            f"{label(node)} may write to an input between its first and its last read",
-        )
+        if node not in nodes and may_write(node):
+            return node
         node = node.next
+    return None
+
+
+def require_no_writes(nodes: Collection[Node]) -> None:
+    """The op reads all its inputs where the match ends, so they must not change on the way."""
+    if writer := first_write(nodes):
+        raise Declined(f"{label(writer)} may write to an input between its first and its last read")
+
+
+def is_written(tensor: Node, reader: Node) -> bool:
+    """Whether a node between the two may write to the tensor's memory."""
+    node = tensor.next
+    while node is not reader:
+        inputs = filter(is_tensor, node.all_input_nodes) if may_write(node) else ()
+        if any(torch_private.share_storage(value(each), value(tensor)) for each in inputs):
+            return True
+        node = node.next
+    return False

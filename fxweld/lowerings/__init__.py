@@ -3,9 +3,11 @@
 import functools
 
 from fxweld import torch_private
-from fxweld.lowerings import gated_mlp, linear, packed_linear
+from fxweld.lowerings import attention, gated_mlp, linear, packed_linear
 
-LOWERINGS = {each.LOWERING.op: each.LOWERING for each in (linear, packed_linear, gated_mlp)}
+LOWERINGS = {
+    each.LOWERING.op: each.LOWERING for each in (linear, packed_linear, gated_mlp, attention)
+}
 
 for _lowering in LOWERINGS.values():
     _lowering.register()

@@ -24,7 +24,7 @@ def plan(*args: Any) -> Plan:
     hidden = Buffer((row_count(a.x), a.gate_weight.shape[0]), a.x.dtype)
     out = Buffer((row_count(a.x), a.down_weight.shape[0]), a.x.dtype)
     buffers = [routing.scratch_for(*routes), hidden, hidden, out]
-    return Plan(buffers, band, routing.note(a.x, band, *routes))
+    return Plan(buffers, routing.note(a.x, band, *routes), band)
 
 
 def launch_on_gpu(target: Target, *args: Any) -> None:

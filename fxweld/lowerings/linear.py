@@ -12,7 +12,7 @@ from fxweld.ops.library import row_count
 def plan(x: Tensor, weight: Tensor, bias: Tensor | None) -> Plan:
     route = routing.route(x, weight)
     out = Buffer((row_count(x), weight.shape[0]), x.dtype)
-    return Plan([routing.scratch_for(route), out], route.band, routing.note(x, route.band, route))
+    return Plan([routing.scratch_for(route), out], routing.note(x, route.band, route), route.band)
 
 
 def launch_on_gpu(

@@ -20,9 +20,12 @@ class Buffer(NamedTuple):
 
 
 class Plan(NamedTuple):
-    buffers: Sequence[Buffer]  # the out variant's scratch, then its output [M, N]
-    band: int  # more rows than this go to the library's matmul
+    buffers: Sequence[Buffer]  # the out variant's scratch, then its output
     note: str | None  # for the report: what goes to the library, and whether tiles are measured
+    # For an op that takes x as rows: more than this go to the library's matmul.
+    band: int | None = None
+    # If set, the result comes from this call, and not from the out variant.
+    by_library: Callable[..., Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class Lowering:
     check: Callable[..., None]
     # From the op's arguments, which may be fake and have symbolic sizes. Adds no guard.
     plan: Callable[..., Plan]
-    # From a target, the op's arguments, the buffers and the band.
+    # From a target, the op's arguments, the buffers and any band.
     launch_on_gpu: Callable[..., None]
 
     def register(self) -> None:
@@ -42,8 +45,14 @@ class Lowering:
     def _run(self, x: Tensor, *rest: Any) -> Tensor:
         self.check(x, *rest)
         plan = self.plan(x, *rest)
-        rows, features = plan.buffers[-1].shape
+        if plan.by_library:
+            return plan.by_library(x, *rest)
         buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in plan.buffers[:-1]]
+        if plan.band is None:
+            out = x.new_empty(plan.buffers[-1].shape)
+            self.out_op(x, *rest, *buffers, out)
+            return out
+        rows, features = plan.buffers[-1].shape
         out = x.new_empty((*x.shape[:-1], features))
         matrix = x.reshape(rows, x.shape[-1])
         self.out_op(matrix, *rest, *buffers, out.view(rows, features), plan.band)
@@ -65,14 +74,16 @@ class Lowering:
         """What bindings.cpp checks on the CPU: no launch may reach outside its tensors."""
         names = [argument.name for argument in torch_private.schema_arguments(self.out_op)]
         count = len(torch_private.schema_arguments(self.op))
-        *args, band = x, *rest
+        args = x, *rest
         self.check(*args[:count])
-        library.check_operand("x", x, x, "M", "K")
-        if min(len(x), band) > library.BAND:
-            raise ValueError(f"band must be at most {library.BAND} on a GPU, not {band}")
-        planned = self.plan(*args[:count]).buffers
-        for name, given, (shape, dtype) in zip(names[count:], args[count:], planned, strict=False):
-            # A launch splits K only as far as the flat scratch allows, so it may have any length.
+        plan = self.plan(*args[:count])
+        if plan.band is not None:
+            library.check_operand("x", x, x, "M", "K")
+            if min(len(x), args[-1]) > library.BAND:
+                raise ValueError(f"band must be at most {library.BAND} on a GPU, not {args[-1]}")
+        buffers = zip(names[count:], args[count:], plan.buffers, strict=False)
+        for name, given, (shape, dtype) in buffers:
+            # A launch splits its work only as far as flat scratch allows, so any length will do.
             sized = given.dim() == 1 if len(shape) == 1 else given.shape == tuple(shape)
             if not (
                 sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)

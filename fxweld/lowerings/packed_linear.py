@@ -19,7 +19,7 @@ def plan(x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None) -> Plan
     partials = Buffer((0,), torch.float32) if on_cpu else routing.scratch_for(route)
     out = Buffer((row_count(x), weight.shape[0]), x.dtype)
     note = "; ".join(filter(None, ["prepacked", routing.note(x, route.band, route)]))
-    return Plan([shuffled, partials, out], route.band, note)
+    return Plan([shuffled, partials, out], note, route.band)
 
 
 def launch_on_gpu(

@@ -16,17 +16,16 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DEVICE_TYPES = ("cpu", "cuda")
 
 
-def define(name: str, inputs: str, scratch: tuple[str, ...]) -> tuple[OpOverload, OpOverload]:
-    """Defines a functional op and its out variant.
+def define(
+    name: str, inputs: str, scratch: tuple[str, ...], settings: tuple[str, ...] = ("int band",)
+) -> tuple[OpOverload, OpOverload]:
+    """Defines a functional op and its out variant, which writes only to the buffers it is given.
 
-    The out variant takes x as a matrix. It writes only to the buffers that it is given, and it
-    hands more than `band` rows to the library's matmul.
+    An out variant with a band takes x as a matrix, and hands more rows to the library's matmul.
     """
-    buffers = ", ".join(
-        f"Tensor({chr(ord('a') + i)}!) {buffer}" for i, buffer in enumerate((*scratch, "out"))
-    )
+    buffers = (f"Tensor({chr(ord('a') + i)}!) {each}" for i, each in enumerate((*scratch, "out")))
     LIBRARY.define(f"{name}({inputs}) -> Tensor")
-    LIBRARY.define(f"{name}_out({inputs}, {buffers}, int band) -> ()")
+    LIBRARY.define(f"{name}_out({', '.join((inputs, *buffers, *settings))}) -> ()")
     op, out_op = (getattr(torch.ops.fxweld, each).default for each in (name, f"{name}_out"))
     torch.library.register_fake(out_op, lambda *args: None, lib=LIBRARY)
     return op, out_op
@@ -45,23 +44,25 @@ def check_types(required: dict[str, Any], optional: dict[str, Any]) -> None:
             raise ValueError(f"{name} must be dense, not sparse or nested")
 
 
-def check_activation(x: Tensor) -> None:
+def check_activation(x: Tensor, name: str = "x") -> None:
     if x.dtype not in DTYPES:
-        raise ValueError(f"x must be float32, float16 or bfloat16, not {x.dtype}")
+        raise ValueError(f"{name} must be float32, float16 or bfloat16, not {x.dtype}")
     if x.device.type not in (*DEVICE_TYPES, "meta"):
-        raise ValueError(f"x must be on a CPU, CUDA or HIP device, not on {x.device}")
+        raise ValueError(f"{name} must be on a CPU, CUDA or HIP device, not on {x.device}")
     if x.dim() == 0:
-        raise ValueError("x must have at least one dimension")
+        raise ValueError(f"{name} must have at least one dimension")
 
 
-def check_operand(name: str, operand: Tensor | None, x: Tensor, *shape: Any) -> None:
+def check_operand(
+    name: str, operand: Tensor | None, x: Tensor, *shape: Any, beside: str = "x"
+) -> None:
     """The operand goes with x, and has this shape; a string stands for any size."""
     if operand is None:
         return
     if operand.dtype != x.dtype:
-        raise ValueError(f"{name} is {operand.dtype}, but x is {x.dtype}")
+        raise ValueError(f"{name} is {operand.dtype}, but {beside} is {x.dtype}")
     if operand.device != x.device:
-        raise ValueError(f"{name} is on {operand.device}, but x is on {x.device}")
+        raise ValueError(f"{name} is on {operand.device}, but {beside} is on {x.device}")
     if operand.dim() != len(shape) or any(
         not isinstance(expected, str) and size != expected
         for size, expected in zip(operand.shape, shape, strict=True)

@@ -39,6 +39,10 @@ def expect_close(actual: Tensor, eager: Tensor, oracle: Tensor) -> None:
     expect(found == wanted, f"the result is {found}, and eager's is {wanted}")
     if not actual.numel():
         return
+    # A NaN is right just where eager has one, as in a softmax over nothing but -inf.
+    undefined = eager.isnan() & oracle.isnan()
+    expect(actual[undefined].isnan().all(), "the result has a number where eager has NaN")
+    actual, eager, oracle = (t.masked_fill(undefined, 0) for t in (actual, eager, oracle))
     error, eager_error = (float((t.double() - oracle).abs().max()) for t in (actual, eager))
     # Eager may be exact by luck: allow for a few roundings at the results' own scale.
     roundings = 8 if actual.dtype == torch.float32 else 1

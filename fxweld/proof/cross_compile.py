@@ -1,17 +1,14 @@
 """Builds every tile that can be selected, for a GPU that need not be here, and reads the result."""
 
-import itertools
 import re
 from typing import Any
 
 import torch
 
-from fxweld.kernels.gpu import tiles
 from fxweld.kernels.gpu.targets import TARGETS, Target
-from fxweld.ops.library import DTYPES
-from fxweld.proof import simulation, triton_private, values
+from fxweld.proof import simulation, triton_private
 from fxweld.proof.accuracy import expect, naming
-from fxweld.proof.subjects import AWKWARD, Size, Subject
+from fxweld.proof.subject import Subject
 
 _TENSOR_CORE = re.compile(r"\bmma\.sync|\bwgmma\.mma_async|\btcgen05\.mma|\bv_mfma_")
 
@@ -32,28 +29,18 @@ def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
 
 def check(subject: Subject, target_name: str) -> str:
     target = TARGETS[target_name]
-    precisions = [(dtype, False) for dtype in DTYPES] + [(torch.float32, True)]
-    trials = [
-        (dtype, tf32, Size(rows, 256, 512), index)
-        for (dtype, tf32), rows, index in itertools.product(
-            precisions, tiles.ROW_BLOCKS, range(len(tiles.TILES))
-        )
-    ]
-    # Strides and alignment specialise a kernel too.
-    trials += [(torch.bfloat16, False, size, 0) for size in AWKWARD]
-
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
     with simulation.simulating(target_name), triton_private.compiling_for(target) as kernels:
-        for dtype, tf32, size, index in trials:
+        for size, dtype, choice, tf32 in subject.builds(target):
             known = len(kernels)
             matmul.fp32_precision = "tf32" if tf32 else "ieee"
             try:
-                with values.forcing(index, splits=2):
+                with choice():
                     subject.op(*subject.sample(size, dtype, simulation.CPU))
             finally:
                 matmul.fp32_precision = precision
-            with naming(f"{dtype}, tf32={tf32}, {size}, tile {index}"):
+            with naming(f"{dtype}, tf32={tf32}, {size}"):
                 for kernel in kernels[known:]:
                     inspect(kernel, target, _has_tensor_cores(target, dtype, tf32))
     return f"{len(kernels)} kernels"

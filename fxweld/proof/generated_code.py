@@ -10,9 +10,9 @@ from fxweld import torch_private as backend_private
 from fxweld.backend import Backend
 from fxweld.kernels.gpu.targets import TARGETS
 from fxweld.lowerings import LOWERINGS
-from fxweld.proof import simulation, torch_private, values
+from fxweld.proof import simulation, torch_private
 from fxweld.proof.accuracy import expect, expect_close, naming
-from fxweld.proof.subjects import Subject
+from fxweld.proof.subject import Subject
 from fxweld.proof.torch_private import Wrapper
 
 WIDTH, INNER = 48, 16
@@ -23,7 +23,7 @@ _ASSIGNMENT = re.compile(r"\s*(buf\d+) = (.*)")
 def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     out_op = LOWERINGS[subject.op].out_op
     names = [argument.name for argument in backend_private.schema_arguments(out_op)]
-    scratch_names = names[len(backend_private.schema_arguments(subject.op)) : -2]
+    scratch_names = names[len(backend_private.schema_arguments(subject.op)) : names.index("out")]
     body = re.sub(r"#.*", "", wrapper.source[wrapper.source.index("def call(") :])
     body = body[: body.rindex("\n", 0, body.index("aten.topk"))]
 
@@ -70,7 +70,7 @@ def check(subject: Subject, target: str = "sm_90") -> str:
     torch.manual_seed(0)
     with (
         simulation.simulating(target),
-        values.forcing(0, splits=2),
+        subject.splitting(),
         torch_private.generating_cuda_wrappers(TARGETS[target]) as wrappers,
     ):
         model = subject.model(WIDTH, INNER, torch.bfloat16, simulation.CPU)

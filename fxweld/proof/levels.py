@@ -56,7 +56,7 @@ def replayed_in_simulation(name: str, target: str, replays: int = 10) -> str:
     through_inductor = not TARGETS[target].is_amd
     with contextlib.ExitStack() as stack:
         stack.enter_context(simulation.simulating(target))
-        stack.enter_context(values.forcing(1, splits=2))
+        stack.enter_context(SUBJECTS[name].splitting())
         if through_inductor:
             stack.enter_context(torch_private.generating_cuda_wrappers(TARGETS[target]))
         model = SUBJECTS[name].model(48, 16, torch.bfloat16, simulation.CPU)

@@ -80,4 +80,6 @@ def stress(
 def _update_weights(model: nn.Module) -> None:
     for parameter in model.parameters():
         parameter.copy_(parameter.roll(1, -1).neg())
+    for mask in model.buffers():
+        mask.copy_(mask.roll(mask.shape[-1] // 3, -1))
     refresh(model)

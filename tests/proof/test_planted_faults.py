@@ -15,11 +15,11 @@ from fxweld.proof import (
     levels,
     simulation,
     triton_private,
-    values,
 )
 from fxweld.proof.accuracy import Mismatch
+from fxweld.proof.matmul_subjects import Size, forcing
 from fxweld.proof.simulated_graphs import SimulatedGraphs
-from fxweld.proof.subjects import SUBJECTS, Size
+from fxweld.proof.subjects import SUBJECTS
 from tests import planted
 
 
@@ -88,7 +88,7 @@ def _inspect_tile(target_name, tile, dtype):
         simulation.simulating(target_name),
         triton_private.compiling_for(target) as kernels,
         mock.patch.object(tiles, "candidates", return_value=[tile]),
-        values.forcing(0, splits=1),
+        forcing(0, splits=1),
     ):
         subject.op(*subject.sample(Size(32, 1024, 1024), dtype, simulation.CPU))
     cross_compile.inspect(kernels[0], target, needs_tensor_cores=True)

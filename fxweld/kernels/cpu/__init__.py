@@ -27,6 +27,7 @@ SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 # kBand and kDepthPadding of kernels.h. The bindings refuse a scratch that is too small.
 _BAND, DEPTH_PADDING = 32, 32
+_TILE_ROWS, _KEY_BLOCK = 192, 192
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,22 @@ def instruction_set() -> str:
 def staging_size(rows: Any, depth: Any) -> Any:
     """Floats of scratch for x [rows, depth]. A symbolic row count gets the whole band's."""
     staged_rows = min(rows, _BAND) if isinstance(rows, int) else _BAND
-    return staged_rows * ((depth + DEPTH_PADDING - 1) // DEPTH_PADDING * DEPTH_PADDING)
+    return staged_rows * _padded(depth)
+
+
+def attention_row_size(value_depth: Any) -> Any:
+    """Floats of one query row's running result. As in attention.h, like the next."""
+    return _padded(value_depth) + DEPTH_PADDING
+
+
+def attention_workspace_size(depth: Any, value_depth: Any) -> Any:
+    """Floats of scratch for one thread."""
+    staged_keys = _KEY_BLOCK * (_padded(depth) + _padded(value_depth, 64))
+    return staged_keys + _TILE_ROWS * (_padded(depth) + attention_row_size(value_depth))
+
+
+def _padded(size: Any, multiple: int = DEPTH_PADDING) -> Any:
+    return (size + multiple - 1) // multiple * multiple
 
 
 def compile_flags(name: str) -> list[str]:

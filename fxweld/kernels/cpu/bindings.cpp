@@ -6,8 +6,10 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
+#include "attention.h"
 #include "kernels.h"
 
 namespace fxweld {
@@ -15,6 +17,8 @@ namespace fxweld {
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
   torch::stable::parallel_for(0, count, grain, body);
 }
+
+int64_t thread_count() { return torch::stable::get_num_threads(); }
 
 namespace {
 
@@ -29,11 +33,11 @@ void require(bool holds, const char* argument, const char* problem) {
   if (!holds) throw std::invalid_argument(std::string("fxweld: ") + argument + " " + problem);
 }
 
-Dtype dtype_of(const Tensor& x) {
+Dtype dtype_of(const Tensor& x, const char* name = "x") {
   const ScalarType type = x.scalar_type();
   if (type == ScalarType::BFloat16) return Dtype::BFloat16;
   if (type == ScalarType::Half) return Dtype::Float16;
-  require(type == ScalarType::Float, "x", "must be float32, float16 or bfloat16");
+  require(type == ScalarType::Float, name, "must be float32, float16 or bfloat16");
   return Dtype::Float32;
 }
 
@@ -184,12 +188,76 @@ void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tens
   down.run(dtype, hidden, staging, out, band);
 }
 
+using Shape = std::array<int64_t, 4>;
+
+// With `broadcasts`, an axis of length 1 stands for one of any length.
+Array array_of(const Tensor& tensor, const char* name, ScalarType type, Shape expected,
+               bool broadcasts = false) {
+  require(tensor.is_cpu() && tensor.scalar_type() == type, name, "has the wrong device or dtype");
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  require(sizes.size() == 4, name, "must have four dimensions");
+  Array array{const_cast<void*>(tensor.const_data_ptr())};
+  for (int axis = 0; axis < 4; ++axis) {
+    const bool repeats = broadcasts && sizes[axis] == 1;
+    require(repeats || expected[axis] == kAny || expected[axis] == sizes[axis], name,
+            "has the wrong shape");
+    array.size[axis] = sizes[axis];
+    array.stride[axis] = repeats ? 0 : strides[axis];
+  }
+  return array;
+}
+
+std::span<float> floats_in(const Tensor& scratch, const char* name) {
+  const Operand floats = output(scratch, name, ScalarType::Float, 1, kAny, 1);
+  return {static_cast<float*>(floats.data), size_t(floats.columns)};
+}
+
+void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
+                   const MaybeTensor& mask, const MaybeTensor& sinks, std::optional<double> scale,
+                   std::optional<double> cap, std::optional<double> fill, bool causal,
+                   bool empty_is_nan, bool tokens_first, const Tensor& workspace,
+                   const Tensor& partials, const Tensor& out) {
+  const ScalarType type = query.scalar_type();
+  Attention a{.dtype = dtype_of(query, "query"), .causal = causal, .empty_is_nan = empty_is_nan};
+  a.query = array_of(query, "query", type, {kAny, kAny, kAny, kAny});
+  const auto [batch, heads, tokens, depth] = a.query.size;
+  a.key = array_of(key, "key", type, {batch, kAny, kAny, depth});
+  const int64_t kv_heads = a.key.size[1], keys = a.key.size[2];
+  require(kv_heads > 0 && heads % kv_heads == 0, "key", "has heads that do not divide query's");
+  a.value = array_of(value, "value", type, {batch, kv_heads, keys, kAny});
+  const int64_t width = a.value.size[3];
+
+  const auto scores = [&](const Tensor& tensor, const char* name, int64_t columns, bool may_select) {
+    const ScalarType own = tensor.scalar_type();
+    const bool selects = may_select && own == ScalarType::Bool, wide = own == ScalarType::Float;
+    const Shape shape{batch, heads, tokens, columns};
+    return Scores{array_of(tensor, name, selects || wide ? own : type, shape, true),
+                  selects ? Scores::Boolean : wide ? Scores::Float32 : Scores::LikeQuery};
+  };
+  if (mask) a.mask = scores(*mask, "mask", keys, true);
+  if (sinks) a.sinks = scores(*sinks, "sinks", 1, false);
+  a.scale = scale.value_or(1 / std::sqrt(std::max<double>(depth, 1)));
+  a.cap = cap;
+  a.fill = fill.value_or(-std::numeric_limits<double>::infinity());
+  require(!fill || *fill < 0, "fill", "must be negative");
+
+  a.out = array_of(out, "out", type, tokens_first ? Shape{batch, tokens, heads, width}
+                                                  : Shape{batch, heads, tokens, width});
+  require(out.is_contiguous(), "out", "must be contiguous");
+  a.out.data = out.mutable_data_ptr();
+  if (tokens_first) std::swap(a.out.stride[1], a.out.stride[2]);
+  const std::span<float> spaces = floats_in(workspace, "workspace");
+  require(std::ssize(spaces) >= workspace_size(depth, width), "workspace", "is too small");
+  attend(a, spaces, floats_in(partials, "partials"));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("linear_out", TORCH_BOX(&linear_out));
   m.impl("packed_linear_out", TORCH_BOX(&packed_linear_out));
   m.impl("gated_mlp_out", TORCH_BOX(&gated_mlp_out));
+  m.impl("attention_out", TORCH_BOX(&attention_out));
 }
 
 }  // namespace fxweld

@@ -14,15 +14,6 @@ constexpr int64_t kColumnUnit = 16;
 constexpr int64_t kMatmulGrain = 16384;
 constexpr int64_t kGatingGrain = 4096;
 
-template <typename Body>
-void with_type(Dtype dtype, Body body) {
-  switch (dtype) {
-    case Dtype::Float32: return body(float{});
-    case Dtype::Float16: return body(Half{});
-    case Dtype::BFloat16: return body(BFloat16{});
-  }
-}
-
 template <typename T>
 Matrix band_of(Matrix matrix, int64_t first) {
   matrix.data = matrix.at<T>(first, 0);

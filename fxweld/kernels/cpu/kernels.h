@@ -68,5 +68,6 @@ void gate_in_place(Dtype, const Gating&, void* gate, const void* up, int64_t cou
 
 // Supplied by whoever links the kernels, so that they run on the host's thread pool.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>&);
+int64_t thread_count();
 
 }  // namespace fxweld

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels.h"
+
 #define FXWELD_UNROLL _Pragma("GCC unroll 16")
 
 namespace fxweld {
@@ -24,6 +26,15 @@ constexpr int kRegisters = 16;
 #endif
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <typename Body>
+void with_type(Dtype dtype, Body body) {
+  switch (dtype) {
+    case Dtype::Float32: return body(float{});
+    case Dtype::Float16: return body(Half{});
+    case Dtype::BFloat16: return body(BFloat16{});
+  }
+}
 
 // The compiler's own vector types serve the inner loops: GCC spills arrays of at::vec's classes.
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
@@ -150,6 +161,14 @@ struct Dot<BFloat16> {
     return vbfdotq_f32(sum, (bfloat16x8_t)w, (bfloat16x8_t)x);
 #else
     return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x);
+#endif
+  }
+  // The part that holds `low`, then `high`, rounded.
+  static C10_ALWAYS_INLINE Floats rounded(Floats low, Floats high) {
+#if defined(__aarch64__)
+    return (Floats)vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high);
+#else
+    return (Floats)_mm512_cvtne2ps_pbh(high, low);
 #endif
   }
 };

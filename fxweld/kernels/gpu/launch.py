@@ -40,7 +40,7 @@ def _gating_arguments(gating: Gating | None) -> dict[str, Any]:
     return {"ACTIVATION": activation, "gate_ramp": gate_ramp, "up_ramp": up_ramp}
 
 
-def _precision(target: Target, dtype: torch.dtype) -> str:
+def precision(target: Target, dtype: torch.dtype) -> str:
     has_tf32 = target.name == "gfx942" or not (target.is_amd or target.name == "sm_75")
     allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return "tf32" if has_tf32 and allowed else "ieee"
@@ -97,7 +97,7 @@ def stream(
         BLOCK_M=shape.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_K=tile.step_bytes // x.dtype.itemsize,
-        PRECISION=_precision(target, x.dtype),
+        PRECISION=precision(target, x.dtype),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **compiler_options(target),

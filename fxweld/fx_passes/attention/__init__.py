@@ -1,0 +1,153 @@
+"""Attention becomes one op, whether it is torch's function or written by hand.
+
+    y = scaled_dot_product_attention(q, repeat_kv(k), repeat_kv(v), mask)
+    y = softmax(cap(q @ repeat_kv(k).mT * scale) + mask) @ repeat_kv(v)
+
+        ->      y = fxweld.attention(q, k, v, mask, ...)
+
+Axes are followed by name, so that matmul and every einsum are one case.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import proof
+from fxweld.fx_passes.attention import chain, scores, sources
+from fxweld.fx_passes.attention.chain import Chain
+from fxweld.fx_passes.attention.products import Operand
+from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
+from fxweld.fx_passes.calls import constant, is_tensor, read, value
+from fxweld.fx_passes.proof import Candidate, require
+from fxweld.torch_private import known
+
+
+def candidates(module: GraphModule) -> Iterator[Candidate]:
+    for node in list(module.graph.nodes):
+        if read(node).name == "scaled_dot_product_attention":
+            yield Candidate(node, functools.partial(_rewrite_sdpa, node))
+        elif found := chain.through(node):
+            yield Candidate(node, functools.partial(_rewrite_by_hand, found))
+
+
+def _rewrite_sdpa(node: Node) -> Node:
+    call = read(node)
+    mask, causal = call.argument(3, "attn_mask"), call.argument(5, "is_causal", default=False)
+    # torch's own function has specialised on its numbers already.
+    dropout = torch_private.specialised(value(call.argument(4, "dropout_p", default=0)))
+    require(dropout == 0, "it has an active dropout")
+    require(isinstance(causal, bool), "its is_causal is known only at run time")
+    query, key, values = (call.argument(i, n) for i, n in enumerate(("query", "key", "value")))
+    proof.require_plain(each for each in (query, key, values, mask) if each is not None)
+    leading = tuple(map(str, range(value(node).dim() - 2, 0, -1)))
+
+    def named(tensor: Node, *last: str) -> Operand:
+        return Operand(tensor, (*leading, *last)[-value(tensor).dim() :])
+
+    found = scores.Scores()
+    if mask is not None:
+        found.operands, found.mask_steps = [mask], [lambda earlier: mask]
+    scale = call.argument(6, "scale")
+    if scale is not None:
+        number = torch_private.specialised(value(scale))
+        require(number is not None, "its scale is known only at run time")
+        found.scale = number or 0.0
+    operands = (
+        named(query, TOKENS, DEPTH),
+        named(key, KEYS, DEPTH),
+        named(values, KEYS, VALUE_DEPTH),
+    )
+    axes = (*leading, TOKENS, KEYS), (*leading, TOKENS, VALUE_DEPTH)
+    return Site(
+        {node}, *operands, *axes, found, default_scale=scale is None, causal=causal
+    ).rewrite()
+
+
+def _rewrite_by_hand(found: Chain) -> Node:
+    first, second, softmax = found.first, found.second, read(found.softmax.node)
+    proof.require_plain(found.nodes)
+    axis, rank = softmax.argument(1, "dim", "axis"), value(found.softmax.node).dim()
+    require(isinstance(axis, int), "its softmax names no axis")
+    axis = axis % rank - rank
+    weights, values = second.left, second.right
+    if weights.node is not found.weights:
+        weights, values = values, weights
+    require(
+        -axis <= min(len(first.axes), len(weights.axes)) and second.summed == [weights.axes[axis]],
+        "its softmax is not over the keys",
+    )
+    read_scores = scores.recognise(found, axis)
+    require(
+        proof.same_shape(value(weights.node).shape, value(first.node).shape),
+        "its weights have another shape than its scores",
+    )
+
+    keys = first.axes[axis]
+    query, key = (
+        (first.left, first.right) if keys in first.right.axes else (first.right, first.left)
+    )
+    names = dict(zip(weights.axes, first.axes, strict=True))
+    own = [each for each in values.axes if each not in names]
+    rows = [each for each in first.axes if each not in key.axes and each in query.axes]
+    rows = [
+        each for each in rows if each not in values.renamed(names | dict.fromkeys(own, "")).axes
+    ]
+    require(
+        len(first.summed) == len(own) == 1
+        and first.summed[0] in query.axes
+        and first.summed[0] in key.axes
+        and keys not in query.axes
+        and weights.axes[axis] in values.axes
+        and rows,
+        "its products are not those of queries with keys, and of weights with values",
+    )
+    roles = {_token_axis(query, rows): TOKENS, keys: KEYS, first.summed[0]: DEPTH}
+    names = {old: roles.get(new, new) for old, new in names.items()} | {own[0]: VALUE_DEPTH}
+    query, key, values = query.renamed(roles), key.renamed(roles), values.renamed(names)
+    _require_true_transpose(key, values)
+    _require_one_dtype(found, query, key)
+    return Site(
+        {*found.nodes, *read_scores.inner_nodes},
+        query,
+        key,
+        values,
+        tuple(roles.get(each, each) for each in first.axes),
+        tuple(names[each] for each in second.axes),
+        read_scores,
+        empty_is_nan=True,
+    ).rewrite()
+
+
+def _token_axis(query: Operand, axes: list[str]) -> str:
+    """Of the axes that only the query has. Any is right; the others count as heads."""
+    sizes = {axis: query.size(axis) for axis in reversed(axes)}
+    return max(sizes, key=lambda axis: not isinstance(sizes[axis], int) or sizes[axis] <= 8)
+
+
+def _require_true_transpose(key: Operand, values: Operand) -> None:
+    """With equal sizes any permutation of K multiplies, and only one of them is attention."""
+    order = sources.permutation(key.node)
+    if order is None or key.axes[-2:] != (DEPTH, KEYS):
+        return
+    plain = list(range(len(order)))
+    untransposed = [*order[:-2], order[-1], order[-2]]
+    require(
+        untransposed in (plain, sources.permutation(values.node)),
+        "its keys are not the transpose of a tensor that is laid out as its values are",
+    )
+
+
+def _require_one_dtype(found: Chain, *operands: Operand) -> None:
+    """Q and K may be widened for their product, but the op takes them in V's dtype."""
+    dtype = value(found.second.node).dtype
+    if value(found.first.node).dtype == dtype or dtype == torch.float32:
+        return
+    for operand in operands:
+        behind = sources.sources(operand, None, set(found.nodes), scales=True)
+        require(
+            any(value(each.operand.node).dtype == dtype for each in behind),
+            "its queries or keys are more precise than its values",
+        )

@@ -1,0 +1,306 @@
+"""Reads the steps between the two products, and folds them into the op's arguments."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import editing, gating, proof
+from fxweld.fx_passes.attention import products
+from fxweld.fx_passes.attention.chain import RESHAPES, Chain, Step
+from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, value
+from fxweld.fx_passes.proof import Declined, require
+from fxweld.torch_private import known, same_size
+
+_FILLS = ("full", "full_like", "new_full")
+_CONSTANT_TENSORS = ("tensor", "scalar_tensor", "as_tensor", "new_tensor", *_FILLS)
+# Adds the mask so far to the graph, given the mask before it. None is no mask.
+_MaskStep = Callable[[Node | None], Node | None]
+
+
+def absorbing(dtype: torch.dtype) -> float:
+    """Adding this, or less, to an ordinary score in this type leaves nothing of the score."""
+    return -32 / torch.finfo(dtype).eps
+
+
+@dataclass
+class Scores:
+    scale: float = 1.0
+    # Numbers that are known only at run time, and whether each divides. They go to the query.
+    factors: list[tuple[Node, bool]] = field(default_factory=list)
+    cap: float | None = None
+    fills: list[float] = field(default_factory=list)
+    sums: list[torch.dtype] = field(default_factory=list)  # in which masks are added
+    mask_steps: list[_MaskStep] = field(default_factory=list)
+    kept: Callable[[], Node] | None = None  # the boolean mask, while that is the only one
+    sinks: Node | None = None
+    operands: list[Node] = field(default_factory=list)
+    inner_nodes: list[Node] = field(default_factory=list)  # of the match, beside the chain
+
+    @property
+    def fill(self) -> float | None:
+        if self.kept:
+            highest = self.fills[0]
+        else:
+            # In fp32 the kernels' own addition rounds as eager's does.
+            rounded = [absorbing(dtype) for dtype in self.sums if dtype != torch.float32]
+            highest = max([*self.fills, *rounded], default=-math.inf)
+        return None if highest == -math.inf else highest
+
+    def add_mask(self) -> Node | None:
+        if self.kept:
+            return self.kept()
+        mask = None
+        for step in self.mask_steps:
+            mask = step(mask)
+        return mask
+
+
+def recognise(chain: Chain, key_axis: int) -> Scores:
+    """`key_axis` counts from the right."""
+    reader = _Reader(chain.first.node, key_axis)
+    for step in chain.before:
+        reader.before_softmax(step, read(step.node))
+    trimmed = [reader.after_softmax(step, read(step.node)) for step in chain.after]
+    scores = reader.scores
+    require(sum(trimmed) == (scores.sinks is not None), "its sink's weight is not dropped")
+    require(
+        scores.kept
+        or all(fill <= absorbing(value(chain.first.node).dtype) for fill in scores.fills),
+        "it has several masks, and one of them fills with a value that is not low enough to hide",
+    )
+    return scores
+
+
+def number(argument: Any, reader: Node) -> float | None:
+    """A constant, which may have been made a tensor."""
+    if not is_tensor(argument):
+        return constant(argument)
+    call = read(argument)
+    if call.name not in (*_CONSTANT_TENSORS, "to", "type_as") or proof.is_written(argument, reader):
+        return None
+    if call.name in _CONSTANT_TENSORS:
+        position = (call.name in _FILLS) + call.name.startswith("new_")
+        found = constant(call.argument(position, "fill_value", "data", "s"))
+    else:
+        found = number(call.input, argument)
+    return None if found is None else _rounded(found, value(argument).dtype)
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    with torch_private.outside_fake_mode():
+        return float(torch.tensor(number, dtype=torch.float64).to(dtype))
+
+
+class _Reader:
+    def __init__(self, product: Node, key_axis: int) -> None:
+        self.product, self.key_axis = product, key_axis
+        self.scores = Scores()
+        call = read(product)
+        if call.name == "baddbmm":
+            self._scale(product, call.kwargs.get("alpha", 1), divides=False)
+            beta = constant(call.kwargs.get("beta", 1))
+            require(beta in (0, 1), "baddbmm scales its mask by beta")
+            if beta:
+                self._add(product, call.input)
+
+    def before_softmax(self, step: Step, call: Call) -> None:
+        node, leads = step.node, call.input is step.operand
+        other = call.other if leads else call.input
+        plain = gating.is_plain_arithmetic(call)
+        if self._keeps_values(step, call):
+            return
+        if call.name == "sub" and leads and plain and self._is_row_maximum(other, step.operand):
+            return
+        require(self.scores.sinks is None, f"{label(node)} changes its scores after the sink joins")
+        if plain and (call.name == "mul" or (call.name == "div" and leads)):
+            self._scale(node, other, call.name == "div")
+        elif plain and (call.name == "add" or (call.name == "sub" and leads)) and is_tensor(other):
+            self._add(node, other, negated=call.name == "sub")
+        elif call.name == "tanh":
+            require(not self.scores.mask_steps, "it caps its scores after masking them")
+            require(self.scores.cap is None, "it caps its scores twice")
+            self.scores.cap = 1.0
+        elif call.name == "masked_fill" and leads:
+            self._fill(node, call.argument(1, "mask"), call.argument(2, "value"), kept=False)
+        elif call.name == "where":
+            self._where(step, call)
+        elif call.name in ("cat", "concat", "concatenate"):
+            self._sink(step, call)
+        else:
+            raise Declined(f"its scores pass through {label(node)}")
+
+    def after_softmax(self, step: Step, call: Call) -> bool:
+        """Whether the step drops the last column."""
+        if self._keeps_values(step, call):
+            return False
+        require(call.name != "dropout", "it has an active dropout")
+        part, whole = value(step.node), value(step.operand)
+        require(
+            self.scores.sinks is not None
+            and call.name in ("getitem", "narrow")
+            and torch_private.share_storage(part, whole)
+            and proof.same_shape(part.shape, value(self.product).shape)
+            and proof.same_shape(part.stride(), whole.stride())
+            and known(part.storage_offset() == whole.storage_offset()),
+            f"its weights pass through {label(step.node)}",
+        )
+        return True
+
+    def _keeps_values(self, step: Step, call: Call) -> bool:
+        if not (gating.carries(call) and call.input is step.operand):
+            return False
+        before, after = value(step.operand), value(step.node)
+        if call.name in RESHAPES:
+            require(before.dtype == after.dtype, f"{label(step.node)} reinterprets its scores")
+        require(
+            proof.same_shape(before.shape, after.shape)
+            or (self.key_axis == -1 and proof.same_shape(before.shape[-2:], after.shape[-2:])),
+            f"{label(step.node)} moves its scores between rows",
+        )
+        return True
+
+    def _is_row_maximum(self, node: Any, scores: Node) -> bool:
+        """Subtracting that changes no softmax."""
+        path = []
+        while isinstance(node, Node) and read(node).name in ("getitem", "values", "detach"):
+            call = read(node)
+            if call.name == "getitem" and (call.other != 0 or is_tensor(call.input)):
+                return False
+            path.append(node)
+            node = call.input
+        call = read(node) if isinstance(node, Node) else Call("")
+        axis, rank = call.argument(1, "dim", "axis"), value(scores).dim()
+        axis = axis[0] if isinstance(axis, list | tuple) and len(axis) == 1 else axis
+        if (
+            call.name not in ("max", "amax")
+            or call.input is not scores
+            or not isinstance(axis, int)
+        ):
+            return False
+        if (
+            axis % rank != self.key_axis % rank
+            or call.argument(2, "keepdim", "keepdims") is not True
+        ):
+            return False
+        # Dynamo unpacks the indices too, though nothing reads them.
+        self.scores.inner_nodes += [node, *path, *(user for user in node.users if not user.users)]
+        return True
+
+    def _scale(self, node: Node, factor: Any, divides: bool) -> None:
+        s, found = self.scores, number(factor, node)
+        if found is None and s.cap is None and not s.mask_steps:
+            require(
+                not is_tensor(factor) or known(value(factor).numel() == 1),
+                f"{label(node)} scales its scores by a tensor that is not one number",
+            )
+            s.factors.append((factor, divides))
+            s.operands.append(factor)
+            return
+        if found is None and not is_tensor(factor):
+            found = torch_private.specialised(value(factor))
+        if found is None:
+            raise Declined(f"{label(node)} scales capped or masked scores by a run-time number")
+        require(found and math.isfinite(found), f"{label(node)} scales its scores by {found}")
+        multiplier = 1 / found if divides else found
+        if s.cap is None:
+            s.scale *= multiplier
+        else:
+            s.cap *= multiplier
+        if s.mask_steps and multiplier != 1:
+            require(multiplier > 0, f"{label(node)} turns its mask's sign")
+            s.fills = [_rounded(fill * multiplier, value(node).dtype) for fill in s.fills]
+            s.mask_steps.append(lambda mask: mask and editing.add_call("mul", mask, multiplier))
+            # The filled entries must stay at or below the fill, however the product rounds.
+            s.fills = s.fills if s.kept else [fill / 2 for fill in s.fills]
+
+    def _add_like_product(self, mask: Node, step: Node) -> Node:
+        """The mask, which broadcasts to the step's shape, made to broadcast to the product's."""
+        shape, wanted = value(step).shape, value(self.product).shape
+        if proof.same_shape(shape, wanted) or value(mask).dim() <= 2:
+            return mask
+        leading = [products.add_size(self.product, axis) for axis in range(len(wanted) - 2)]
+        own = [products.add_size(step, axis) for axis in range(len(shape) - 2)]
+        expanded = editing.add_call("expand", mask, *own, -1, -1)
+        last = [products.add_size(mask, axis) for axis in (-2, -1)]
+        return editing.add_call("reshape", expanded, *leading, *last)
+
+    def _require_fit(self, node: Node, mask: Node) -> None:
+        shape = value(node).shape
+        require(
+            proof.same_shape(shape, value(self.product).shape)
+            or value(mask).dim() <= 2
+            or all(
+                isinstance(size, int) for size in (*shape[:-2], *value(self.product).shape[:-2])
+            ),
+            "it reshapes its scores around a mask, with symbolic sizes",
+        )
+        require(value(mask).device == value(node).device, "its mask is on another device")
+        self.scores.operands.append(mask)
+
+    def _add(self, node: Node, mask: Node, negated: bool = False) -> None:
+        self._require_fit(node, mask)
+        dtype = value(node).dtype
+
+        def add(earlier: Node | None) -> Node:
+            own = self._add_like_product(mask, node)
+            own = own if value(own).dtype == torch.float32 else editing.cast(own, dtype) or own
+            own = editing.add_call("neg", own) if negated else own
+            return own if earlier is None else editing.add_call("add", earlier, own)
+
+        self.scores.kept = None
+        self.scores.sums.append(dtype)
+        self.scores.mask_steps.append(add)
+
+    def _where(self, step: Step, call: Call) -> None:
+        if step.node.op == "call_method":
+            condition, chosen = call.argument(1, "condition"), call.input
+        else:
+            condition, chosen = call.argument(0, "condition"), call.argument(1, "input", "self")
+        kept = chosen is step.operand
+        self._fill(step.node, condition, call.argument(2, "other") if kept else chosen, kept)
+
+    def _fill(self, node: Node, condition: Node, filler: Any, kept: bool) -> None:
+        self._require_fit(node, condition)
+        found, dtype = number(filler, node), value(node).dtype
+        if found is None and not is_tensor(filler):
+            found = torch_private.specialised(value(filler))
+        if found is None:
+            raise Declined(f"{label(node)} fills its scores with a value that is not a constant")
+        require(found < 0, f"{label(node)} fills its scores with {found}, which is not negative")
+        require(value(condition).dtype == torch.bool, "its mask is not boolean")
+        fill = _rounded(found, dtype)
+        if is_tensor(filler) and list(filler.users) == [node] and read(filler).name in _FILLS[1:]:
+            self.scores.inner_nodes.append(filler)  # it may take its shape from the scores
+
+        def add_kept() -> Node:
+            own = self._add_like_product(condition, node)
+            return own if kept else editing.add_call("logical_not", own)
+
+        def add(earlier: Node | None) -> Node:
+            selected = add_kept()
+            earlier = earlier or editing.add_call("new_zeros", selected, (), dtype=dtype)
+            return editing.add_call(torch.where, selected, editing.cast(earlier, dtype), fill)
+
+        self.scores.kept = None if self.scores.mask_steps else add_kept
+        self.scores.fills.append(fill)
+        self.scores.mask_steps.append(add)
+
+    def _sink(self, step: Step, call: Call) -> None:
+        parts, rank = call.argument(0, "tensors"), value(step.node).dim()
+        axis = call.argument(1, "dim", "axis", default=0)
+        require(
+            len(parts) == 2
+            and parts[0] is step.operand
+            and axis % rank == self.key_axis % rank
+            and value(parts[1]).dim() == rank
+            and same_size(value(parts[1]).shape[axis], 1)
+            and proof.same_shape(value(parts[0]).shape, value(self.product).shape),
+            "its scores are joined with more than one column of sinks",
+        )
+        self.scores.sinks = parts[1]
+        self.scores.operands.append(parts[1])

@@ -1,0 +1,191 @@
+"""What both spellings come to: operands with named axes. Proves them, and builds the op."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxweld.fx_passes import editing, proof
+from fxweld.fx_passes.attention import products, sources
+from fxweld.fx_passes.attention.products import Axes, Operand
+from fxweld.fx_passes.attention.scores import Scores
+from fxweld.fx_passes.attention.sources import Source
+from fxweld.fx_passes.calls import is_tensor, read, reshapes_in_place, value
+from fxweld.fx_passes.proof import Declined, require
+from fxweld.ops import attention
+from fxweld.torch_private import hint, known, same_size
+
+TOKENS, KEYS, DEPTH, VALUE_DEPTH = "tokens", "keys", "depth", "value depth"
+
+
+@dataclass
+class Site:
+    nodes: set[Node]  # those that the op replaces; the last is the result
+    query: Operand
+    key: Operand
+    value: Operand
+    score_axes: Axes
+    result_axes: Axes
+    scores: Scores = field(default_factory=Scores)
+    default_scale: bool = False
+    causal: bool = False
+    empty_is_nan: bool = False
+
+    @property
+    def result(self) -> Node:
+        return max(self.nodes)
+
+    def rewrite(self) -> Node:
+        batch, heads = self._leading_axes()
+        key, values = self._sources(heads[0] if heads else None)
+        self._prove(key.operand, values.operand)
+        result, tokens_first = self.result, self._lays_tokens_first(heads)
+        with result.graph.inserting_before(result):
+            args = self._add_arguments(batch, heads, key, values)
+            fused = editing.add_call(
+                attention.OP, *args, self.causal, self.empty_is_nan, tokens_first
+            )
+            restored = self._add_restored(fused, batch, heads, tokens_first)
+        editing.substitute(self.nodes, restored)
+        editing.prune([*key.passed, *values.passed])
+        return fused
+
+    def _leading_axes(self) -> tuple[Axes, Axes]:
+        """The batch's axes; and the KV heads' axis, then those along which K and V broadcast."""
+        leading = [axis for axis in self.result_axes if axis not in (TOKENS, VALUE_DEPTH)]
+        for axis in leading:
+            require(
+                self.query.spans(axis) or not (self.key.spans(axis) or self.value.spans(axis)),
+                "its query is broadcast over the keys' batch or heads",
+            )
+        if len(leading) <= 2:
+            return tuple(leading[:-1]), tuple(leading[-1:])
+        group = [a for a in leading[1:] if not (self.key.spans(a) or self.value.spans(a))]
+        *batch, kv_heads = (axis for axis in leading if axis not in group)
+        return tuple(batch), (kv_heads, *group)
+
+    def _sources(self, heads: str | None) -> tuple[Source, Source]:
+        """The best pair of sources that agree in their heads, and are laid out for a kernel."""
+        keys = sources.sources(self.key, heads, self.nodes, scales=not self.default_scale)
+        values = sources.sources(self.value, heads, self.nodes, scales=False)
+        dtype = value(self.result).dtype
+
+        def best_first(found: list[Source], depth: str) -> list[Source]:
+            def merit(source: Source) -> tuple[bool, ...]:
+                tensor, axes = value(source.operand.node), source.operand.axes
+                dense = known(tensor.stride(axes.index(depth)) == 1)
+                return source.unrepeated, dense, tensor.dtype == dtype, axes[-2:] == (KEYS, depth)
+
+            return sorted(found, key=merit, reverse=True)
+
+        pairs = itertools.product(best_first(keys, DEPTH), best_first(values, VALUE_DEPTH))
+        for pair in pairs:
+            if not heads or same_size(*(source.operand.size(heads) for source in pair)):
+                return pair
+        raise Declined("its keys and values differ in their number of heads")
+
+    def _prove(self, key: Operand, values: Operand) -> None:
+        out = value(self.result)
+        inputs = [self.query.node, key.node, values.node, *self.scores.operands]
+        tensors = [node for node in (*inputs, *self.nodes) if is_tensor(node)]
+        proof.require_plain(tensors)
+        proof.require_kernels_for(out)
+        require(not self.nodes.intersection(inputs), "an intermediate is also one of its inputs")
+        proof.require_private(self.nodes, self.result)
+        proof.require_no_writes(self.nodes)
+        require(
+            not any(reshapes_in_place(user) for node in tensors for user in node.users),
+            "one of its tensors is reshaped in place",
+        )
+        for node in filter(is_tensor, self.nodes):
+            dtype, device = value(node).dtype, value(node).device
+            unread = not node.users and node is not self.result
+            require(unread or dtype in (out.dtype, torch.float32), f"an intermediate is {dtype}")
+            require(device == out.device, "an intermediate is on another device")
+        require(not known(out.numel() == 0), "its result is empty")
+        require(same_size(self.query.size(DEPTH), key.size(DEPTH)), "its depth is broadcast")
+        require(same_size(key.size(KEYS), values.size(KEYS)), "its keys are broadcast")
+        for name, width, most in (
+            ("query", key.size(DEPTH), attention.MOST_DEPTH),
+            ("value", values.size(VALUE_DEPTH), attention.MOST_VALUE_DEPTH),
+        ):
+            require(hint(width) <= most, f"its {name} is wider than {most}")
+
+    def _lays_tokens_first(self, heads: Axes) -> bool:
+        """Whether the result's memory is, or may as well be, in the order of the next projection."""
+        order = [self.result_axes[axis] for axis in proof.memory_order(value(self.result))]
+        if not heads or known(self.query.size(TOKENS) == 1):
+            return False
+        return self._is_copied_tokens_first() or order.index(TOKENS) < order.index(heads[-1])
+
+    def _is_copied_tokens_first(self) -> bool:
+        """Whether all that reads the result is `transpose(1, 2).contiguous()`, in any strides."""
+        users = list(self.result.users)
+        return (
+            len(users) == 1
+            and is_tensor(users[0])
+            and self.result_axes[-2:] == (TOKENS, VALUE_DEPTH)
+            and sources.permutation(users[0]) == [0, 2, 1, 3]
+            and all(read(user).name in ("contiguous", "reshape") for user in users[0].users)
+        )
+
+    def _sizes(self) -> dict[str, Any]:
+        return {axis: (self.query.node, i) for i, axis in enumerate(self.query.axes)}
+
+    def _add_arguments(self, batch: Axes, heads: Axes, key: Source, values: Source) -> list[Any]:
+        dtype, sizes, s = value(self.result).dtype, self._sizes(), self.scores
+        query = self.query.add_arranged([batch, heads, (TOKENS,), (DEPTH,)], sizes)
+        for factor, divides in s.factors:
+            number = editing.add_call("squeeze", factor) if is_tensor(factor) else factor
+            query = editing.add_call("div" if divides else "mul", query, number)
+
+        def add_cache(operand: Operand, depth: str) -> Node | None:
+            groups = [batch, heads[:1], (KEYS,), (depth,)]
+            for axis in heads[1:]:
+                if axis in operand.axes:
+                    node = editing.add_call("select", operand.node, operand.axes.index(axis), 0)
+                    operand = Operand(node, tuple(a for a in operand.axes if a != axis))
+            node = editing.cast(operand.add_arranged(groups, sizes), dtype)
+            assert node is not None
+            return (
+                products.add_expanded(node, 0, query, 0)
+                if known(value(node).shape[0] == 1)
+                else node
+            )
+
+        def add_scores(node: Node | None) -> Node | None:
+            if node is None:
+                return None
+            rank = value(node).dim()
+            operand = Operand(node, self.score_axes[len(self.score_axes) - rank :])
+            node = operand.add_arranged([batch, heads, (TOKENS,), (KEYS,)], sizes)
+            allowed = value(node).dtype in (torch.bool, torch.float32, dtype)
+            return node if allowed else editing.add_call("float", node)
+
+        caches = add_cache(key.operand, DEPTH), add_cache(values.operand, VALUE_DEPTH)
+        scale = None if self.default_scale else s.scale * key.scale
+        extras = add_scores(s.add_mask()), add_scores(s.sinks)
+        return [editing.cast(query, dtype), *caches, *extras, scale, s.cap, s.fill]
+
+    def _add_restored(self, node: Node, batch: Axes, heads: Axes, tokens_first: bool) -> Node:
+        """From the op's four axes to the result's own, with the strides that it had."""
+        middle = [(TOKENS,), heads] if tokens_first else [heads, (TOKENS,)]
+        groups = [batch, *middle, (VALUE_DEPTH,)]
+        for position, group in reversed(list(enumerate(groups))):
+            if not group:
+                node = editing.add_call("squeeze", node, position)
+            elif len(group) > 1:
+                sizes = [
+                    products.add_size(*self._sizes()[a]) if a in self.query.axes else 1
+                    for a in group
+                ]
+                node = editing.add_call("unflatten", node, position, sizes)
+        axes = [axis for group in groups for axis in group]
+        node = products.add_permuted(node, [axes.index(axis) for axis in self.result_axes])
+        if self._is_copied_tokens_first() or proof.same_strides(value(node), value(self.result)):
+            return node
+        order = proof.memory_order(value(self.result))
+        node = editing.add_call("contiguous", products.add_permuted(node, order))
+        return products.add_permuted(node, [order.index(axis) for axis in range(len(order))])

@@ -1,0 +1,90 @@
+"""attention: our kernels, except for a prompt that torch's own kernel serves faster."""
+
+import functools
+from typing import Any
+
+import torch
+
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu import attention_tiles, targets
+from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.ops import attention
+from fxweld.ops.attention import DECODE_TOKENS, Arguments
+from fxweld.torch_private import known
+
+# Splits of the keys that a CPU thread may get, so that an odd number of KV heads shares out evenly.
+_JOBS_A_THREAD = 8
+
+
+def plan(*args: Any) -> Plan:
+    a = Arguments(*args)
+    target = targets.target_of(a.query.device)
+    heads, tokens, depth = a.query.shape[1:]
+    kv_heads, value_depth = a.key.shape[1], a.value.shape[3]
+    if target is None:
+        threads = torch.get_num_threads()
+        workspace = threads * cpu.attention_workspace_size(depth, value_depth)
+        jobs, row_size = _JOBS_A_THREAD * threads, cpu.attention_row_size(value_depth)
+    else:
+        workspace = (
+            0
+            if a.mask is None
+            else attention_tiles.schedule_size(a.mask.shape, tokens, a.key.shape[2])
+        )
+        jobs, row_size = attention_tiles.most_programs(target), value_depth + 2
+    folded = min(tokens, DECODE_TOKENS) if isinstance(tokens, int) else DECODE_TOKENS
+    partials = (
+        0 if known(tokens > DECODE_TOKENS) else jobs * (heads // kv_heads) * folded * row_size
+    )
+    buffers = [
+        Buffer((workspace,), torch.float32 if target is None else torch.int32),
+        Buffer((partials,), torch.float32),
+        Buffer(a.result_shape, a.query.dtype),
+    ]
+    untuned = target and f"untuned on {target.name}"
+    if known(tokens <= DECODE_TOKENS) or not _library_wins_prompts(a, target):
+        return Plan(buffers, untuned)
+    # With a symbolic length, the op plans again at each call.
+    note = "torch's SDPA" + (
+        "" if known(tokens > DECODE_TOKENS) else f" above {DECODE_TOKENS} tokens"
+    )
+    return Plan(buffers, note, by_library=attention.by_library)
+
+
+def _library_wins_prompts(a: Arguments, target: targets.Target | None) -> bool:
+    depth = a.query.shape[3]
+    # Otherwise it has no fused kernel, and takes memory that is quadratic in the length.
+    fused = a.is_sdpa and known(depth == a.value.shape[3]) and known(a.key.shape[2] > 0)
+    if not fused or not all(known(t.stride(3) == 1) for t in a[:3]):
+        return False
+    if target is None:
+        return _has_matrix_unit(a.query.dtype)
+    # FlashAttention's own limits, where the templates are known to trail it.
+    flash = a.query.dtype != torch.float32 and target.name != "sm_75" and known(depth <= 256)
+    square = not a.causal or known(a.query.shape[2] == a.key.shape[2])
+    return a.mask is None and flash and square and targets.simulated is None
+
+
+@functools.cache
+def _has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Intel's AMX, which torch uses and our kernels do not."""
+    name = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
+    return bool(name and torch.cpu.get_capabilities().get(name))
+
+
+def launch_on_gpu(target: targets.Target, *args: Any) -> None:
+    from fxweld.kernels.gpu import attention_launch
+
+    *inputs, schedule, partials, out = args
+    a = Arguments(*inputs)
+    if a.query.shape[3] > attention.MOST_DEPTH or a.value.shape[3] > attention.MOST_VALUE_DEPTH:
+        # A graph with symbolic widths was traced below the limit, and must still serve this call.
+        out.copy_(attention.reference(*a))
+        return
+    tile = attention_tiles.AttentionTile.of(target, *a[:3])
+    operands = attention_launch.Operands(*a[:5], out.transpose(1, 2) if a.tokens_first else out)
+    meaning = attention_launch.Meaning(a.factor, a.cap, a.fill, a.causal, a.empty_is_nan)
+    attention_launch.attend(tile, operands, meaning, schedule, partials)
+
+
+LOWERING = Lowering(attention.OP, attention.OUT_OP, attention.check, plan, launch_on_gpu)

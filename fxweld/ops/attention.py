@@ -1,0 +1,223 @@
+"""attention: softmax(scores) @ value, with all that spellings differ in as explicit arguments.
+
+    scores = scale * query @ key.T          query head h reads KV head h // group
+    scores = cap * tanh(scores)             if there is a cap
+    scores = fill                           where a boolean mask is False
+    scores = mask if mask <= fill else scores + mask             for an additive mask
+    scores = -inf                           right of the top-left diagonal, if causal
+
+A sink is one more score in the softmax, whose value is zero. A row whose scores are all -inf
+gives NaN if `empty_is_nan`, as a softmax does, and otherwise zeros, as SDPA does.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.ops import library
+from fxweld.torch_private import known
+
+OP, OUT_OP = library.define(
+    "attention",
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float? scale, "
+    "float? cap, float? fill, bool causal, bool empty_is_nan, bool tokens_first",
+    ("workspace", "partials"),
+    settings=(),
+)
+
+# The widths of absorbed multi-latent attention. A wider tile fits no GPU's registers.
+MOST_DEPTH, MOST_VALUE_DEPTH = 576, 512
+# Up to this many query tokens, attention is bound by reading K and V.
+DECODE_TOKENS = 8
+
+
+class Arguments(NamedTuple):
+    """The op's arguments, in its order."""
+
+    query: Tensor  # [batch, heads, tokens, depth]
+    key: Tensor  # [batch, KV heads, keys, depth]
+    value: Tensor  # [batch, KV heads, keys, value depth]
+    mask: Tensor | None = None  # four axes, which broadcast to [batch, heads, tokens, keys]
+    sinks: Tensor | None = None  # the same, to [batch, heads, tokens, 1]
+    scale: float | None = None  # None is 1 / sqrt(depth)
+    cap: float | None = None
+    fill: float | None = None  # None is -inf
+    causal: bool = False
+    empty_is_nan: bool = False
+    tokens_first: bool = False  # the result is [batch, tokens, heads, value depth]
+
+    @property
+    def result_shape(self) -> tuple[Any, ...]:
+        batch, heads, tokens, _ = self.query.shape
+        middle = (tokens, heads) if self.tokens_first else (heads, tokens)
+        return batch, *middle, self.value.shape[3]
+
+    @property
+    def factor(self) -> float:
+        return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
+
+    @property
+    def is_sdpa(self) -> bool:
+        """Whether `scaled_dot_product_attention` means the same."""
+        masked = self.mask is not None
+        extras = self.sinks, self.cap, self.fill if masked else None
+        differs = masked and (self.causal or self.empty_is_nan)
+        return not differs and all(extra is None for extra in extras)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """`scaled_dot_product_attention`, whose key and value may have fewer heads than the query.
+
+    `is_causal` aligns the diagonal top left, and may be given together with a mask. Where value
+    is a view of key's first columns, as in absorbed multi-latent attention, it is loaded once.
+    """
+    library.check_types({"query": query, "key": key, "value": value}, {"attn_mask": attn_mask})
+    if not isinstance(is_causal, bool):
+        raise TypeError(f"is_causal must be a bool, not {type(is_causal).__name__}")
+    if not isinstance(scale, int | float | torch.SymFloat | Tensor | None):
+        raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    named = {"query": query, "key": key, "value": value}
+    for name, tensor in named.items():
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} must have at least two dimensions, not {tensor.dim()}")
+    rank = max(tensor.dim() for tensor in named.values())
+    if attn_mask is not None:
+        named["attn_mask"] = attn_mask
+        if attn_mask.dim() > rank:
+            raise ValueError(f"attn_mask has {attn_mask.dim()} dimensions, and the scores {rank}")
+
+    padded = [t[(None,) * (max(rank, 4) - t.dim())] for t in library.autocast(*named.values())]
+    batch = _batch_shape(dict(zip(named, padded[:3], strict=False)))
+    *operands, mask = (*padded, None)[:4]
+    if mask is not None and len(batch) > 1:
+        _check_broadcast("attn_mask", mask, (*batch, *mask.shape[-3:]))
+        mask = mask.expand(*batch, -1, -1, -1).flatten(0, -4)
+    query, key, value = (t.expand(*batch, -1, -1, -1).flatten(0, -4) for t in operands)
+    factor = None if scale is None else float(scale)
+    args = Arguments(query, key, value, mask, scale=factor, causal=is_causal)
+    check(*args)
+    for name, tensor, most in (("query", query, MOST_DEPTH), ("value", value, MOST_VALUE_DEPTH)):
+        if tensor.shape[3] > most:
+            raise ValueError(f"{name} is {tensor.shape[3]} wide, and the limit is {most}")
+    # A custom op would drop tangents, and has no batching rule.
+    result = reference(*args) if torch_private.in_transform() else OP(*args)
+    return result.reshape((*batch, *result.shape[1:])[-rank:])
+
+
+def _batch_shape(tensors: dict[str, Tensor]) -> list[Any]:
+    """The axes before the heads, broadcast."""
+    batch = list(tensors["query"].shape[:-3])
+    for name, tensor in tensors.items():
+        sizes = zip(batch, tensor.shape, strict=False)
+        batch = [own if size == 1 else size for size, own in sizes]
+        _check_broadcast(name, tensor, (*batch, *tensor.shape[-3:]))
+    return batch
+
+
+def _check_broadcast(name: str, tensor: Tensor, shape: tuple[Any, ...]) -> None:
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.dim() != len(shape) or not all(known(a == b) or a == 1 or a == b for a, b in sizes):
+        raise ValueError(f"{name} must broadcast to {list(shape)}, and is {list(tensor.shape)}")
+
+
+def check(*args: Any) -> None:
+    a = Arguments(*args)
+    library.check_activation(a.query, "query")
+    beside_query = functools.partial(library.check_operand, beside="query")
+    beside_query("query", a.query, a.query, "batch", "heads", "tokens", "depth")
+    batch, heads, tokens, depth = a.query.shape
+    beside_query("key", a.key, a.query, batch, "heads", "keys", depth)
+    beside_query("value", a.value, a.query, *a.key.shape[:3], "depth")
+    if a.key.shape[1] == 0 or heads % a.key.shape[1] != 0:
+        raise ValueError(f"key has {a.key.shape[1]} heads, which do not divide query's {heads}")
+    for name, tensor, columns, dtypes in (
+        ("attn_mask", a.mask, a.key.shape[2], (torch.bool, torch.float32, a.query.dtype)),
+        ("sinks", a.sinks, 1, (torch.float32, a.query.dtype)),
+    ):
+        if tensor is None:
+            continue
+        if tensor.dtype not in dtypes:
+            allowed = " or ".join(map(str, dict.fromkeys(dtypes)))
+            raise ValueError(f"{name} must be {allowed}, not {tensor.dtype}")
+        if tensor.device != a.query.device:
+            raise ValueError(f"{name} is on {tensor.device}, but query is on {a.query.device}")
+        _check_broadcast(name, tensor, (batch, heads, tokens, columns))
+    if a.fill is not None and not a.fill < 0:
+        raise ValueError(f"fill must be negative, not {a.fill}")
+
+
+def reference(*args: Any) -> Tensor:
+    a = Arguments(*args)
+    wide = torch.promote_types(a.query.dtype, torch.float32)
+    group = a.query.shape[1] // a.key.shape[1]
+    key, value = (t.repeat_interleave(group, 1) for t in (a.key, a.value))
+    scores = a.query.to(wide) @ key.to(wide).mT * a.factor
+    if a.cap is not None:
+        scores = a.cap * scores.tanh()
+    fill = -math.inf if a.fill is None else a.fill
+    if a.mask is not None and a.mask.dtype == torch.bool:
+        scores = scores.where(a.mask, fill)
+    elif a.mask is not None:
+        scores = scores.where(a.mask.to(wide) > fill, 0) + a.mask
+    if a.causal:
+        seen = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).tril()
+        scores = scores.where(seen, -math.inf)
+    if a.sinks is not None:
+        scores = torch.cat([scores, a.sinks.expand(*scores.shape[:3], 1)], -1)
+    empty = scores.isneginf().all(-1, keepdim=True) & (not a.empty_is_nan)
+    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+    result = weights[..., : key.shape[2]].to(value.dtype) @ value
+    return (result.transpose(1, 2) if a.tokens_first else result).contiguous()
+
+
+def by_library(*args: Any) -> Tensor:
+    """The same by torch's own kernel, for arguments that it can express."""
+    a = Arguments(*args)
+    with library.without_autocast(a.query):
+        result = F.scaled_dot_product_attention(
+            *a[:4], is_causal=a.causal, scale=a.scale, enable_gqa=a.key.shape[1] != a.query.shape[1]
+        )
+    return (result.transpose(1, 2) if a.tokens_first else result).contiguous()
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(*args: Any) -> Tensor:
+    check(*args)
+    return args[0].new_empty(Arguments(*args).result_shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.meaning = inputs[5:]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """Recomputes the result by torch's own kernel, or failing that, in plain torch."""
+    create_graph = torch.is_grad_enabled()
+    with library.without_autocast(grad), torch.enable_grad():
+        # Views, so that a tensor which is passed twice gets each part of its gradient once.
+        tensors = [
+            (t.view_as(t) if create_graph else t.detach().requires_grad_()) if needed else t
+            for t, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+        ]
+        a = Arguments(*tensors, *ctx.meaning)
+        result = by_library(*a) if a.is_sdpa and not create_graph else reference(*a)
+        wanted = [t for t, needed in zip(a, ctx.needs_input_grad, strict=True) if needed]
+        grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
+    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+
+
+torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)

@@ -1,0 +1,122 @@
+"""The cases that prove the ops which stream weights."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxweld.kernels.gpu import targets, tiles
+from fxweld.ops import gated_mlp, linear, packed_linear
+from fxweld.ops.library import DTYPES
+from fxweld.proof.subject import Context, Maker, Subject, Trial
+from fxweld.weights.layouts import layout_for
+from fxweld.weights.prepack import prepack
+
+
+class Size(NamedTuple):
+    rows: int
+    features: int
+    depth: int
+    # "plain": contiguous and without extras. The others have biases and strided operands.
+    layout: str = "plain"
+
+
+# Ragged against every tile, on both sides of the band, and with nothing to do.
+AWKWARD = (
+    Size(1, 67, 72, "sliced"),
+    Size(5, 20, 300, "transposed"),
+    Size(17, 33, 130, "sliced"),
+    Size(32, 16, 64),
+    Size(33, 19, 24, "transposed"),
+    Size(0, 16, 8),
+    Size(2, 5, 0, "sliced"),
+)
+
+
+def forcing(index: int, splits: int) -> Context:
+    """Every launch takes its candidate tile of this index, whatever the table says."""
+
+    def choose(target: targets.Target, shape: tiles.Shape) -> tiles.Entry:
+        candidates = tiles.candidates(target, shape)
+        tile = replace(candidates[min(index, len(candidates) - 1)], splits=splits)
+        return tiles.Entry(tile, library_wins=False)
+
+    return mock.patch.object(tiles, "choose", choose)
+
+
+def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
+    for dtype in DTYPES:
+        yield from (Trial(size, dtype) for size in AWKWARD)
+        if targets.simulated is None:
+            yield Trial(Size(3, 1000, 4096), dtype)
+        if targets.target_of(device) is not None and (thorough or dtype == torch.bfloat16):
+            for index, splits in zip(range(len(tiles.TILES)), itertools.cycle(tiles.SPLITS)):
+                size = Size(3 if index % 2 else 20, 80, 528)
+                yield Trial(size, dtype, functools.partial(forcing, index, splits))
+
+
+def _builds(target: targets.Target) -> Iterator[Trial]:
+    precisions = [(dtype, False) for dtype in DTYPES] + [(torch.float32, True)]
+    choices = [functools.partial(forcing, index, 2) for index in range(len(tiles.TILES))]
+    for (dtype, tf32), rows, choice in itertools.product(precisions, tiles.ROW_BLOCKS, choices):
+        yield Trial(Size(rows, 256, 512), dtype, choice, tf32)
+    # Strides and alignment specialise a kernel too.
+    yield from (Trial(size, torch.bfloat16, choices[0]) for size in AWKWARD)
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, inner: int, **settings: Any) -> None:
+        super().__init__()
+        self.gate, self.up = (nn.Linear(width, inner, **settings) for _ in range(2))
+        self.down = nn.Linear(inner, width, **settings)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+def _two_linears(width: int, inner: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(width, inner), nn.Linear(inner, width, bias=False))
+
+
+def _linear(size: Size, make: Maker) -> tuple[Any, ...]:
+    x = make.matrix(size.rows, size.depth)
+    return x, make.weight(size.features, size.depth), make.bias(size.features)
+
+
+def _packed_linear(size: Size, make: Maker) -> tuple[Any, ...]:
+    x, weight, bias = _linear(size, make)
+    return x, layout_for(weight).pack(weight), weight, bias
+
+
+_GATINGS = {
+    "plain": ("silu", None, None),
+    "sliced": ("gelu", [1.5, 0.0, -math.inf, 1.0], None),
+    "transposed": ("gelu_tanh", None, [-1.0, 0.5, -0.5, 2.0]),
+}
+
+
+def _gated_mlp(size: Size, make: Maker) -> tuple[Any, ...]:
+    rows, features, depth, layout = size
+    shapes = (features, depth), (features, depth), (depth, features)
+    weights, biases = [make.weight(*s) for s in shapes], [make.bias(s[0]) for s in shapes]
+    return make.matrix(rows, depth), *weights, *biases, *_GATINGS[layout]
+
+
+_SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
+LINEAR = Subject(linear.OP, linear.reference, _linear, *_SHARED, _two_linears)
+PACKED_LINEAR = Subject(
+    packed_linear.OP,
+    packed_linear.reference,
+    _packed_linear,
+    *_SHARED,
+    _two_linears,
+    prepare=lambda model: prepack(model, layers="*"),
+)
+GATED_MLP = Subject(gated_mlp.OP, gated_mlp.reference, _gated_mlp, *_SHARED, Mlp)

@@ -1,0 +1,81 @@
+"""What the levels of proof need to know of an op."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxweld.kernels.gpu.targets import Target
+from fxweld.torch_private import OpOverload
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+class Trial(NamedTuple):
+    size: Any  # what the subject makes arguments from; it has a `layout`
+    dtype: torch.dtype
+    choice: Callable[[], Context] = contextlib.nullcontext  # of tiles and splits
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Maker:
+    """Makes random operands."""
+
+    dtype: torch.dtype
+    device: torch.device
+    layout: str
+
+    def matrix(self, rows: int, columns: int, scale: float = 1.0) -> Tensor:
+        values = (scale * torch.randn(rows, columns, device=self.device)).to(self.dtype)
+        if self.layout == "transposed":
+            return values.t().contiguous().t()
+        if self.layout == "sliced":  # amid NaNs that no kernel may read
+            return F.pad(values, (3, 2, 1, 1), value=math.nan)[1:-1, 3:-2]
+        return values
+
+    def weight(self, features: int, depth: int) -> Tensor:
+        return self.matrix(features, depth, max(depth, 1) ** -0.5)
+
+    def bias(self, features: int) -> Tensor | None:
+        return None if self.layout == "plain" else self.matrix(features, 2)[:, 0]
+
+
+@dataclass(frozen=True)
+class Subject:
+    op: OpOverload
+    reference: Callable[..., Tensor]
+    arguments: Callable[[Any, Maker], tuple[Any, ...]]
+    # From a device, and whether to be thorough: the cases whose values are checked.
+    trials: Callable[[torch.device, bool], Iterable[Trial]]
+    # Cases that between them select every tile of a target.
+    builds: Callable[[Target], Iterable[Trial]]
+    # Makes even a small launch split its work, and so need its scratch.
+    splitting: Callable[[], Context]
+    # From (width, inner width): a layer, [M, width] -> [M, width], that compiles to the op.
+    layer: Callable[[int, int], nn.Module]
+    prepare: Callable[[nn.Module], object] = lambda model: None
+
+    def sample(self, size: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+        return self.arguments(size, Maker(dtype, device, size.layout))
+
+    def model(self, width: int, inner: int, dtype: torch.dtype, device: torch.device) -> "Residual":
+        model = Residual(self.layer(width, inner) for _ in range(3))
+        self.prepare(model.to(device, dtype).requires_grad_(False))
+        return model
+
+
+class Residual(nn.Module):
+    def __init__(self, layers: Iterator[nn.Module]) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = x + layer(x)
+        return x
