@@ -264,6 +264,12 @@ def scratch_tracing() -> Iterator[list[Any]]:
                 reset_code(code)
 
 
+def allocation_changes(profile: Any) -> list[int]:
+    """The bytes of each allocation, and less those of each release, in their order."""
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
 def original_module(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
 

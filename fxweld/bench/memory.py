@@ -1,5 +1,6 @@
-"""Peak memory of a process that builds a model, compiles it and decodes."""
+"""Peak memory: of one call, and of a process that builds a model, compiles it and decodes."""
 
+import itertools
 import multiprocessing
 import re
 from collections.abc import Iterator
@@ -8,9 +9,22 @@ from pathlib import Path
 
 import torch
 
+from fxweld import torch_private
 from fxweld.backend import Backend
-from fxweld.bench import decode
+from fxweld.bench import decode, timing
 from fxweld.bench.results import Ratio, Row
+
+
+def allocated_by(work: timing.Work, device: torch.device) -> int:
+    """The most bytes that a call holds at once, by torch's allocator."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    return max(itertools.accumulate(torch_private.allocation_changes(profile)))
 
 
 def _peak(name: str, peer: str, device: torch.device) -> float:

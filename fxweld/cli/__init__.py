@@ -7,6 +7,11 @@ from collections.abc import Sequence
 
 from fxweld.errors import BuildError, UsageError
 
+SUITES = (
+    *("head", "mlp", "attention-decode", "attention-static-cache", "attention-prefill"),
+    *("attention-memory", "decode", "memory"),
+)
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -39,8 +44,9 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--only",
         action="append",
-        choices=("head", "mlp", "decode", "memory"),
-        help="run this suite alone; may be repeated",
+        choices=SUITES,
+        metavar="SUITE",
+        help=f"run this suite alone; may be repeated: {', '.join(SUITES)}",
     )
     bench.add_argument("--json", metavar="FILE", help="also write the figures to this file")
     bench.add_argument(

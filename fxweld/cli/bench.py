@@ -11,12 +11,21 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from fxweld.bench import decode, memory, ops, results, timing, tune
+from fxweld.bench import attention, decode, memory, ops, results, timing, tune
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu import targets, tiles
 
-SUITES = {"head": ops.head, "mlp": ops.mlp, "decode": decode.steps, "memory": memory.peaks}
+SUITES = {
+    "head": ops.head,
+    "mlp": ops.mlp,
+    "attention-decode": attention.decode,
+    "attention-static-cache": attention.static_cache,
+    "attention-prefill": attention.prefill,
+    "attention-memory": attention.peak_memory,
+    "decode": decode.steps,
+    "memory": memory.peaks,
+}
 
 
 def _tune(device: torch.device) -> Iterator[results.Row]:

@@ -19,23 +19,18 @@ _JOBS_A_THREAD = 8
 def plan(*args: Any) -> Plan:
     a = Arguments(*args)
     target = targets.target_of(a.query.device)
-    heads, tokens, depth = a.query.shape[1:]
-    kv_heads, value_depth = a.key.shape[1], a.value.shape[3]
+    batch, heads, tokens, depth = a.query.shape
+    (kv_heads, keys), value_depth = a.key.shape[1:3], a.value.shape[3]
     if target is None:
         threads = torch.get_num_threads()
         workspace = threads * cpu.attention_workspace_size(depth, value_depth)
         jobs, row_size = _JOBS_A_THREAD * threads, cpu.attention_row_size(value_depth)
     else:
-        workspace = (
-            0
-            if a.mask is None
-            else attention_tiles.schedule_size(a.mask.shape, tokens, a.key.shape[2])
-        )
-        jobs, row_size = attention_tiles.most_programs(target), value_depth + 2
-    folded = min(tokens, DECODE_TOKENS) if isinstance(tokens, int) else DECODE_TOKENS
-    partials = (
-        0 if known(tokens > DECODE_TOKENS) else jobs * (heads // kv_heads) * folded * row_size
-    )
+        workspace = 0 if a.mask is None else attention_tiles.schedule_size(a.mask.shape, tokens, keys)
+        jobs = torch.sym_min(attention_tiles.most_programs(target), attention_tiles.MOST_SPLITS * batch * kv_heads)
+        row_size = value_depth + 2
+    rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)
+    partials = 0 if known(tokens > DECODE_TOKENS) else jobs * rows * row_size
     buffers = [
         Buffer((workspace,), torch.float32 if target is None else torch.int32),
         Buffer((partials,), torch.float32),

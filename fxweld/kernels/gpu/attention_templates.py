@@ -217,7 +217,8 @@ def attend(
     count, own_list, listed = tl.cdiv(limit, BLOCK_N), None, None
     if mask is not None:
         mask_rows = _rows(mask, batch, head, token)
-        own_list = _rows(lists, batch, kv_head, head_tile) + query_tile.to(tl.int64) * lists[4]
+        from_last = tl.program_id(0).to(tl.int64) % tl.cdiv(tokens, SLOTS)
+        own_list = _rows(lists, batch, kv_head, head_tile) + from_last * lists[4]
         length = tl.load(own_list)
         listed = length >= 0
         count = tl.where(listed, length, count)
