@@ -121,7 +121,7 @@ def known(condition: Any) -> bool:
 
 def hint(size: Any) -> int:
     """The size in the call that is being traced; 1 if it depends on data. Adds no guard."""
-    found = size.node.hint if isinstance(size, torch.SymInt) else size
+    found: Any = size.node.hint if isinstance(size, torch.SymInt) else size
     return 1 if found is None else found
 
 

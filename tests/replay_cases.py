@@ -48,4 +48,36 @@ def a_larger_call_between_capture_and_replay(graphs, device):
     assert sentinels_intact()
 
 
-CASES = (new_weights_after_a_refresh, a_larger_call_between_capture_and_replay)
+def _attend(query, key, value, mask=None):
+    return F.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+
+
+def _cache(keys, device):
+    return [torch.randn(1, 2, keys, 64, device=device) for _ in range(2)]
+
+
+def more_keys_between_capture_and_replay(graphs, device):
+    query, cache = torch.randn(1, 6, 1, 64, device=device), _cache(256, device)
+    attend = compiled(_attend, device, "attention")
+    graph = graphs.capture(lambda query: attend(query, *cache), query)
+    attend(query, *_cache(8192, device))
+    sentinels_intact = graphs.churn(random.Random(0))
+    expect_like_reference(graph.replay(), _attend, query, *cache)
+    assert sentinels_intact()
+
+
+def a_mask_that_widens_in_place(graphs, device):
+    query, cache = torch.randn(1, 6, 1, 64, device=device), _cache(512, device)
+    mask = torch.arange(512, device=device).view(1, 1, 1, -1) < 17
+    attend = compiled(_attend, device, "attention")
+    graph = graphs.capture(lambda query: attend(query, *cache, mask), query)
+    mask[..., :400] = True
+    expect_like_reference(graph.replay(), _attend, query, *cache, mask)
+
+
+CASES = (
+    new_weights_after_a_refresh,
+    a_larger_call_between_capture_and_replay,
+    more_keys_between_capture_and_replay,
+    a_mask_that_widens_in_place,
+)

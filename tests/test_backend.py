@@ -157,7 +157,7 @@ def test_disable(kind, counts):
 
 def test_bad_settings_get_one_sentence():
     with pytest.raises(
-        ValueError, match=r"^Unknown kind 'mlp' in disable: the kinds are gated_mlp"
+        ValueError, match=r"^Unknown kind 'mlp' in disable: the kinds are attention"
     ):
         fxweld.Backend(disable=("mlp",))
     with pytest.raises(ValueError, match=r"^inner must be one of inductor"):

@@ -4,6 +4,7 @@ from tests.support import ROOT, python
 
 SHOWS = {
     "direct_ops.py": "logits (4, 1000)",
+    "attention.py": "2 of 2 attentions fused",
     "explain.py": "has 3 fused MLPs",
     "prepack.py": "follows the new weights",
     "generate.py": "The sky",

@@ -20,18 +20,28 @@ def left_padded():
     return {"input_ids": ids, "attention_mask": ids.ne(0).long()}
 
 
+# transformers has no SDPA with a soft cap or with sinks.
+SETTINGS = [
+    (name, attention)
+    for name in zoo.FAMILIES
+    for attention in ("sdpa", "eager")
+    if attention == "eager" or name not in ("gemma2", "gpt_oss")
+]
+
+
 @torch.no_grad()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("name", zoo.FAMILIES)
-def test_family(name, dtype):
+@pytest.mark.parametrize(("name", "attention"), SETTINGS)
+def test_family(name, attention, dtype):
     family, inputs = zoo.FAMILIES[name], left_padded()
-    model, backend = zoo.build(family, dtype), fxweld.Backend("eager", strict=True)
+    model, backend = zoo.build(family, dtype, attention), fxweld.Backend("eager", strict=True)
     compiled = torch.compile(model, backend=backend, fullgraph=True)
     compiled(**inputs)
     actual, ran = profiled(compiled, **inputs)
     (report,) = backend.reports
     assert report.count("gated_mlp") == ran["fxweld::gated_mlp_out"] == family.gated_mlps
     assert report.count("linear") == ran["fxweld::linear_out"] == family.linears
+    assert report.count("attention") == ran["fxweld::attention"] == family.attentions
     assert not ran["aten::linear"] + ran["aten::addmm"]
 
     outputs = actual, model(**inputs), copy.deepcopy(model).float()(**inputs)
@@ -42,19 +52,27 @@ def test_family(name, dtype):
         expect_close(*logits)
 
 
-@pytest.mark.parametrize(("name", "cache"), [("phi3", "static"), ("gpt2", "dynamic")])
-def test_generate_through_inductor(name, cache):
+@pytest.mark.parametrize(
+    ("name", "cache", "attention", "inner"),
+    [
+        ("phi3", "static", "sdpa", "inductor"),
+        ("gpt2", "dynamic", "eager", "inductor"),
+        ("gemma2", "static", "eager", "aot_eager"),
+        ("mistral", "dynamic", "sdpa", "aot_eager"),
+        ("gpt_oss", "dynamic", "eager", "eager"),
+        ("deepseek_v3", "dynamic", "sdpa", "eager"),
+    ],
+)
+def test_generate(name, cache, attention, inner):
     family, inputs = zoo.FAMILIES[name], left_padded()
-    model, backend = zoo.build(family), fxweld.Backend(strict=True)
+    model, backend = zoo.build(family, attention=attention), fxweld.Backend(inner, strict=True)
     settings = {**inputs, "min_new_tokens": 8, "max_new_tokens": 8, "cache_implementation": cache}
     expected = model.generate(**settings)
     model.compile(backend=backend)
     assert torch.equal(model.generate(**settings), expected)
     for report in backend.reports:
-        assert (report.count("gated_mlp"), report.count("linear")) == (
-            family.gated_mlps,
-            family.linears,
-        )
+        counts = [report.count(kind) for kind in ("gated_mlp", "linear", "attention")]
+        assert counts == [family.gated_mlps, family.linears, family.attentions]
 
 
 @torch.no_grad()
@@ -66,7 +84,8 @@ def test_t5_gated_gelu_with_dynamic_shapes():
     backend = fxweld.Backend("aot_eager", strict=True)
     actual = torch.compile(model, backend=backend, dynamic=True)(ids)
     torch.testing.assert_close(actual[0], model(ids)[0])
-    assert sum(report.count("gated_mlp") for report in backend.reports) == 1
+    for kind in ("gated_mlp", "attention"):
+        assert sum(report.count(kind) for report in backend.reports) == 1
 
 
 @pytest.mark.download
@@ -98,5 +117,43 @@ def test_smollm_generates_eagers_tokens():
         30,
         121,
     )
+    assert backend.reports[-1].count("attention") == 30
     # The prompt has more than 32 rows everywhere but in the head.
     assert (ran["fxweld::gated_mlp_out"], ran["fxweld::linear_out"]) == (32 * 30, 31 * 121 + 1)
+
+
+def _text(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    texts = ["translate English to German: The house is small.", "The capital of France is"]
+    return dict(tokenizer(texts, padding=True, return_tensors="pt"))
+
+
+def _tone(name):
+    sound = torch.sin(torch.arange(16_000) * 0.17).numpy()
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    return {**extractor(sound, sampling_rate=16_000, return_tensors="pt"), "language": "en"}
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("name", "kind", "inputs", "attentions"),
+    [
+        ("google/flan-t5-small", "AutoModelForSeq2SeqLM", _text, 16),
+        ("openai-community/gpt2", "AutoModelForCausalLM", _text, 12),
+        ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", _tone, 8),
+    ],
+)
+def test_pretrained_attention(name, kind, inputs, attentions, attention):
+    model = getattr(transformers, kind).from_pretrained(
+        name, dtype=torch.float32, attn_implementation=attention
+    )
+    settings = {**inputs(name), "min_new_tokens": 6, "max_new_tokens": 6, "do_sample": False}
+    expected = model.generate(**settings)
+    backend = fxweld.Backend("eager", strict=True)
+    model.compile(backend=backend)
+    if model.config.is_encoder_decoder:
+        model.get_encoder().compile(backend=backend)
+    assert torch.equal(model.generate(**settings), expected)
+    assert backend.reports[-1].count("attention") == attentions

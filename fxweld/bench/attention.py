@@ -1,6 +1,5 @@
 """Attention, in bf16. Decode walks enough layers' caches to exceed the processor's."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -62,7 +61,11 @@ def _stock(layers: list[Layer], *spellings: Callable[..., Tensor]) -> dict[str, 
     if not layers[0][0].is_cuda:
         return {f"sdpa{f.__name__.replace('_', ' ')}": _over(layers, f) for f in spellings}
     peers = {}
-    backends = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
+    backends = (
+        SDPBackend.FLASH_ATTENTION,
+        SDPBackend.CUDNN_ATTENTION,
+        SDPBackend.EFFICIENT_ATTENTION,
+    )
     for function, backend in itertools.product(spellings, backends):
         work = sdpa_kernel(backend)(_over(layers, function))
         try:
@@ -71,7 +74,9 @@ def _stock(layers: list[Layer], *spellings: Callable[..., Tensor]) -> dict[str, 
             if "No available kernel" not in str(error):
                 raise
         else:
-            peers[f"sdpa{function.__name__.replace('_', ' ')} {backend.name.split('_')[0].lower()}"] = work
+            peers[
+                f"sdpa{function.__name__.replace('_', ' ')} {backend.name.split('_')[0].lower()}"
+            ] = work
     return peers
 
 
@@ -103,7 +108,11 @@ def decode(device: torch.device) -> Iterator[Row]:
         ms = _time(peers, layers, 21)
         floor = size / bandwidth if on_gpu else ms["floor"]
         ratios = [
-            Ratio("share of bandwidth", floor / ms["fxweld"], 0.85 if on_gpu and keys == 8_000 else None),
+            Ratio(
+                "share of bandwidth",
+                floor / ms["fxweld"],
+                0.85 if on_gpu and keys == 8_000 else None,
+            ),
             Ratio("x best SDPA", _best_stock(ms) / ms["fxweld"], at_least=1 if on_gpu else 1.5),
         ]
         yield Row(f"{name}, batch {batch}, {keys:,} keys", ms, ratios)
@@ -132,13 +141,17 @@ def prefill(device: torch.device) -> Iterator[Row]:
     for name, tokens in itertools.product(list(_HEADS)[:2], (128, 1024, 4096)):
         rounds = max(3, int(2000 / math.sqrt(tokens) / _HEADS[name][0]))
         layers, backend = [_layer(name, 1, tokens, tokens, device)], Backend(strict=True)
-        ms = _time(_stock(layers, _causal) | {"fxweld": _over(layers, _causal, backend)}, layers, rounds)
+        ms = _time(
+            _stock(layers, _causal) | {"fxweld": _over(layers, _causal, backend)}, layers, rounds
+        )
         ratio = Ratio("x stock", _best_stock(ms) / ms["fxweld"], at_least=1 if on_cpu else None)
         yield Row(f"{name}, {tokens:,} tokens", ms, [ratio], note=backend.reports[0].sites[0].note)
 
         layers = [(*layers[0], _additive_causal(tokens, device))]
         backends = {"inductor": "inductor", "fxweld": Backend(strict=True)}
-        ms = _time({peer: _over(layers, _capped, b) for peer, b in backends.items()}, layers, rounds)
+        ms = _time(
+            {peer: _over(layers, _capped, b) for peer, b in backends.items()}, layers, rounds
+        )
         ratio = Ratio("x stock", ms["inductor"] / ms["fxweld"], at_least=1.5 if on_cpu else None)
         yield Row(f"{name}, {tokens:,} tokens, soft cap", ms, [ratio])
 
@@ -147,7 +160,9 @@ def peak_memory(device: torch.device) -> Iterator[Row]:
     """What a soft-capped call allocates, its result included."""
     figures = {}
     for tokens in (1024, 10_240):
-        layers = [(*_layer("SmolLM2-135M", 1, tokens, tokens, device), _additive_causal(tokens, device))]
+        layers = [
+            (*_layer("SmolLM2-135M", 1, tokens, tokens, device), _additive_causal(tokens, device))
+        ]
         work = _over(layers, _capped, Backend(strict=True))
         work()
         figures[f"{tokens:,} tokens"] = memory.allocated_by(work, device) / 2**20

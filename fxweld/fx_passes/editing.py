@@ -1,7 +1,7 @@
 """Edits to a graph that keep the recorded example values, which later passes read, complete."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
@@ -11,6 +11,8 @@ from fxweld.fx_passes.calls import value
 
 # The key, in a fused node's meta, of a remark for the report.
 NOTE = "fxweld_note"
+
+_MaybeNode = TypeVar("_MaybeNode", Node, Node | None)
 
 
 def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
@@ -28,7 +30,7 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     return node
 
 
-def cast(node: Node | None, dtype: torch.dtype) -> Node | None:
+def cast(node: _MaybeNode, dtype: torch.dtype) -> _MaybeNode:
     """The cast that autocast made inside the original call, if it made one."""
     return node if node is None or value(node).dtype == dtype else add_call("to", node, dtype)
 

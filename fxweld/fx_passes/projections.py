@@ -63,7 +63,7 @@ class Projection:
         """Nodes for the [N, K] weight and the bias, in the result's dtype."""
         weight = editing.add_call("t", self.weight) if self.transposed else self.weight
         dtype = value(self.result).dtype
-        return editing.cast(weight, dtype) or weight, editing.cast(self.bias, dtype)
+        return editing.cast(weight, dtype), editing.cast(self.bias, dtype)
 
 
 def find(node: Node) -> Projection | None:

@@ -21,13 +21,18 @@ def plan(*args: Any) -> Plan:
     target = targets.target_of(a.query.device)
     batch, heads, tokens, depth = a.query.shape
     (kv_heads, keys), value_depth = a.key.shape[1:3], a.value.shape[3]
+    jobs: Any
     if target is None:
         threads = torch.get_num_threads()
         workspace = threads * cpu.attention_workspace_size(depth, value_depth)
         jobs, row_size = _JOBS_A_THREAD * threads, cpu.attention_row_size(value_depth)
     else:
-        workspace = 0 if a.mask is None else attention_tiles.schedule_size(a.mask.shape, tokens, keys)
-        jobs = torch.sym_min(attention_tiles.most_programs(target), attention_tiles.MOST_SPLITS * batch * kv_heads)
+        workspace = (
+            0 if a.mask is None else attention_tiles.schedule_size(a.mask.shape, tokens, keys)
+        )
+        jobs = torch.sym_min(
+            attention_tiles.most_programs(target), attention_tiles.MOST_SPLITS * batch * kv_heads
+        )
         row_size = value_depth + 2
     rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)
     partials = 0 if known(tokens > DECODE_TOKENS) else jobs * rows * row_size
@@ -36,7 +41,7 @@ def plan(*args: Any) -> Plan:
         Buffer((partials,), torch.float32),
         Buffer(a.result_shape, a.query.dtype),
     ]
-    untuned = target and f"untuned on {target.name}"
+    untuned = f"untuned on {target.name}" if target else None
     if known(tokens <= DECODE_TOKENS) or not _library_wins_prompts(a, target):
         return Plan(buffers, untuned)
     # With a symbolic length, the op plans again at each call.

@@ -89,32 +89,48 @@ def attention(
         raise TypeError(f"is_causal must be a bool, not {type(is_causal).__name__}")
     if not isinstance(scale, int | float | torch.SymFloat | Tensor | None):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
-    named = {"query": query, "key": key, "value": value}
+    named = {"query": query, "key": key, "value": value, "attn_mask": attn_mask}
+    operands = library.autocast(query, key, value, attn_mask)
+    is_plain = all(t is None or t.dim() == 4 for t in operands)
+    is_plain = is_plain and query.shape[0] == key.shape[0] == value.shape[0]
+    leading = None
+    if not is_plain:
+        operands, leading = _with_four_axes(dict(zip(named, operands, strict=True)))
+    factor = None if scale is None else float(scale)
+    args = Arguments(*operands)._replace(scale=factor, causal=is_causal)
+    for name, tensor, most in (("query", query, MOST_DEPTH), ("value", value, MOST_VALUE_DEPTH)):
+        if tensor.shape[-1] > most:
+            raise ValueError(f"{name} is {tensor.shape[-1]} wide, and the limit is {most}")
+    check(*args)
+    # A custom op would drop tangents, and has no batching rule.
+    result = reference(*args) if torch_private.in_transform() else OP(*args)
+    return result if leading is None else result.reshape(*leading, *result.shape[2:])
+
+
+def _with_four_axes(named: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+    """The operands with one batch axis, and the result's axes before its tokens."""
+    mask = named.pop("attn_mask")
     for name, tensor in named.items():
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have at least two dimensions, not {tensor.dim()}")
     rank = max(tensor.dim() for tensor in named.values())
-    if attn_mask is not None:
-        named["attn_mask"] = attn_mask
-        if attn_mask.dim() > rank:
-            raise ValueError(f"attn_mask has {attn_mask.dim()} dimensions, and the scores {rank}")
+    if mask is not None and mask.dim() > rank:
+        raise ValueError(f"attn_mask has {mask.dim()} dimensions, and the scores {rank}")
 
-    padded = [t[(None,) * (max(rank, 4) - t.dim())] for t in library.autocast(*named.values())]
-    batch = _batch_shape(dict(zip(named, padded[:3], strict=False)))
-    *operands, mask = (*padded, None)[:4]
+    def padded(tensor: Tensor) -> Tensor:
+        return tensor[(None,) * (max(rank, 4) - tensor.dim())]
+
+    def flattened(tensor: Tensor) -> Tensor:
+        return tensor.expand(*batch, -1, -1, -1).flatten(0, -4)
+
+    named = {name: padded(tensor) for name, tensor in named.items()}
+    batch = _batch_shape(named)
+    mask = None if mask is None else padded(mask)
     if mask is not None and len(batch) > 1:
         _check_broadcast("attn_mask", mask, (*batch, *mask.shape[-3:]))
-        mask = mask.expand(*batch, -1, -1, -1).flatten(0, -4)
-    query, key, value = (t.expand(*batch, -1, -1, -1).flatten(0, -4) for t in operands)
-    factor = None if scale is None else float(scale)
-    args = Arguments(query, key, value, mask, scale=factor, causal=is_causal)
-    check(*args)
-    for name, tensor, most in (("query", query, MOST_DEPTH), ("value", value, MOST_VALUE_DEPTH)):
-        if tensor.shape[3] > most:
-            raise ValueError(f"{name} is {tensor.shape[3]} wide, and the limit is {most}")
-    # A custom op would drop tangents, and has no batching rule.
-    result = reference(*args) if torch_private.in_transform() else OP(*args)
-    return result.reshape((*batch, *result.shape[1:])[-rank:])
+        mask = flattened(mask)
+    leading = [*batch, named["query"].shape[-3]]
+    return [*map(flattened, named.values()), mask], leading[len(leading) + 2 - rank :]
 
 
 def _batch_shape(tensors: dict[str, Tensor]) -> list[Any]:
@@ -215,7 +231,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ]
         a = Arguments(*tensors, *ctx.meaning)
         result = by_library(*a) if a.is_sdpa and not create_graph else reference(*a)
-        wanted = [t for t, needed in zip(a, ctx.needs_input_grad, strict=True) if needed]
+        wanted: Any = [t for t, needed in zip(a, ctx.needs_input_grad, strict=True) if needed]
         grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
     return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
 

@@ -116,7 +116,7 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
     seen = set()
     for dtype, widths, (tokens, group) in itertools.product(DTYPES[::-1], _WIDTHS, shapes):
         for kind in ("by hand", "latent") if widths[0] > 256 else ("by hand",):
-            size = Size(tokens, 64, *widths, group, kind=kind)
+            size = Size(tokens, 64, widths[0], widths[1], group, kind=kind)
             args = _arguments(size, Maker(dtype, torch.device("cpu"), size.layout))
             tile = attention_tiles.AttentionTile.of(target, *args[:3])
             # fp16 and bf16 take the same tiles, and differ in one instruction.

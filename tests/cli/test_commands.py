@@ -21,7 +21,7 @@ def test_generate(folder, tmp_path, capsys, template, prompt):
     expected = zoo.build(zoo.FAMILIES["llama"]).generate(torch.tensor([prompt]), max_new_tokens=6)
     assert out.split() == [f"w{token}" for token in expected[0, len(prompt) :].tolist()]
     assert "Compiling the decode step" in err
-    assert "2 gated_mlp, 9 linear" in err
+    assert "2 attention, 2 gated_mlp, 9 linear" in err
     assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
 
 
@@ -36,7 +36,7 @@ def test_explain(folder, capsys):
 
 def test_explain_as_json(folder):
     reports = json.loads(python("-m", "fxweld", "explain", folder, "--json").stdout)
-    assert [len(reports[graph]["sites"]) for graph in ("prompt", "decode")] == [3, 11]
+    assert [len(reports[graph]["sites"]) for graph in ("prompt", "decode")] == [5, 13]
 
 
 def refusal(capsys, *argv):

@@ -51,12 +51,13 @@ def test_library_is_cached_until_a_source_changes(empty_cache, tmp_path, monkeyp
         ("neon_bf16", "aarch64", "bfdot"),
     ],
 )
-def test_one_source_compiles_for_every_instruction_set(name, machine, instruction):
+@pytest.mark.parametrize("source", ["kernels.cpp", "attention.cpp"])
+def test_one_source_compiles_for_every_instruction_set(name, machine, instruction, source):
     native = platform.machine() == machine
     compiler = os.environ.get("CXX", "g++") if native else f"{machine}-linux-gnu-g++"
     if not shutil.which(compiler):
         pytest.skip(f"{compiler} is not installed")
-    command = [compiler, *cpu.compile_flags(name), "-S", cpu.SOURCES / "kernels.cpp", "-o", "-"]
+    command = [compiler, *cpu.compile_flags(name), "-S", cpu.SOURCES / source, "-o", "-"]
     assembly = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     assert instruction in assembly
     # torch declares some of at::vec in one header and defines it in another, and exports none.

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxweld.kernels import cpu
-from fxweld.ops import gated_mlp, linear, packed_linear
+from fxweld.ops import attention, gated_mlp, linear, packed_linear
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.values import run_poisoned
 from fxweld.weights.layouts import layout_for
@@ -58,6 +58,44 @@ def mlp_arguments(draw):
     ramps = st.sampled_from([None, [1.5, 0.0, -math.inf, 1.0], [-1.0, 0.5, -0.5, 2.0]])
     activation = draw(st.sampled_from(list(gated_mlp.ACTIVATIONS)))
     return x, *weights, *biases, activation, draw(ramps), draw(ramps)
+
+
+@st.composite
+def masks(draw, shape, dtype):
+    """Runs of visible keys, so that blocks, splits and whole rows come out empty."""
+    shape = [*(draw(st.sampled_from([1, size])) for size in shape[:3]), shape[3]]
+    start, length = (torch.randint(shape[3] + 1, (*shape[:3], 1)) for _ in range(2))
+    position = torch.arange(shape[3]) - start * draw(st.booleans())
+    visible = (position >= 0) & (position < length)
+    hidden = draw(st.sampled_from([-math.inf, torch.finfo(dtype).min]))
+    fill = None if hidden == -math.inf else hidden
+    if draw(st.booleans()):
+        return visible, fill
+    dtype = draw(st.sampled_from([dtype, torch.float32]))
+    return draw(laid_out(torch.randn(shape).to(dtype).where(visible, hidden))), fill
+
+
+@st.composite
+def attention_arguments(draw):
+    torch.manual_seed(draw(st.integers(0, 1000)))
+    dtype = draw(st.sampled_from(DTYPES))
+    batch, kv_heads, group = (draw(st.integers(1, most)) for most in (2, 3, 7))
+    tokens = draw(st.integers(0, 9) | st.sampled_from([33, 70]))
+    keys = draw(st.integers(0, 20) | st.sampled_from([64, 193, 700]))
+    depth, value_depth = (draw(st.integers(1, 40) | st.sampled_from([64, 136])) for _ in range(2))
+    heads = kv_heads * group
+    shapes = (heads, tokens, depth), (kv_heads, keys, depth), (kv_heads, keys, value_depth)
+    operands = [draw(laid_out(torch.randn(batch, *shape).to(dtype))) for shape in shapes]
+    mask, fill = draw(st.just((None, None)) | masks((batch, heads, tokens, keys), dtype))
+    sinks = draw(st.none() | st.just(torch.randn(1, heads, 1, 1).to(dtype)))
+    scale, cap = (draw(st.sampled_from(each)) for each in ([None, 0.3, -0.1], [None, 5.0]))
+    return *operands, mask, sinks, scale, cap, fill, *(draw(st.booleans()) for _ in range(3))
+
+
+@seeded
+@given(attention_arguments())
+def test_attention(args):
+    expect_like_reference(run_poisoned(attention.OP, args), attention.reference, *args)
 
 
 @seeded

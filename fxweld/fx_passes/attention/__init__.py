@@ -20,9 +20,8 @@ from fxweld.fx_passes.attention import chain, scores, sources
 from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
 from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
-from fxweld.fx_passes.calls import constant, is_tensor, read, value
+from fxweld.fx_passes.calls import read, value
 from fxweld.fx_passes.proof import Candidate, require
-from fxweld.torch_private import known
 
 
 def candidates(module: GraphModule) -> Iterator[Candidate]:

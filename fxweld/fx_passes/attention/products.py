@@ -34,8 +34,7 @@ class Operand:
         """A node with one axis for each group. It keeps length 1 where it spans none of one."""
         order = [axis for group in groups for axis in group]
         node = add_permuted(self.node, [self.axes.index(a) for a in order if a in self.axes])
-        position = 0
-        for group in groups:
+        for position, group in enumerate(groups):
             needed = group if any(map(self.spans, group)) else ()
             present = [axis for axis in group if axis in self.axes or axis in needed]
             for offset, axis in enumerate(present or [""]):
@@ -46,7 +45,6 @@ class Operand:
                     if not self.spans(axis):
                         node = add_expanded(node, position + offset, *sizes[axis])
                 node = editing.add_call("flatten", node, position, position + len(present) - 1)
-            position += 1
         return node
 
 

@@ -248,7 +248,7 @@ class _Reader:
 
         def add(earlier: Node | None) -> Node:
             own = self._add_like_product(mask, node)
-            own = own if value(own).dtype == torch.float32 else editing.cast(own, dtype) or own
+            own = own if value(own).dtype == torch.float32 else editing.cast(own, dtype)
             own = editing.add_call("neg", own) if negated else own
             return own if earlier is None else editing.add_call("add", earlier, own)
 

@@ -114,7 +114,7 @@ class Site:
             require(hint(width) <= most, f"its {name} is wider than {most}")
 
     def _lays_tokens_first(self, heads: Axes) -> bool:
-        """Whether the result's memory is, or may as well be, in the order of the next projection."""
+        """Whether the result's memory is, or may as well be, in the next projection's order."""
         order = [self.result_axes[axis] for axis in proof.memory_order(value(self.result))]
         if not heads or known(self.query.size(TOKENS) == 1):
             return False
@@ -141,14 +141,13 @@ class Site:
             number = editing.add_call("squeeze", factor) if is_tensor(factor) else factor
             query = editing.add_call("div" if divides else "mul", query, number)
 
-        def add_cache(operand: Operand, depth: str) -> Node | None:
+        def add_cache(operand: Operand, depth: str) -> Node:
             groups = [batch, heads[:1], (KEYS,), (depth,)]
             for axis in heads[1:]:
                 if axis in operand.axes:
                     node = editing.add_call("select", operand.node, operand.axes.index(axis), 0)
                     operand = Operand(node, tuple(a for a in operand.axes if a != axis))
             node = editing.cast(operand.add_arranged(groups, sizes), dtype)
-            assert node is not None
             return (
                 products.add_expanded(node, 0, query, 0)
                 if known(value(node).shape[0] == 1)

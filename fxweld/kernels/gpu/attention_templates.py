@@ -29,7 +29,7 @@ def _locate(
     SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """Batch, KV head, head tile and query tile; then each row's head, token and whether it is real."""
+    """Batch, KV head, head tile and query tile; then each row's head, token and realness."""
     query_tiles, head_tiles = tl.cdiv(tokens, SLOTS), tl.cdiv(group, HEADS)
     query_tile = query_tiles - 1 - program % query_tiles
     head_tile = program // query_tiles % head_tiles

@@ -112,7 +112,9 @@ class AttentionTile:
         if self._is_plain or self._width > 256:
             return _FEWEST_KEYS
         if self.token_gen and self.block_m == 16:
-            return 128 if self._width <= 64 else 64 if self._width <= 128 else 32
+            if self._width <= 64 and self.target.is_amd:  # on NVIDIA, so many keys spill
+                return 128
+            return 64 if self._width <= 128 else 32
         return 64 if self._width <= 128 and not self.token_gen else 32
 
     @property

@@ -1,0 +1,251 @@
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxweld
+from fxweld import fx_passes
+from fxweld.fx_passes.calls import value
+from tests.support import DTYPES, assert_fuses, reasons
+
+sdpa = F.scaled_dot_product_attention
+
+
+def qkv(heads=4, kv_heads=4, tokens=3, keys=9, depth=16, value_depth=16, dtype=torch.float32):
+    shapes = (heads, tokens, depth), (kv_heads, keys, depth), (kv_heads, keys, value_depth)
+    return [torch.randn(2, *shape).to(dtype) for shape in shapes]
+
+
+def visible(tokens=3, keys=9):
+    """Bottom-right causal, with the second sequence padded on the left."""
+    mask = torch.ones(2, 1, tokens, keys, dtype=torch.bool).tril(keys - tokens)
+    mask[1, ..., :2] = False
+    return mask
+
+
+def additive(mask, dtype, hidden=-math.inf):
+    return torch.zeros(mask.shape, dtype=dtype).masked_fill(~mask, hidden)
+
+
+def repeat_kv(t, times):
+    batch, heads, keys, depth = t.shape
+    repeated = t[:, :, None].expand(batch, heads, times, keys, depth)
+    return repeated.reshape(batch, heads * times, keys, depth)
+
+
+def op_arguments(function, *args):
+    """What the one fused op receives, as fake tensors."""
+    found = []
+
+    def backend(module, inputs):
+        (outcome,) = fx_passes.rewrite(module)[1]
+        found.extend(map(value, outcome.op.args))
+        return module.forward
+
+    torch.compile(function, backend=backend, dynamic=False)(*args)
+    return found
+
+
+def in_place(q, k, v, m):
+    scores = q @ k.mT
+    scores *= 0.25
+    scores.masked_fill_(~m, -math.inf)
+    return scores.softmax(-1) @ v
+
+
+def three_axes(q, k, v, m):
+    mask = additive(m, q.dtype).expand(-1, 4, -1, -1).flatten(0, 1)
+    scores = torch.baddbmm(mask, q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.25)
+    return torch.bmm(scores.softmax(-1), v.flatten(0, 1))
+
+
+def with_sinks(q, k, v, m):
+    sinks = q[:1, :, :1, :1].expand(2, -1, 3, -1)
+    scores = torch.cat([q @ k.mT * 0.25 + additive(m, q.dtype), sinks], dim=-1)
+    scores = scores - scores.max(dim=-1, keepdim=True).values
+    return scores.softmax(-1)[..., :-1] @ v
+
+
+def tokens_before_heads(q, k, v, m):
+    q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / 4
+    return torch.einsum("bhqk,bkhd->bqhd", scores.where(m, -math.inf).softmax(-1), v)
+
+
+def wide_softmax(q, k, v, m):
+    scores = torch.matmul(q, k.transpose(2, 3)) * 0.25 + additive(m, q.dtype)
+    weights = F.softmax(scores, dim=-1, dtype=torch.promote_types(q.dtype, torch.float32))
+    return torch.matmul(F.dropout(weights.to(q.dtype), 0.1, training=False), v)
+
+
+SPELLINGS = {
+    "sdpa": lambda q, k, v, m: sdpa(q, k, v),
+    "sdpa, boolean": lambda q, k, v, m: sdpa(q, k, v, attn_mask=m, scale=0.3),
+    "sdpa, additive": lambda q, k, v, m: sdpa(q, k, v, additive(m, q.dtype)),
+    "sdpa, three axes": lambda q, k, v, m: sdpa(q[0], k[0], v[0], m[0, 0]),
+    "scale before": lambda q, k, v, m: ((q * 0.5) @ (k * 0.5).mT).softmax(-1) @ v,
+    "multiplied": lambda q, k, v, m: (q @ k.mT * 0.3).softmax(3) @ v,
+    "divided": lambda q, k, v, m: (q @ k.mT / 0.3).softmax(-1) @ v,
+    "tensor scale": lambda q, k, v, m: (q @ k.mT * q.abs().mean()).softmax(-1) @ v,
+    "soft cap": lambda q, k, v, m: (torch.tanh(q @ k.mT / 8) * 2).softmax(-1) @ v,
+    "position bias": lambda q, k, v, m: (q @ k.mT + k[:1, :, :3, :9]).softmax(-1) @ v,
+    "masked_fill": lambda q, k, v, m: (q @ k.mT).masked_fill(m == 0, -1e4).softmax(-1) @ v,
+    "in place": in_place,
+    "baddbmm": three_axes,
+    "sinks": with_sinks,
+    "einsum": tokens_before_heads,
+    "fp32 softmax, inactive dropout": wide_softmax,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name, dtype):
+    assert_fuses(SPELLINGS[name], *qkv(dtype=dtype), visible(), attention=1)
+
+
+@pytest.mark.parametrize("name", ["sdpa, boolean", "einsum", "sinks", "soft cap"])
+def test_symbolic_sizes_through_inductor(name):
+    assert_fuses(SPELLINGS[name], *qkv(), visible(), inner="inductor", dynamic=True, attention=1)
+
+
+def test_one_graph_serves_decode_and_prefill():
+    backend = fxweld.Backend(strict=True)
+    compiled = torch.compile(SPELLINGS["sdpa, boolean"], backend=backend, dynamic=True)
+    for tokens, keys in ((3, 11), (8, 700), (50, 51)):
+        args = *qkv(tokens=tokens, keys=keys), visible(tokens, keys)
+        torch.testing.assert_close(compiled(*args), SPELLINGS["sdpa, boolean"](*args))
+    assert [report.count("attention") for report in backend.reports] == [1]
+
+
+def test_numbers_that_change_between_calls():
+    def attend(q, k, v, scale, cap, fill, m):
+        return (torch.tanh(q @ k.mT * scale) * cap).masked_fill(~m, fill).softmax(-1) @ v
+
+    backend, args = fxweld.Backend("aot_eager", strict=True), qkv()
+    compiled = torch.compile(attend, backend=backend, dynamic=True)
+    for numbers in ((0.3, 5.0, -9.0), (0.1, 5.0, -9.0), (0.1, 2.0, -9.0), (0.1, 2.0, -1.5)):
+        torch.testing.assert_close(*(f(*args, *numbers, visible()) for f in (compiled, attend)))
+
+
+def test_the_default_scale_comes_from_the_depth_of_q_and_k():
+    assert_fuses(lambda *a: sdpa(*a), *qkv(depth=192, value_depth=128), attention=1)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_only_the_true_transpose_fuses(order):
+    def attend(q, k, v):
+        return (q @ k.permute(order)).softmax(-1) @ v
+
+    assert_fuses(attend, *torch.randn(3, 4, 4, 4, 4), attention=order == (0, 1, 3, 2))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_the_causal_flag_is_top_left(tokens):
+    args = qkv(tokens=tokens)
+    assert_fuses(lambda *a: sdpa(*a, is_causal=True), *args, attention=1)
+    assert_fuses(lambda *a: sdpa(*a), *args, visible(tokens), attention=1)
+
+
+@pytest.mark.parametrize("attend", [sdpa, lambda q, k, v: (q @ k.mT).softmax(-1) @ v])
+@pytest.mark.parametrize(
+    ("repeat", "heads_read"),
+    [
+        (lambda t: repeat_kv(t, 24), 2),
+        (lambda t: t.repeat_interleave(24, dim=1), 2),
+        (lambda t: t.repeat(1, 24, 1, 1), 48),
+        (lambda t: t[:, None].expand(-1, 24, -1, -1, -1).flatten(1, 2), 48),
+    ],
+)
+def test_only_interleaved_heads_are_read_in_place(attend, repeat, heads_read):
+    def grouped(q, k, v):
+        return attend(q, repeat(k), repeat(v))
+
+    args = qkv(heads=48, kv_heads=2)
+    assert_fuses(grouped, *args, attention=1)
+    assert [t.shape[1] for t in op_arguments(grouped, *args)[1:3]] == [heads_read] * 2
+
+
+def test_a_cache_that_is_written_after_its_heads_are_repeated():
+    def attend(q, k, v):
+        keys, values = repeat_kv(k, 2), repeat_kv(v, 2)
+        k.add_(1)
+        return sdpa(q, keys, values)
+
+    assert_fuses(attend, *qkv(kv_heads=2), attention=1)
+
+
+@pytest.mark.parametrize("inner", ["eager", "inductor"])
+def test_a_static_cache_is_read_after_its_update(inner):
+    def attend(q, k, v, position):
+        k.index_copy_(2, position, q[:, :2])
+        v.index_copy_(2, position, -q[:, 2:])
+        mask = torch.arange(300) <= position
+        return sdpa(q, repeat_kv(k, 2), repeat_kv(v, 2), mask[None])
+
+    args = *qkv(kv_heads=2, tokens=1, keys=300), torch.tensor([70])
+    assert_fuses(attend, *args, inner=inner, attention=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_wholly_masked_rows_keep_each_meaning(dtype, tokens):
+    def attend(q, k, v, m, lowest):
+        return (
+            sdpa(q, k, v, m),
+            (q @ k.mT).masked_fill(~m, -math.inf).softmax(-1) @ v,
+            (q @ k.mT).masked_fill(~m, lowest).softmax(-1) @ v,
+        )
+
+    mask = torch.arange(600).expand(2, 1, tokens, -1) < 20
+    mask[0, 0, 1] = False
+    args = *qkv(tokens=tokens, keys=600, dtype=dtype), mask, torch.finfo(dtype).min
+    assert_fuses(attend, *args, attention=3)
+    compiled = torch.compile(attend, backend=fxweld.Backend("eager"))
+    zeros, nans, means = (result[0, :, 1] for result in compiled(*args))
+    assert not zeros.any()
+    assert nans.isnan().all()
+    torch.testing.assert_close(means, args[2][0].mean(1), atol=2e-3, rtol=1e-2)
+
+
+def test_absorbed_latent_attention_reads_one_head():
+    def attend(q, latent):
+        weights = (torch.einsum("bshc,btc->bsht", q, latent) * 0.07).softmax(-1)
+        return torch.einsum("bsht,btc->bshc", weights, latent[..., :512])
+
+    args = torch.randn(2, 1, 16, 576), torch.randn(2, 40, 576)
+    assert_fuses(attend, *args, attention=1)
+    _, key, values, *_ = op_arguments(attend, *args)
+    assert (key.shape, values.stride()[2:]) == ((2, 1, 40, 576), (576, 1))
+
+
+def returns_its_weights(q, k, v):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def writes_to_its_keys(q, k, v):
+    scores = q @ k.mT
+    k.mul_(2)
+    return scores.softmax(-1) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (returns_its_weights, "also used by the graph's output"),
+        (writes_to_its_keys, "may write to an input"),
+        (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "not over the keys"),
+        (lambda q, k, v: (q @ k.mT).relu().softmax(-1) @ v, "pass through `relu`"),
+        (lambda q, k, v: (q @ k.mT).softmax(-1).square() @ v, "pass through `square`"),
+        (lambda q, k, v: (q @ k.mT + k[..., :3, :9]).tanh().softmax(-1) @ v, "after masking"),
+        (lambda q, k, v: sdpa(q, k, v, dropout_p=1.0), "active dropout"),
+        (lambda q, k, v: sdpa(q.double(), k.double(), v.double()), "no kernels for torch.float64"),
+        (lambda q, k, v: sdpa(q, k, v.repeat(1, 1, 1, 40)), "wider than 512"),
+    ],
+)
+def test_declined(function, reason):
+    (found,) = reasons(assert_fuses(function, *qkv()), "attention")
+    assert reason in found

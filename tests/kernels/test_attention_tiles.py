@@ -1,0 +1,69 @@
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fxweld.kernels.gpu.attention_tiles import AttentionTile
+from fxweld.kernels.gpu.targets import TARGETS
+from tests.support import DTYPES
+
+
+def tile(target="gfx950", depth=128, value_depth=128, group=4, token_gen=True, **rest):
+    return AttentionTile(
+        TARGETS[target], torch.bfloat16, depth, value_depth, group, token_gen, **rest
+    )
+
+
+def test_it_is_frozen():
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        tile().group = 2
+
+
+def test_the_values_for_gfx950():
+    prefill, decode = tile(token_gen=False), tile()
+    assert (prefill.mma_shape, decode.mma_shape) == ((32, 32, 16), (16, 16, 32))
+    assert (prefill.double_buffer, prefill.double_buffer_k_only) == (True, False)
+    assert (decode.double_buffer, decode.double_buffer_k_only, decode.block_n) == (False, True, 64)
+    narrow = tile(depth=64, value_depth=64)
+    assert (narrow.double_buffer_k_only, narrow.block_n) == (False, 128)
+    assert [tile(depth=depth).shared_kv for depth in (256, 320)] == [False, True]
+    assert not tile(depth=320, token_gen=False).shared_kv
+    for each in (prefill, decode, tile(depth=576, value_depth=512, mla_mode=True)):
+        assert each.full_kv
+        assert not each.depth_padded
+
+
+def test_heads_and_tokens_fold_into_rows():
+    folded = tile(group=7, q_seq_len=4)
+    assert (folded.heads_a_tile, folded.block_m, folded.head_tiles) == (7, 32, 1)
+    assert tile(group=48, q_seq_len=8).head_tiles == 6
+
+
+@pytest.mark.parametrize("target", ["gfx942", "sm_75"])
+@pytest.mark.parametrize("mla_mode", [False, True])
+def test_latent_decode_fits_64_kib(target, mla_mode):
+    assert tile(target, 576, 512, group=16, mla_mode=mla_mode).shared_memory <= 64 * 1024
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from(list(TARGETS.values())),
+    st.sampled_from(DTYPES),
+    st.sampled_from([16, 80, 192, 576]),
+    st.tuples(st.integers(1, 3), st.integers(1, 3), st.integers(1, 70)),
+    st.integers(1, 8) | st.integers(9, 300),
+)
+def test_the_maps_cover_each_output_row_once(target, dtype, depth, heads, tokens):
+    batch, kv_heads, group = heads
+    query = torch.empty(batch, kv_heads * group, tokens, depth, dtype=dtype, device="meta")
+    key = query.new_empty(batch, kv_heads, 1, depth)
+    config = AttentionTile.of(target, query, key, key[..., :512])
+    offsets = []
+    for program in range(config.programs(batch, kv_heads, tokens)):
+        place = config.place(program, kv_heads, tokens)
+        assert place.first_head // group == place.kv_head
+        offsets += config.offsets(place, tokens, query.stride())
+    assert sorted(offsets) == list(range(0, query.numel(), depth))
+    assert config.shared_memory <= target.shared_memory
