@@ -135,12 +135,15 @@ def test_sdpa_with_repeated_heads():
         k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-    assert_expected_inline(before_and_after(attend, *grouped_heads()), """\
+    assert_expected_inline(
+        before_and_after(attend, *grouped_heads()),
+        """\
 t0 = repeat_interleave(k, 2, 1)
 t1 = repeat_interleave(v, 2, 1)
 t2 = scaled_dot_product_attention(q, t0, t1)
 --
-t0 = fxweld::attention(q, k, v, None, None, None, None, None, True, False, False)""")
+t0 = fxweld::attention(q, k, v, None, None, None, None, None, True, False, False)""",
+    )
 
 
 def test_attention_by_hand():
@@ -150,7 +153,9 @@ def test_attention_by_hand():
         return (scores.softmax(-1) @ v).transpose(1, 2).contiguous()
 
     graphs = before_and_after(attend, *grouped_heads(), torch.randn(1, 1, 3, 5))
-    assert_expected_inline(graphs, """\
+    assert_expected_inline(
+        graphs,
+        """\
 t0 = repeat_interleave(k, 2, 1)
 t1 = repeat_interleave(v, 2, 1)
 t2 = transpose(t0, 2, 3)
@@ -167,14 +172,17 @@ t11 = contiguous(t10)
 t0 = fxweld::attention(q, k, v, mask, None, 0.25, 30.0, None, False, True, True)
 t1 = permute(t0, 0, 2, 1, 3)
 t2 = transpose(t1, 1, 2)
-t3 = contiguous(t2)""")
+t3 = contiguous(t2)""",
+    )
 
 
 def test_softmax_over_the_queries_must_not_match():
     def attend(q, k, v):
         return (q @ k.mT).softmax(-2) @ v
 
-    assert_expected_inline(before_and_after(attend, *torch.randn(3, 1, 2, 4, 4)), """\
+    assert_expected_inline(
+        before_and_after(attend, *torch.randn(3, 1, 2, 4, 4)),
+        """\
 t0 = mT(k)
 t1 = matmul(q, t0)
 t2 = softmax(t1, -2)
@@ -183,4 +191,5 @@ t3 = matmul(t2, v)
 t0 = mT(k)
 t1 = matmul(q, t0)
 t2 = softmax(t1, -2)
-t3 = matmul(t2, v)""")
+t3 = matmul(t2, v)""",
+    )

@@ -28,7 +28,7 @@ def laid_out(draw, values):
     values = values.permute(order)
     spans = [slice(margin, margin + n * s, s) for n, s in zip(values.shape, steps, strict=True)]
     canvas = values.new_full([span.stop + margin for span in spans], math.nan)
-    return canvas[tuple(spans)].copy_(values).permute(order)
+    return canvas[tuple(spans)].copy_(values).movedim(list(range(len(order))), order)
 
 
 @st.composite
