@@ -84,7 +84,7 @@ def _head_on_cpu(device: torch.device) -> Iterator[Row]:
     for rows in (*range(1, BAND + 2), 512):
         x = torch.randn(rows, layer.in_features, dtype=DTYPE)
         ms = _time(
-            peers, x, max(3, 40 // rows, 21 * (rows <= 4)), floor=timing.reading([layer.weight])
+            peers, x, 41 if rows <= 4 else 9, floor=timing.reading([layer.weight])
         )
         ceiling = 1.1 if rows == 1 else 1.4 if rows <= 4 else None
         ratios = [
