@@ -83,9 +83,7 @@ def _head_on_cpu(device: torch.device) -> Iterator[Row]:
     peers["packed"] = _packed(layer, dynamic=True)
     for rows in (*range(1, BAND + 2), 512):
         x = torch.randn(rows, layer.in_features, dtype=DTYPE)
-        ms = _time(
-            peers, x, 41 if rows <= 4 else 9, floor=timing.reading([layer.weight])
-        )
+        ms = _time(peers, x, 41 if rows <= 4 else 9, floor=timing.reading([layer.weight]))
         ceiling = 1.1 if rows == 1 else 1.4 if rows <= 4 else None
         ratios = [
             Ratio("time / floor", ms["fxweld"] / ms["floor"], at_most=ceiling),

@@ -74,6 +74,10 @@ class AttentionTile:
         return self.target.is_amd or (self.target.name != "sm_75" and self.dtype != torch.float32)
 
     @property
+    def _has_warpgroups(self) -> bool:
+        return self.target.name in ("sm_90", "sm_100")
+
+    @property
     def _is_plain(self) -> bool:
         """Without tensor cores, or in fp32, operands crowd the registers: tiles stay smallest."""
         return not self._has_tensor_cores or self.dtype == torch.float32
@@ -115,7 +119,9 @@ class AttentionTile:
             if self._width <= 64 and self.target.is_amd:  # on NVIDIA, so many keys spill
                 return 128
             return 64 if self._width <= 128 else 32
-        return 64 if self._width <= 128 and not self.token_gen else 32
+        # mma.sync takes its operands from registers, and so leaves fewer for the scores.
+        widest = 128 if self.target.is_amd or self._has_warpgroups else 64
+        return 64 if self._width <= widest and not self.token_gen else 32
 
     @property
     def warps(self) -> int:
@@ -129,7 +135,7 @@ class AttentionTile:
         if not self._has_tensor_cores:
             return None
         if not self.target.is_amd:
-            by_warpgroup = self.target.name in ("sm_90", "sm_100") and self.block_m >= 64
+            by_warpgroup = self._has_warpgroups and self.block_m >= 64
             return (64, self.block_n, 16) if by_warpgroup else (16, 8, 16)
         side = 16 if self.token_gen or min(self.block_m, self.block_n) < 32 else 32
         elements = (
@@ -163,7 +169,7 @@ class AttentionTile:
         if self.target.name == "gfx950":
             return True
         small = self._has_tensor_cores or self._width <= 32
-        return small and self._staged_bytes(sum(self.depth_parts)) <= self.target.shared_memory
+        return small and self._staged_bytes(whole=True) <= self.target.shared_memory
 
     @property
     def slice_depth(self) -> int:
@@ -179,18 +185,23 @@ class AttentionTile:
         """The kernel itself loads the next block of K ahead."""
         return self.token_gen and self.block_n <= 64 and self.full_kv
 
-    def _staged_bytes(self, depth: int) -> int:
-        keys, values = self.block_n * depth, self.block_n * self.block_v
+    def _staged_bytes(self, whole: bool) -> int:
+        depth, size = sum(self.depth_parts) if whole else self.slice_depth, self.dtype.itemsize
+        query, keys = self.block_m * depth * size, self.block_n * depth * size
+        values, copies = self.block_n * self.block_v * size, 1 + self.double_buffer
+        # Weights, masks and results pass through it too, to change their layout.
+        scores, result = (size + 4) * self.block_m * self.block_n, 4 * self.block_m * self.block_v
+        if not whole:  # only the loop over the slices is pipelined
+            return max((query + keys) * copies + self.token_gen * values, values + scores, result)
         both = max(keys, values) if self.shared_kv else keys + values
-        elements = self.block_m * (depth + self.block_n) + both * (1 + self.double_buffer)
-        # Masks and results pass through it as well, in fp32, to change their layout.
-        layouts = 4 * self.block_m * self.block_n * (1 + self.double_buffer)
-        return max(elements * self.dtype.itemsize + layouts, 4 * self.block_m * self.block_v)
+        # AMD holds Q in registers, and pads what it stages.
+        held = 2048 if self.target.is_amd else query
+        return max(held + both * copies + scores, query, result)
 
     @property
     def shared_memory(self) -> int:
         """Bytes that a program needs at most. Triton may manage with fewer."""
-        return self._staged_bytes(sum(self.depth_parts) if self.full_kv else self.slice_depth)
+        return self._staged_bytes(self.full_kv)
 
     # Programs. attention_templates._locate computes the same maps on the device.
 
