@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from fxweld import fx_passes, lowerings, sites, torch_private
 from fxweld.errors import DeclinedError
 from fxweld.fx_passes.calls import value
+from fxweld.fx_passes.proof import Settings
 from fxweld.fx_passes.twins import twin_inputs
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu import targets
@@ -31,17 +32,24 @@ class Backend:
         inner: what compiles the rewritten graph: "inductor", "aot_eager" or "eager".
         strict: raise, with the report's reason, where a candidate was declined.
         disable: kinds not to rewrite, such as `("gated_mlp",)`.
+        recompute: in training, compute an MLP's pre-activations again instead of saving them.
 
     `reports` holds a report for each graph that this backend compiled.
     """
 
     def __init__(
-        self, inner: str = "inductor", strict: bool = False, disable: Iterable[str] = ()
+        self,
+        inner: str = "inductor",
+        strict: bool = False,
+        disable: Iterable[str] = (),
+        *,
+        recompute: bool = True,
     ) -> None:
         if inner not in INNER_COMPILERS:
             raise ValueError(f"inner must be one of {', '.join(INNER_COMPILERS)}, not {inner!r}.")
         self.inner = inner
         self.strict = strict
+        self.recompute = recompute
         self.disable = (disable,) if isinstance(disable, str) else tuple(disable)
         for kind in self.disable:
             if kind not in fx_passes.PASSES:
@@ -58,7 +66,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        module, outcomes = fx_passes.rewrite(module, self.disable)
+        module, outcomes = fx_passes.rewrite(module, Settings(self.disable, self.recompute))
         report = sites.report_of(module, outcomes, self.disable)
         if any(_runs_on_cpu_kernels(outcome) for outcome in outcomes):
             cpu.load()
@@ -96,11 +104,15 @@ class Backend:
         return self
 
     def __repr__(self) -> str:
-        return f"Backend(inner={self.inner!r}, strict={self.strict}, disable={self.disable})"
+        names = "inner", "strict", "disable", "recompute"
+        return f"Backend({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
 def _runs_on_cpu_kernels(outcome: fx_passes.Outcome) -> bool:
-    return outcome.op is not None and targets.target_of(value(outcome.op).device) is None
+    return (
+        outcome.op is not None
+        and targets.target_of(value(outcome.op.all_input_nodes[0]).device) is None
+    )
 
 
 @functools.cache

@@ -54,7 +54,8 @@ class Report:
             lines += (f"  {line}" for line in grouped(sites))
         if not self.sites:
             lines.append(
-                "no candidates: no attention, no gated MLP, and no projection of at most 32 rows"
+                "no candidates: no attention, gated MLP, head with a loss, "
+                "or projection of at most 32 rows"
             )
         lines += (f"{kind}: disabled" for kind in self.disabled)
         lines += (f"graph break: {b.reason} ({b.source})" for b in self.graph_breaks)

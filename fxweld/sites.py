@@ -40,7 +40,8 @@ def _site(outcome: Outcome) -> Site:
     note = None
     if outcome.op is not None:
         examples: Any = torch.fx.node.map_arg(outcome.op.args, value)
-        notes = outcome.op.meta.get(NOTE), LOWERINGS[outcome.op.target].plan(*examples).note
+        op: Any = outcome.op.target
+        notes = outcome.op.meta.get(NOTE), LOWERINGS[op].plan(*examples).note
         note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,
@@ -66,4 +67,4 @@ def _module_path(node: Node) -> str:
         return ""
     expression, _ = list(stack.values())[-1]
     names = re.findall(r"\w+", _ROOT_AND_NOISE.sub("", expression))
-    return ".".join(name for name in names if name not in ("_modules", "__self__"))
+    return ".".join(name for name in names if name not in ("_modules", "__self__", "__dict__"))

@@ -19,6 +19,8 @@ from torch.fx import Graph, GraphModule, Node
 
 # Graphs
 
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
 
 def copy_graph(module: GraphModule) -> GraphModule:
     """A copy that is safe to rewrite, and that keeps the marks which make weights static inputs."""
@@ -105,6 +107,11 @@ def in_forward_ad() -> bool:
 def in_transform() -> bool:
     """True under forward-mode AD and under the transforms of `torch.func`."""
     return in_forward_ad() or torch._C._are_functorch_transforms_active()
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """As the gradients of `torch.autograd.grad(..., is_grads_batched=True)` are."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
 # Sizes
@@ -217,6 +224,10 @@ def register_inductor_lowering(
             for shape, dtype in planned.buffers
         ]
         launch = lowering.fallback_handler(out_op, add_to_fallback_set=False)
+        if planned.results is not None:
+            scratch, results = planned.split(buffers)
+            launch(x, *rest, *scratch, results)
+            return results
         if planned.band is None:
             launch(x, *rest, *buffers)
             return buffers[-1]

@@ -58,7 +58,7 @@ def tune(
 def _peers(
     target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
 ) -> dict[str, timing.Work]:
-    from fxweld.kernels.gpu import launch
+    from fxweld.kernels.gpu import launch, steps
 
     random = functools.partial(torch.randn, dtype=shape.dtype, device=device)
     rows = shape.block_m // 2 + 1
@@ -78,7 +78,7 @@ def _peers(
         for layer, result in zip(layers, (out, spare), strict=False):
             launch.by_library(x, layer, result)
         if gating:
-            launch.gate_in_place(gating, out, spare)
+            steps.gate(*gating, out, spare, out)
 
     ours = functools.partial(launch.stream, target, x, streamed, gating, scratch, out)
     return {"library": library} | {

@@ -1,23 +1,25 @@
 """The rewrites, in the order in which they run."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import attention, gated_mlp, linear
-from fxweld.fx_passes.proof import Candidate, Declined, require
+from fxweld.fx_passes import attention, gated_mlp, linear, linear_cross_entropy
+from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 
 # A pass yields candidates, each of which is rewritten or declined before the next is asked for.
-PASSES: dict[str, Callable[[GraphModule], Iterator[Candidate]]] = {
+PASSES: dict[str, Callable[[GraphModule, Settings], Iterator[Candidate]]] = {
     "attention": attention.candidates,
     "gated_mlp": gated_mlp.candidates,
+    "linear_cross_entropy": linear_cross_entropy.candidates,
     "linear": linear.candidates,
 }
 
 # Higher-order ops that just call their child graphs. Others batch them or inline them in a kernel.
 _PLAIN_CALLERS = ("tag_activation_checkpoint", "wrap", "invoke_subgraph", "cond", "while_loop")
+_DEFAULTS = Settings()
 
 
 class Outcome(NamedTuple):
@@ -28,21 +30,19 @@ class Outcome(NamedTuple):
 
 
 def rewrite(
-    module: GraphModule, disable: Collection[str] = ()
+    module: GraphModule, settings: Settings = _DEFAULTS
 ) -> tuple[GraphModule, list[Outcome]]:
     """A rewritten copy of Dynamo's graph, and what became of each candidate."""
     module = torch_private.copy_graph(module)
     obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
-    return module, list(_rewrite(module, disable, obstacle))
+    return module, list(_rewrite(module, settings, obstacle))
 
 
-def _rewrite(
-    module: GraphModule, disable: Collection[str], obstacle: str | None
-) -> Iterator[Outcome]:
+def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> Iterator[Outcome]:
     if any(_name(node).endswith("_make_dual") for node in module.graph.nodes):
         obstacle = "it runs under forward-mode AD"
     for kind, find in PASSES.items():
-        for candidate in find(module) if kind not in disable else ():
+        for candidate in find(module, settings) if kind not in settings.disable else ():
             try:
                 require(obstacle is None, str(obstacle))
                 yield Outcome(kind, candidate.anchor, candidate.rewrite(), None)
@@ -56,7 +56,7 @@ def _rewrite(
             holders = module.graph.find_nodes(op="get_attr", target=name)
             callers = (_name(user) for holder in holders for user in holder.users)
             unusual = (f"it is inside `{c}`" for c in callers if c not in _PLAIN_CALLERS)
-            yield from _rewrite(child, disable, obstacle or next(unusual, None))
+            yield from _rewrite(child, settings, obstacle or next(unusual, None))
 
 
 def _name(node: Node) -> str:

@@ -1,13 +1,13 @@
 """Follows each projection's output, or each slice of its columns, through elementwise work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import gating, projections
+from fxweld.fx_passes import adapters, gating, projections
 from fxweld.fx_passes.calls import is_tensor, read, value
 from fxweld.fx_passes.projections import Projection
 from fxweld.fx_passes.proof import same_shape
@@ -24,11 +24,12 @@ _VIEWS = (
 class Branch:
     node: Node
     projection: Projection
-    views: tuple[Node, ...] = ()  # from the projection to a slice of its columns
+    whole: Node  # the projection's result, with its LoRA's if it has one
+    views: tuple[Node, ...] = ()  # from there to a slice of its columns
 
     def columns(self) -> tuple[Any, Any, Any] | None:
         """(start, step, count), read off the view's strides, so that its spelling is immaterial."""
-        whole, part = value(self.projection.result), value(self.node)
+        whole, part = value(self.whole), value(self.node)
         row_stride = whole.shape[-1]
         for size, stride in zip(part.shape[-2::-1], part.stride()[-2::-1], strict=True):
             if not (known(size == 1) or known(stride == row_stride)):
@@ -40,7 +41,10 @@ class Branch:
 class Branches:
     def __init__(self, graph: Graph) -> None:
         self.by_matmul = {n: p for n in graph.nodes if (p := projections.find(n))}
-        self.starts = {p.result: Branch(p.result, p) for p in self.by_matmul.values()}
+        self.starts: dict[Node, Branch] = {}
+        for projection in self.by_matmul.values():
+            whole = (adapters.find(projection) or projection).result
+            self.starts[whole] = Branch(whole, projection, whole)
         # The branches that each node is an elementwise function of.
         self.origins: dict[Node, frozenset[Node]] = {}
         views = dict(self.starts)
@@ -48,8 +52,8 @@ class Branches:
             call = read(node)
             parent = views.get(call.input) if isinstance(call.input, Node) else None
             if parent and call.name in _VIEWS and not call.in_place:
-                views[node] = Branch(node, parent.projection, (*parent.views, node))
-                if _is_column_slice(value(node), value(parent.projection.result)):
+                views[node] = replace(parent, node=node, views=(*parent.views, node))
+                if _is_column_slice(value(node), value(parent.whole)):
                     inherited = self._inherited(node)
                     if not inherited:
                         self.starts[node] = views[node]

@@ -7,7 +7,8 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes.calls import value
+from fxweld.fx_passes import proof
+from fxweld.fx_passes.calls import is_tensor, value
 
 # The key, in a fused node's meta, of a remark for the report.
 NOTE = "fxweld_note"
@@ -23,7 +24,7 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
         function = getattr(torch.Tensor, function)
     else:
         node = graph.call_function(function, (tensor, *args), kwargs)
-    fake = example[0] if isinstance(example, tuple) else example
+    fake = example[0] if isinstance(example, list | tuple) else example
     examples: Any = torch.fx.node.map_arg(args, value)
     with torch_private.fake_mode_of(fake), torch.no_grad():
         node.meta["example_value"] = function(example, *examples, **kwargs)
@@ -35,21 +36,43 @@ def cast(node: _MaybeNode, dtype: torch.dtype) -> _MaybeNode:
     return node if node is None or value(node).dtype == dtype else add_call("to", node, dtype)
 
 
+def add_op(op: Any, args: tuple[Any, ...], last: Node, note: str | None = None) -> Node:
+    """Adds an op for the match that ends at `last`.
+
+    An op may save for backward what eager does not. If the graph goes on to overwrite that, the op
+    is given a copy.
+    """
+
+    def preserved(arg: Any) -> Any:
+        at_risk = value(last).requires_grad and is_tensor(arg) and proof.is_written_after(arg, last)
+        return add_call("clone", arg) if at_risk else arg
+
+    fused = add_call(op, *map(preserved, args))
+    fused.meta = {**last.meta, **fused.meta, NOTE: note}
+    return fused
+
+
 def replace(
     nodes: Collection[Node], op: Any, args: tuple[Any, ...], note: str | None = None
 ) -> Node:
     """Puts `op(*args)` in the place of a match, whose last node is its result."""
     last = max(nodes)
     with last.graph.inserting_before(last):
-        fused = last.graph.call_function(op, args)
-    fused.meta = {**last.meta, NOTE: note}
+        fused = add_op(op, args, last, note)
     substitute(nodes, fused)
     return fused
 
 
 def substitute(nodes: Collection[Node], result: Node) -> None:
     """Removes a match, whose last node's users now read `result`."""
-    max(nodes).replace_all_uses_with(result)
+    substitute_each(nodes, {max(nodes): result})
+
+
+def substitute_each(nodes: Collection[Node], results: dict[Node, Node]) -> None:
+    for old, new in results.items():
+        old.replace_all_uses_with(new)
+        # Later passes ask whether it needs gradients, and what shares its memory.
+        new.meta = {**old.meta, **new.meta, "example_value": value(old)}
     for node in sorted(nodes, reverse=True):
         node.graph.erase_node(node)
 

@@ -5,28 +5,31 @@
 
         ->      y = fxweld.gated_mlp(x, wg, wu, wd, ...)
 
-A product of two projections nominates it. gating.py recognises the activation.
+A product of two projections nominates it. gating.py recognises the activation, and adapters.py
+LoRA. With that, or with gradients, the op is gated_mlp_forward.
 """
 
 import functools
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, gating, projections, proof, twins
+from fxweld.fx_passes import adapters, editing, gating, projections, proof, twins
+from fxweld.fx_passes.adapters import Adapter, DownAdapter
 from fxweld.fx_passes.branches import Branch, Branches
 from fxweld.fx_passes.calls import label, read, reshapes_in_place, value
 from fxweld.fx_passes.projections import Projection
-from fxweld.fx_passes.proof import Candidate, Declined, require
-from fxweld.ops import gated_mlp
+from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.ops import gated_mlp, gated_mlp_forward
 from fxweld.ops.gated_mlp import Ramp
 from fxweld.torch_private import known, same_size
 
 
-def candidates(module: GraphModule) -> Iterator[Candidate]:
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     branches = Branches(module.graph)
     for product, origins in branches.origins.items():
         call = read(product)
@@ -39,43 +42,98 @@ def candidates(module: GraphModule) -> Iterator[Candidate]:
         sources = {branches.starts[origin].projection.x for origin in origins}
         activated = not {call.input, call.other} <= origins
         if down or (len(sources) == 1 and activated):
-            yield Candidate(product, functools.partial(_rewrite, branches, product, down))
+            rewrite = functools.partial(_rewrite, branches, product, down, settings)
+            yield Candidate(product, rewrite)
 
 
 def _down_projection(branches: Branches, product: Node) -> Projection | None:
-    pending = [product]
+    pending, found = [product], []
     for node in pending:
         for user in node.users:
             if user in branches.by_matmul and branches.by_matmul[user].x is node:
-                return branches.by_matmul[user]
-            if branches.origins.get(user) == branches.origins[product] and user not in pending:
+                found.append(branches.by_matmul[user])
+            elif branches.origins.get(user) == branches.origins[product] and user not in pending:
                 pending.append(user)
-    return None
+    # The first half of its LoRA reads the product too.
+    return max(found, key=lambda each: adapters.find(each) is not None, default=None)
 
 
-def _rewrite(branches: Branches, product: Node, down: Projection | None) -> Node:
+@dataclass(frozen=True)
+class _Match:
+    nodes: set[Node]
+    branches: list[tuple[Projection, Adapter | None, Any]]  # gate, then up; each with its half
+    down: Projection
+    down_adapter: DownAdapter | None
+    gating: gating.Gating
+
+    @property
+    def adapted(self) -> list[Node]:
+        """A result of each adapter."""
+        results = [adapter.b.result for _, adapter, _ in self.branches if adapter]
+        return [*results, self.down_adapter.a.result] if self.down_adapter else results
+
+
+def _rewrite(
+    branches: Branches, product: Node, down: Projection | None, settings: Settings
+) -> Node:
     if down is None:
         raise Declined("its product does not feed a down projection")
+    match = _prove(branches, product, down)
+    last, results = max(match.nodes), [match.down.result]
+    results += [match.down_adapter.a.result] if match.down_adapter else []
+    trained = [result for result in results if value(result).requires_grad]
+    with product.graph.inserting_before(last):
+        args = _add_arguments(match)._replace(keep=bool(trained) and not settings.recompute)
+        if not (trained or match.adapted):
+            return editing.replace(match.nodes, gated_mlp.OP, args.plain)
+        remarks = {
+            "with LoRA": match.adapted,
+            "keeps its pre-activations": args.keep,
+            "keeps the mask of its LoRA's dropout": trained and args.down_mask,
+        }
+        note = "; ".join(remark for remark, holds in remarks.items() if holds) or None
+        fused = editing.add_op(gated_mlp_forward.OP, args, max(trained or results), note)
+        new = [editing.add_call(operator.getitem, fused, i) for i in range(len(results))]
+        if match.down_adapter:
+            new[1] = match.down_adapter.add_rescaled(new[1])
+    editing.substitute_each(match.nodes, dict(zip(results, new, strict=True)))
+    return fused
+
+
+def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     origins = sorted(branches.origins[product])
-    require(len(origins) == 2, "its gate or up is a sum of several projections, as with LoRA")
+    require(len(origins) == 2, "its gate or up is a sum of more than one projection and one LoRA")
     pair = [branches.starts[origin] for origin in origins]
     # Read again, because an earlier MLP's op may since have become their input.
     first, second, down = (_reread(p) for p in (pair[0].projection, pair[1].projection, down))
+    out = value(down.result)
     for projection in (first, second, down):
         projection.prove()
-        require(not twins.is_requested(projection), "its layers are prepacked, and stream apart")
+        prepacked = twins.is_requested(projection) and not out.requires_grad
+        require(not prepacked, "its layers are prepacked, and stream apart")
 
     region = branches.region(down.x)
-    match = {*first.nodes, *second.nodes, *pair[0].views, *pair[1].views, *region, *down.nodes}
+    nodes = {*first.nodes, *second.nodes, *pair[0].views, *pair[1].views, *region, *down.nodes}
+    *own_adapters, on_down = map(adapters.find, (first, second, down))
+    for branch, projection, adapter in zip(pair, (first, second), own_adapters, strict=True):
+        require((adapter or projection).result is branch.whole, "its LoRA belongs to another MLP")
+        if adapter:
+            adapter.prove()
+            require(value(projection.result).dtype == out.dtype, "its projections' dtypes differ")
+            nodes.update(adapter.nodes)
+    down_adapter = DownAdapter.of(on_down, down.x) if on_down else None
+    last = [down, down_adapter.a] if down_adapter else [down]
+    nodes.update(down_adapter.nodes if down_adapter else ())
+
     proof.require_plain(region)
     found = gating.recognise(origins, region)
-    proof.require_private(match, down.result)
-    require(down.weight not in match, "an intermediate is also the down projection's weight")
-    require(down.bias not in match, "an intermediate is also the down projection's bias")
+    proof.require_private(nodes, *(projection.result for projection in last))
+    inputs = [node for projection in last for node in projection.operands[1:]]
+    inputs += [node for adapter in own_adapters if adapter for node in adapter.b.operands]
+    require(nodes.isdisjoint(inputs), "an intermediate is also a weight, a bias or a LoRA's input")
     twin_inputs = _same_values(first.x, second.x)
-    proof.require_no_writes(match | set(twin_inputs or ()))
+    proof.require_no_writes(nodes | set(twin_inputs or ()))
     require(twin_inputs is not None, "its gate and up projections read different inputs")
-    out = value(down.result)
     _require_elementwise(region, [*origins, down.result])
     require(
         proof.same_shape(value(first.x).shape[:-1], out.shape[:-1]),
@@ -83,19 +141,37 @@ def _rewrite(branches: Branches, product: Node, down: Projection | None) -> Node
     )
     merged = first.result is second.result
     require(merged or not any(map(_is_sliced, pair)), "its gate or up is a slice of a projection")
-    parts = _halves(*pair) if merged else None
+    halves = _halves(*pair) if merged else [None, None]
 
-    with product.graph.inserting_before(down.result):
-        x = editing.cast(first.x, out.dtype)
-        if parts is None:
-            layers = [first.add_weight_and_bias(), second.add_weight_and_bias()]
-        else:
-            weight, bias = first.add_weight_and_bias()
-            layers = [(_half(weight, part), bias and _half(bias, part)) for part in parts]
-        layers = [layers[found.gate], layers[1 - found.gate], down.add_weight_and_bias()]
-    weights, biases = zip(*layers, strict=True)
-    ramps = [None if r == Ramp() else list(r) for r in (found.gate_ramp, found.up_ramp)]
-    return editing.replace(match, gated_mlp.OP, (x, *weights, *biases, found.activation, *ramps))
+    both = list(zip((first, second), own_adapters, halves, strict=True))
+    match = _Match(nodes, [both[found.gate], both[1 - found.gate]], down, down_adapter, found)
+    dtypes = {value(result).dtype for result in match.adapted}
+    require(
+        dtypes <= {out.dtype} or dtypes == {torch.float32},
+        "its LoRAs are neither all in float32 nor all in its own dtype",
+    )
+    return match
+
+
+def _add_arguments(match: _Match) -> Any:
+    """gated_mlp_forward's arguments, as nodes."""
+    found = match.gating
+    args: dict[str, Any] = {"activation": found.activation}
+    args["x"] = editing.cast(match.branches[0][0].x, value(match.down.result).dtype)
+    layers = {p: p.add_weight_and_bias() for p in dict.fromkeys(b[0] for b in match.branches)}
+    for name, ramp, (projection, adapter, half) in zip(
+        ("gate", "up"), (found.gate_ramp, found.up_ramp), match.branches, strict=True
+    ):
+        args[f"{name}_weight"], args[f"{name}_bias"] = (_half(t, half) for t in layers[projection])
+        args[f"{name}_ramp"] = None if ramp == Ramp() else list(ramp)
+        if adapter:
+            low, b = adapter.add_low_and_b()
+            args[f"{name}_low"], args[f"{name}_b"] = low, _half(b, half)
+    args["down_weight"], args["down_bias"] = match.down.add_weight_and_bias()
+    if match.down_adapter:
+        args["down_a"] = match.down_adapter.a.add_weight_and_bias()[0]
+        args["down_mask"] = match.down_adapter.add_mask(args["x"], args["gate_weight"])
+    return gated_mlp_forward.Arguments(**args)
 
 
 def _reread(projection: Projection) -> Projection:
@@ -145,7 +221,7 @@ def _is_sliced(branch: Branch) -> bool:
 
 def _halves(a: Branch, b: Branch) -> list[Any]:
     """Which half of a merged projection each branch is: a chunk's index, or a strided slice."""
-    total = value(a.projection.result).shape[-1]
+    total = value(a.whole).shape[-1]
     spans = [span for span in (a.columns(), b.columns()) if span is not None]
     if len(spans) == 2:
         later = int(known(spans[1][0] == 0))
@@ -158,6 +234,8 @@ def _halves(a: Branch, b: Branch) -> list[Any]:
     raise Declined("its gate and up are not the two halves of their projection")
 
 
-def _half(tensor: Node, part: int | slice) -> Node:
+def _half(tensor: Node | None, part: int | slice | None) -> Node | None:
+    if tensor is None or part is None:
+        return tensor
     whole = editing.add_call("chunk", tensor, 2) if isinstance(part, int) else tensor
     return editing.add_call(operator.getitem, whole, part)

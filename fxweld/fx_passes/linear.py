@@ -12,12 +12,12 @@ from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import editing, projections, twins
 from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.proof import Candidate, Declined
+from fxweld.fx_passes.proof import Candidate, Declined, Settings
 from fxweld.ops import library, linear, packed_linear
 from fxweld.torch_private import known
 
 
-def candidates(module: GraphModule) -> Iterator[Candidate]:
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in module.graph.nodes:
         projection = projections.find(node)
         if projection and not known(library.row_count(value(projection.x)) > library.BAND):

@@ -17,6 +17,11 @@ class Declined(Exception):
     """A condition failed. The message is the report's reason."""
 
 
+class Settings(NamedTuple):
+    disable: Collection[str] = ()
+    recompute: bool = True
+
+
 class Candidate(NamedTuple):
     anchor: Node
     # Proves the match, and only then edits the graph. Returns the op's node, or raises Declined.
@@ -59,16 +64,12 @@ def require_kernels_for(result: torch.Tensor) -> None:
     require(device in library.DEVICE_TYPES, f"there are no kernels for the device {device}")
     require(device == "cpu" or importlib.util.find_spec("triton"), "Triton is not installed")
     require(result.dtype in library.DTYPES, f"there are no kernels for {result.dtype}")
-    require(
-        not result.requires_grad,
-        "it needs gradients; for inference, call it under torch.no_grad()",
-    )
 
 
-def require_private(nodes: Collection[Node], last: Node) -> None:
+def require_private(nodes: Collection[Node], *results: Node) -> None:
     """Nothing outside the match reads a value that the rewrite removes."""
     for node in nodes:
-        for user in node.users if node is not last else ():
+        for user in node.users if node not in results else ():
             outsider = "the graph's output" if user.op == "output" else label(user)
             require(user in nodes, f"an intermediate is also used by {outsider}")
 
@@ -83,6 +84,11 @@ def first_write(nodes: Collection[Node]) -> Node | None:
     return None
 
 
+def changes_grad_mode(first: Node, last: Node) -> bool:
+    switches = first.graph.find_nodes(op="call_function", target=torch_private.SET_GRAD_ENABLED)
+    return any(first < switch < last for switch in switches)
+
+
 def require_no_writes(nodes: Collection[Node]) -> None:
     """The op reads all its inputs where the match ends, so they must not change on the way."""
     if writer := first_write(nodes):
@@ -91,8 +97,15 @@ def require_no_writes(nodes: Collection[Node]) -> None:
 
 def is_written(tensor: Node, reader: Node) -> bool:
     """Whether a node between the two may write to the tensor's memory."""
-    node = tensor.next
-    while node is not reader:
+    return _writes(tensor, tensor.next, reader)
+
+
+def is_written_after(tensor: Node, reader: Node) -> bool:
+    return _writes(tensor, reader.next, reader.graph.output_node())
+
+
+def _writes(tensor: Node, node: Node, end: Node) -> bool:
+    while node is not end:
         inputs = filter(is_tensor, node.all_input_nodes) if may_write(node) else ()
         if any(torch_private.share_storage(value(each), value(tensor)) for each in inputs):
             return True

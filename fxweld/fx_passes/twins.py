@@ -30,6 +30,7 @@ def add_twin(projection: Projection) -> Node:
         torch_private.input_source(projection.weight) and not projection.transposed,
         "its weight is not an input of the outermost graph",
     )
+    require(not value(projection.result).requires_grad, "it needs gradients")
     require(all(isinstance(size, int) for size in weight.shape), "its weight's size is symbolic")
     require(weight.dtype == value(projection.result).dtype, "autocast changes its weight's dtype")
     written = (each for node in graph.nodes if may_write(node) for each in _tensor_inputs(node))

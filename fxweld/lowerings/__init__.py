@@ -3,10 +3,28 @@
 import functools
 
 from fxweld import torch_private
-from fxweld.lowerings import attention, gated_mlp, linear, packed_linear
+from fxweld.lowerings import (
+    attention,
+    gated_mlp,
+    gated_mlp_backward,
+    gated_mlp_forward,
+    linear,
+    linear_cross_entropy,
+    packed_linear,
+)
 
 LOWERINGS = {
-    each.LOWERING.op: each.LOWERING for each in (linear, packed_linear, gated_mlp, attention)
+    lowering.op: lowering
+    for lowering in (
+        linear.LOWERING,
+        packed_linear.LOWERING,
+        gated_mlp.LOWERING,
+        gated_mlp_forward.LOWERING,
+        gated_mlp_backward.LOWERING,
+        attention.LOWERING,
+        linear_cross_entropy.LOWERING,
+        linear_cross_entropy.BACKWARD_LOWERING,
+    )
 }
 
 for _lowering in LOWERINGS.values():

@@ -1,6 +1,5 @@
 """attention: our kernels, except for a prompt that torch's own kernel serves faster."""
 
-import functools
 from typing import Any
 
 import torch
@@ -58,18 +57,11 @@ def _library_wins_prompts(a: Arguments, target: targets.Target | None) -> bool:
     if not fused or not all(known(t.stride(3) == 1) for t in a[:3]):
         return False
     if target is None:
-        return _has_matrix_unit(a.query.dtype)
+        return cpu.has_matrix_unit(a.query.dtype)
     # FlashAttention's own limits, where the templates are known to trail it.
     flash = a.query.dtype != torch.float32 and target.name != "sm_75" and known(depth <= 256)
     square = not a.causal or known(a.query.shape[2] == a.key.shape[2])
     return a.mask is None and flash and square and targets.simulated is None
-
-
-@functools.cache
-def _has_matrix_unit(dtype: torch.dtype) -> bool:
-    """Intel's AMX, which torch uses and our kernels do not."""
-    name = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
-    return bool(name and torch.cpu.get_capabilities().get(name))
 
 
 def launch_on_gpu(target: targets.Target, *args: Any) -> None:

@@ -28,7 +28,7 @@ def plan(*args: Any) -> Plan:
 
 
 def launch_on_gpu(target: Target, *args: Any) -> None:
-    from fxweld.kernels.gpu import launch
+    from fxweld.kernels.gpu import launch, steps
 
     *inputs, scratch, hidden, spare, out, band = args
     a = Arguments(*inputs)
@@ -37,7 +37,7 @@ def launch_on_gpu(target: Target, *args: Any) -> None:
     if len(a.x) > band:
         launch.by_library(a.x, gate, hidden)
         launch.by_library(a.x, up, spare)
-        launch.gate_in_place(gating, hidden, spare)
+        steps.gate(*gating, hidden, spare, hidden)
     else:
         launch.stream(target, a.x, [gate, up], gating, scratch, hidden)
     linear.launch_on_gpu(target, hidden, a.down_weight, a.down_bias, scratch, out, band)

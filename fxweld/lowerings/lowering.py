@@ -20,12 +20,19 @@ class Buffer(NamedTuple):
 
 
 class Plan(NamedTuple):
-    buffers: Sequence[Buffer]  # the out variant's scratch, then its output
+    buffers: Sequence[Buffer]  # the out variant's scratch, then its results
     note: str | None  # for the report: what goes to the library, and whether tiles are measured
     # For an op that takes x as rows: more than this go to the library's matmul.
     band: int | None = None
     # If set, the result comes from this call, and not from the out variant.
     by_library: Callable[..., Tensor] | None = None
+    # For an op that returns a list: how many of the buffers are in it.
+    results: int | None = None
+
+    def split(self, buffers: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The scratch, and the results."""
+        count = len(buffers) - (1 if self.results is None else self.results)
+        return buffers[:count], buffers[count:]
 
 
 @dataclass(frozen=True)
@@ -36,18 +43,25 @@ class Lowering:
     # From the op's arguments, which may be fake and have symbolic sizes. Adds no guard.
     plan: Callable[..., Plan]
     # From a target, the op's arguments, the buffers and any band.
-    launch_on_gpu: Callable[..., None]
+    launch: Callable[..., None]
+    # It takes None for a target, too. Otherwise C++ implements the out variant on the CPU.
+    serves_cpu: bool = False
 
     def register(self) -> None:
         library.LIBRARY.impl(self.op, self._run, "CompositeExplicitAutograd")
         library.LIBRARY.impl(self.out_op, self._run_out, "CompositeExplicitAutograd")
 
-    def _run(self, x: Tensor, *rest: Any) -> Tensor:
+    def _run(self, x: Tensor, *rest: Any) -> Any:
         self.check(x, *rest)
         plan = self.plan(x, *rest)
         if plan.by_library:
             return plan.by_library(x, *rest)
-        buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in plan.buffers[:-1]]
+        scratch, planned = plan.split(plan.buffers)
+        buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in scratch]
+        if plan.results is not None:
+            results = [x.new_empty(shape, dtype=dtype) for shape, dtype in planned]
+            self.out_op(x, *rest, *buffers, results)
+            return results
         if plan.band is None:
             out = x.new_empty(plan.buffers[-1].shape)
             self.out_op(x, *rest, *buffers, out)
@@ -60,7 +74,7 @@ class Lowering:
 
     def _run_out(self, x: Tensor, *rest: Any) -> None:
         target = targets.target_of(x.device)
-        if target is None:
+        if target is None and not self.serves_cpu:
             library.check_activation(x)
             # Reached once: from then on the dispatcher prefers the C++ kernels' own registration.
             cpu.load()
@@ -68,7 +82,7 @@ class Lowering:
             return
         self._check_out(x, *rest)
         with torch.cuda.device(x.get_device()):
-            self.launch_on_gpu(target, x, *rest)
+            self.launch(target, x, *rest)
 
     def _check_out(self, x: Tensor, *rest: Any) -> None:
         """What bindings.cpp checks on the CPU: no launch may reach outside its tensors."""
@@ -81,10 +95,17 @@ class Lowering:
             library.check_operand("x", x, x, "M", "K")
             if min(len(x), args[-1]) > library.BAND:
                 raise ValueError(f"band must be at most {library.BAND} on a GPU, not {args[-1]}")
-        buffers = zip(names[count:], args[count:], plan.buffers, strict=False)
-        for name, given, (shape, dtype) in buffers:
-            # A launch splits its work only as far as flat scratch allows, so any length will do.
-            sized = given.dim() == 1 if len(shape) == 1 else given.shape == tuple(shape)
+        scratch, results = plan.split(plan.buffers)
+        given_buffers = list(args[count : count + len(scratch) + 1])
+        if plan.results is not None:
+            given_buffers += given_buffers.pop()
+        if len(given_buffers) != len(plan.buffers):
+            raise ValueError(f"out must have {len(results)} tensors")
+        labels = [*names[count:][: len(scratch)], *["out"] * len(results)]
+        for name, given, (shape, dtype) in zip(labels, given_buffers, plan.buffers, strict=True):
+            # A launch uses flat scratch only as far as it reaches, or fails to view it.
+            flat = len(shape) == 1 and name != "out"
+            sized = given.dim() == 1 if flat else given.shape == tuple(shape)
             if not (
                 sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)
             ):

@@ -222,18 +222,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Recomputes the result by torch's own kernel, or failing that, in plain torch."""
-    create_graph = torch.is_grad_enabled()
-    with library.without_autocast(grad), torch.enable_grad():
-        # Views, so that a tensor which is passed twice gets each part of its gradient once.
-        tensors = [
-            (t.view_as(t) if create_graph else t.detach().requires_grad_()) if needed else t
-            for t, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        ]
-        a = Arguments(*tensors, *ctx.meaning)
-        result = by_library(*a) if a.is_sdpa and not create_graph else reference(*a)
-        wanted: Any = [t for t, needed in zip(a, ctx.needs_input_grad, strict=True) if needed]
-        grads = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph))
-    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+    a, needed = Arguments(*ctx.saved_tensors, *ctx.meaning), ctx.needs_input_grad
+    forward = by_library if a.is_sdpa and not library.needs_plain_backward(grad) else reference
+    found = library.differentiate(lambda *args: [forward(*args)], a, needed, [grad])
+    return tuple(library.in_places(found, needed))
 
 
 torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)

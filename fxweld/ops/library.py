@@ -1,11 +1,13 @@
-"""What all ops share: their namespace, their band, and the checks on their arguments."""
+"""What all ops share: their namespace, their band, checks on arguments, and autograd's helpers."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxweld import torch_private
 from fxweld.torch_private import OpOverload
 
 LIBRARY = torch.library.Library("fxweld", "DEF")
@@ -17,14 +19,21 @@ DEVICE_TYPES = ("cpu", "cuda")
 
 
 def define(
-    name: str, inputs: str, scratch: tuple[str, ...], settings: tuple[str, ...] = ("int band",)
+    name: str,
+    inputs: str,
+    scratch: tuple[str, ...],
+    settings: tuple[str, ...] = ("int band",),
+    several: bool = False,
 ) -> tuple[OpOverload, OpOverload]:
     """Defines a functional op and its out variant, which writes only to the buffers it is given.
 
     An out variant with a band takes x as a matrix, and hands more rows to the library's matmul.
+    With `several`, the result and `out` are lists.
     """
-    buffers = (f"Tensor({chr(ord('a') + i)}!) {each}" for i, each in enumerate((*scratch, "out")))
-    LIBRARY.define(f"{name}({inputs}) -> Tensor")
+    brackets = "[]" if several else ""
+    buffers = [f"Tensor({chr(ord('a') + i)}!) {each}" for i, each in enumerate(scratch)]
+    buffers.append(f"Tensor(z!){brackets} out")
+    LIBRARY.define(f"{name}({inputs}) -> Tensor{brackets}")
     LIBRARY.define(f"{name}_out({', '.join((inputs, *buffers, *settings))}) -> ()")
     op, out_op = (getattr(torch.ops.fxweld, each).default for each in (name, f"{name}_out"))
     torch.library.register_fake(out_op, lambda *args: None, lib=LIBRARY)
@@ -54,12 +63,19 @@ def check_activation(x: Tensor, name: str = "x") -> None:
 
 
 def check_operand(
-    name: str, operand: Tensor | None, x: Tensor, *shape: Any, beside: str = "x"
+    name: str,
+    operand: Tensor | None,
+    x: Tensor,
+    *shape: Any,
+    beside: str = "x",
+    dtype: torch.dtype | None = None,
 ) -> None:
     """The operand goes with x, and has this shape; a string stands for any size."""
     if operand is None:
         return
-    if operand.dtype != x.dtype:
+    if dtype and operand.dtype != dtype:
+        raise ValueError(f"{name} must be {dtype}, not {operand.dtype}")
+    if not dtype and operand.dtype != x.dtype:
         raise ValueError(f"{name} is {operand.dtype}, but {beside} is {x.dtype}")
     if operand.device != x.device:
         raise ValueError(f"{name} is on {operand.device}, but {beside} is on {x.device}")
@@ -83,3 +99,48 @@ def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
 def without_autocast(like: Tensor) -> torch.autocast:
     """A backward runs in the dtypes of its forward, wherever it is called from."""
     return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
+
+
+def check_needed(needed: Sequence[bool], tensors: Sequence[Any]) -> None:
+    pairs = zip(needed, tensors, strict=False)
+    if len(needed) != len(tensors) or any(need and tensor is None for need, tensor in pairs):
+        raise ValueError(f"needed must have {len(tensors)} flags, and none for an absent argument")
+
+
+def needs_plain_backward(*grads: Tensor) -> bool:
+    """Whether this backward is itself differentiated or batched, which no kernel supports."""
+    batched = any(map(torch_private.is_batched, grads))
+    return torch.is_grad_enabled() or batched or torch_private.in_transform()
+
+
+def differentiate(
+    forward: Callable[..., Sequence[Tensor]],
+    args: Sequence[Any],
+    needed: Sequence[bool],
+    grads: Sequence[Tensor],
+) -> list[Tensor]:
+    """The needed gradients, by running `forward` again. They can be differentiated in turn."""
+    create_graph, args = torch.is_grad_enabled(), list(args)
+    places = [place for place, need in enumerate(needed) if need]
+    with without_autocast(grads[0]), torch.enable_grad():
+        for place in places:
+            # Views, so that a tensor which is passed twice gets each part of its gradient once.
+            t = args[place]
+            linked = create_graph and t.requires_grad
+            args[place] = t.view_as(t) if linked else t.detach().requires_grad_()
+        pairs = zip(forward(*args), grads, strict=False)
+        results, seeds = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        inputs = [args[place] for place in places]
+        return list(torch.autograd.grad(results, inputs, seeds, create_graph=create_graph))
+
+
+def in_places(found: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(found)
+    return [next(remaining) if need else None for need in needed]
+
+
+def forbid_gradient(op: OpOverload) -> None:
+    def backward(ctx: Any, grad: Any) -> None:
+        raise RuntimeError(f"{op.name()} has no gradient")
+
+    torch.library.register_autograd(op, backward, lib=LIBRARY)

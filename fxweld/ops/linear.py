@@ -37,27 +37,20 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    """The gradients of x, weight and bias, where they are needed."""
-    rows = library.row_count(x)
-    flat = grad.reshape(rows, weight.shape[0])
-    return (
-        grad @ weight if needed[0] else None,
-        flat.t() @ x.reshape(rows, weight.shape[1]) if needed[1] else None,
-        flat.sum(0) if needed[2] else None,
-    )
-
-
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:2])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
+    rows, needed = library.row_count(x), ctx.needs_input_grad
+    flat = grad.reshape(rows, weight.shape[0])
     with library.without_autocast(grad):
-        return gradients(grad, x, weight, ctx.needs_input_grad)
+        return (
+            grad @ weight if needed[0] else None,
+            flat.t() @ x.reshape(rows, weight.shape[1]) if needed[1] else None,
+            flat.sum(0) if needed[2] else None,
+        )
 
 
 torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)

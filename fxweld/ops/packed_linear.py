@@ -34,8 +34,4 @@ def _fake(x: Tensor, packed: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
-def _backward(ctx: object, grad: Tensor) -> None:
-    raise RuntimeError("fxweld::packed_linear is for inference, and has no gradient")
-
-
-torch.library.register_autograd(OP, _backward, lib=library.LIBRARY)
+library.forbid_gradient(OP)

@@ -34,7 +34,10 @@ def in_fp64(args: Sequence[Any]) -> Any:
     return map_aggregate(tuple(args), widen)
 
 
-def expect_close(actual: Tensor, eager: Tensor, oracle: Tensor) -> None:
+def expect_close(
+    actual: Tensor, eager: Tensor, oracle: Tensor, computed_in: torch.dtype | None = None
+) -> None:
+    """`computed_in` is for a wide result, such as a loss, of narrow operands."""
     found, wanted = ((t.shape, t.dtype, t.device) for t in (actual, eager))
     expect(found == wanted, f"the result is {found}, and eager's is {wanted}")
     if not actual.numel():
@@ -45,13 +48,20 @@ def expect_close(actual: Tensor, eager: Tensor, oracle: Tensor) -> None:
     actual, eager, oracle = (t.masked_fill(undefined, 0) for t in (actual, eager, oracle))
     error, eager_error = (float((t.double() - oracle).abs().max()) for t in (actual, eager))
     # Eager may be exact by luck: allow for a few roundings at the results' own scale.
-    roundings = 8 if actual.dtype == torch.float32 else 1
-    floor = roundings * torch.finfo(actual.dtype).eps * max(float(oracle.abs().max()), 1.0)
+    dtype = computed_in or actual.dtype
+    roundings = 8 if dtype == torch.float32 else 1
+    floor = roundings * torch.finfo(dtype).eps * max(float(oracle.abs().max()), 1.0)
     expect(
         error <= 2 * eager_error + floor, f"error {error:.3g}, against eager's {eager_error:.3g}"
     )
 
 
-def expect_like_reference(actual: Tensor, reference: Callable[..., Tensor], *args: Any) -> None:
+def expect_like_reference(actual: Any, reference: Callable[..., Any], *args: Any) -> None:
     with torch.no_grad():
-        expect_close(actual, reference(*args), reference(*in_fp64(args)))
+        eager, oracle = reference(*args), reference(*in_fp64(args))
+    if isinstance(actual, Tensor):
+        expect_close(actual, eager, oracle)
+        return
+    for place, results in enumerate(zip(actual, eager, oracle, strict=True)):
+        with naming(f"result {place}"):
+            expect_close(*results, computed_in=args[0].dtype)

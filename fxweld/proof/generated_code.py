@@ -17,6 +17,7 @@ from fxweld.proof.torch_private import Wrapper
 
 WIDTH, INNER = 48, 16
 _BUFFER = re.compile(r"\b(?:buf\d+|arg\d+_1)\b")
+_LIST_OF_RESULTS = re.compile(r"\[buf[\w, ]*\]\)")
 _ASSIGNMENT = re.compile(r"\s*(buf\d+) = (.*)")
 
 
@@ -28,7 +29,7 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     body = body[: body.rindex("\n", 0, body.index("aten.topk"))]
 
     allocation: dict[str, str] = {}  # of each buffer: the buffer as which it was first allocated
-    launches, kernels = [], []
+    launches, scratches, kernels = [], [], []
     for line in body.splitlines():
         if assigned := _ASSIGNMENT.match(line):
             name, origin = assigned.groups()
@@ -36,9 +37,11 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
             allocation[name] = name if fresh else allocation.get(_BUFFER.findall(origin)[0], "")
         elif f"torch.ops.{out_op}(" in line:
             launches.append(_BUFFER.findall(line))
+            listed = _LIST_OF_RESULTS.search(line)
+            results = len(_BUFFER.findall(listed[0])) if listed else 1
+            scratches.append(launches[-1][:-results][-len(scratch_names) :])
         elif ".run(" in line:
             kernels.append(line)
-    scratches = [launch[-1 - len(scratch_names) : -1] for launch in launches]
 
     expect(launches and len(launches) % layers == 0, f"{len(launches)} launches of {out_op}")
     expect(
@@ -55,7 +58,8 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     earlier = {allocation[b] for launch in launches[:-per_layer] for b in launch if b in allocation}
     last = {allocation[b] for scratch in scratches[-per_layer:] for b in scratch}
     expect(last <= earlier, "the last layer allocates scratch that earlier layers have left free")
-    weights = {b for launch in launches for b in launch[1:] if b.startswith("arg")}
+    weights = {b for launch in launches for b in launch if b.startswith("arg")}
+    weights.discard(launches[0][0])  # x
     static = {f"arg{index}_1" for index in wrapper.static_inputs}
     expect(weights and weights <= static, f"{sorted(weights - static)} are not static inputs")
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fxweld.backend import Backend
+from fxweld.kernels import cpu
 from fxweld.kernels.gpu.targets import TARGETS
 from fxweld.proof import cross_compile, generated_code, replay, simulation, torch_private, values
 from fxweld.proof.device_graphs import InductorGraphs, UserGraphs
@@ -24,7 +25,9 @@ def reference(name: str, device: torch.device) -> str:
 def replayed_on_cpu(name: str, replays: int = 200) -> str:
     """The C++ kernels, in simulated graphs."""
     model = SUBJECTS[name].model(96, 40, torch.bfloat16, simulation.CPU)
-    return _stress(model, 96, "eager", SimulatedGraphs(), replays)
+    cpu.load()
+    with SUBJECTS[name].splitting():
+        return _stress(model, 96, "eager", SimulatedGraphs(), replays)
 
 
 def replayed_on_gpu(name: str, by_inductor: bool, replays: int = DEVICE_REPLAYS) -> str:

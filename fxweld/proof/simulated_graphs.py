@@ -54,7 +54,7 @@ class SimulatedGraph(torch_private.TransparentMode):
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_cpp_kernel = targets.simulated is None and op.name().endswith("_out")
+        is_cpp_kernel = targets.simulated is None and torch_private.has_cpu_kernel(op)
         if op.namespace == "fxweld" and not is_cpp_kernel:
             with self:
                 return torch_private.call_python_kernel(op, args, kwargs)

@@ -49,7 +49,7 @@ class Maker:
 @dataclass(frozen=True)
 class Subject:
     op: OpOverload
-    reference: Callable[..., Tensor]
+    reference: Callable[..., Any]
     arguments: Callable[[Any, Maker], tuple[Any, ...]]
     # From a device, and whether to be thorough: the cases whose values are checked.
     trials: Callable[[torch.device, bool], Iterable[Trial]]

@@ -2,10 +2,15 @@
 
 from fxweld.proof.attention_subject import ATTENTION
 from fxweld.proof.matmul_subjects import GATED_MLP, LINEAR, PACKED_LINEAR
+from fxweld.proof.training_subjects import LOSS, LOSS_BACKWARD, MLP_BACKWARD, MLP_FORWARD
 
 SUBJECTS = {
     "linear": LINEAR,
     "packed_linear": PACKED_LINEAR,
     "gated_mlp": GATED_MLP,
+    "gated_mlp_forward": MLP_FORWARD,
+    "gated_mlp_backward": MLP_BACKWARD,
     "attention": ATTENTION,
+    "linear_cross_entropy": LOSS,
+    "linear_cross_entropy_backward": LOSS_BACKWARD,
 }

@@ -34,6 +34,10 @@ class TransparentMode(TorchDispatchMode):
         return True
 
 
+def has_cpu_kernel(op: Any) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
 def call_python_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fxweld.lowerings import LOWERINGS
 from fxweld.proof.accuracy import expect, expect_like_reference, naming
@@ -16,7 +15,7 @@ from fxweld.torch_private import OpOverload
 _FENCE = 64
 
 
-def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -> Tensor:
+def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -> Any:
     """Runs the out variant in buffers that start as NaN, between fences that must survive."""
     lowering = LOWERINGS[op]
     plan = lowering.plan(*args)
@@ -28,10 +27,12 @@ def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -
         wholes.append(poisoned.view(dtype))
         buffers.append(wholes[-1][_FENCE:-_FENCE].view(shape))
     bands = [] if plan.band is None else [plan.band if band is None else band]
-    lowering.out_op(*args, *buffers, *bands)
+    scratch, results = plan.split(buffers)
+    out = results[0] if plan.results is None else results
+    lowering.out_op(*args, *scratch, out, *bands)
     fences = torch.cat([f.view(torch.uint8) for w in wholes for f in (w[:_FENCE], w[-_FENCE:])])
     expect(fences.eq(POISON).all(), "a kernel wrote outside its buffer")
-    return buffers[-1]
+    return out
 
 
 def check(subject: Subject, device: torch.device, thorough: bool = True) -> str:

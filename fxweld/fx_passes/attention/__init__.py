@@ -21,13 +21,15 @@ from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
 from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
 from fxweld.fx_passes.calls import read, value
-from fxweld.fx_passes.proof import Candidate, require
+from fxweld.fx_passes.proof import Candidate, Settings, require
 
 
-def candidates(module: GraphModule) -> Iterator[Candidate]:
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in list(module.graph.nodes):
         if read(node).name == "scaled_dot_product_attention":
-            yield Candidate(node, functools.partial(_rewrite_sdpa, node))
+            # With gradients, torch's own pair of kernels is the fastest there is.
+            if not value(node).requires_grad:
+                yield Candidate(node, functools.partial(_rewrite_sdpa, node))
         elif found := chain.through(node):
             yield Candidate(node, functools.partial(_rewrite_by_hand, found))
 

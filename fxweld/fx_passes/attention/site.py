@@ -44,8 +44,8 @@ class Site:
         result, tokens_first = self.result, self._lays_tokens_first(heads)
         with result.graph.inserting_before(result):
             args = self._add_arguments(batch, heads, key, values)
-            fused = editing.add_call(
-                attention.OP, *args, self.causal, self.empty_is_nan, tokens_first
+            fused = editing.add_op(
+                attention.OP, (*args, self.causal, self.empty_is_nan, tokens_first), result
             )
             restored = self._add_restored(fused, batch, heads, tokens_first)
         editing.substitute(self.nodes, restored)

@@ -28,6 +28,8 @@ _TORCH = Path(torch.__file__).parent
 # kBand and kDepthPadding of kernels.h. The bindings refuse a scratch that is too small.
 _BAND, DEPTH_PADDING = 32, 32
 _TILE_ROWS, _KEY_BLOCK = 192, 192
+# Floats of scratch for one thread's matmul: kProductWorkspace of training.h.
+PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,13 @@ def instruction_set() -> str:
     if capability == "AVX512":
         return "avx512_bf16" if features.get("avx512_bf16") else "avx512"
     return "avx2" if capability == "AVX2" else "generic"
+
+
+@functools.cache
+def has_matrix_unit(dtype: torch.dtype) -> bool:
+    """Intel's AMX, which torch uses and our kernels do not."""
+    name = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
+    return bool(name and torch.cpu.get_capabilities().get(name))
 
 
 def staging_size(rows: Any, depth: Any) -> Any:

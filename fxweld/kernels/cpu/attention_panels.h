@@ -18,12 +18,6 @@ constexpr int kPanel = kVectors * kLanes;
 constexpr int kRows = 6;
 static_assert(kKeyBlock % kPanel == 0 && 64 % kPanel == 0);
 
-// Elements in a staged word, and the type whose dot product takes such words.
-template <typename T>
-constexpr int kPacked = Dot<T>::kStep / kLanes / Dot<T>::kParts;
-template <typename T>
-using Staged = std::conditional_t<kPacked<T> == 2, T, float>;
-
 // Fetches the next block of K and V a little at a time, so that memory is busy during arithmetic.
 struct Prefetcher {
   const char *key = nullptr, *value = nullptr;

@@ -10,7 +10,8 @@
 #include <limits>
 
 #include "attention.h"
-#include "kernels.h"
+#include "operands.h"
+#include "training_bindings.h"
 
 namespace fxweld {
 
@@ -21,55 +22,6 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
 int64_t thread_count() { return torch::stable::get_num_threads(); }
 
 namespace {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using MaybeTensor = std::optional<Tensor>;
-using MaybeRamp = std::optional<std::vector<double>>;
-
-constexpr int64_t kAny = -1;
-
-void require(bool holds, const char* argument, const char* problem) {
-  if (!holds) throw std::invalid_argument(std::string("fxweld: ") + argument + " " + problem);
-}
-
-Dtype dtype_of(const Tensor& x, const char* name = "x") {
-  const ScalarType type = x.scalar_type();
-  if (type == ScalarType::BFloat16) return Dtype::BFloat16;
-  if (type == ScalarType::Half) return Dtype::Float16;
-  require(type == ScalarType::Float, name, "must be float32, float16 or bfloat16");
-  return Dtype::Float32;
-}
-
-// A tensor that has passed its checks, beside what the kernels see of it.
-struct Operand : Matrix {
-  const Tensor& tensor;
-
-  Operand(const Tensor& tensor, const char* name, ScalarType type, int64_t expected_rows,
-          int64_t expected_columns, int64_t dimensions = 2)
-      : tensor(tensor) {
-    require(tensor.is_cpu() && tensor.scalar_type() == type, name, "has the wrong device or dtype");
-    const auto sizes = tensor.sizes(), strides = tensor.strides();
-    require(int64_t(sizes.size()) == dimensions, name, "has the wrong number of dimensions");
-    // Unlike data_ptr, this leaves a copy-on-write weight shared.
-    data = const_cast<void*>(tensor.const_data_ptr());
-    rows = dimensions == 2 ? sizes[0] : 1;
-    row_stride = dimensions == 2 ? strides[0] : 0;
-    columns = sizes.back();
-    column_stride = strides.back();
-    require((expected_rows == kAny || rows == expected_rows) &&
-                (expected_columns == kAny || columns == expected_columns),
-            name, "has the wrong shape");
-  }
-};
-
-Operand output(const Tensor& tensor, const char* name, ScalarType type, int64_t rows,
-               int64_t columns, int64_t dimensions = 2) {
-  Operand operand(tensor, name, type, rows, columns, dimensions);
-  require(tensor.is_contiguous(), name, "must be contiguous");
-  operand.data = tensor.mutable_data_ptr();
-  return operand;
-}
 
 float* staging_in(const Tensor& scratch, int64_t rows, int64_t depth) {
   const Operand staging = output(scratch, "scratch", ScalarType::Float, 1, kAny, 1);
@@ -103,21 +55,6 @@ struct Projection : Layer {
     }
   }
 };
-
-Activation activation_of(const std::string& name) {
-  if (name == "silu") return Activation::Silu;
-  if (name == "gelu") return Activation::Gelu;
-  require(name == "gelu_tanh", "activation", "must be silu, gelu or gelu_tanh");
-  return Activation::GeluTanh;
-}
-
-Ramp ramp_of(const MaybeRamp& ramp, const char* name) {
-  constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  if (!ramp) return {1, 0, -kInfinity, kInfinity};
-  const std::vector<double>& r = *ramp;
-  require(r.size() == 4, name, "must be [scale, shift, low, high]");
-  return {float(r[0]), float(r[1]), float(r[2]), float(r[3])};
-}
 
 void linear_out(const Tensor& x_tensor, const Tensor& weight, const MaybeTensor& bias,
                 const Tensor& scratch, const Tensor& out, int64_t band) {
@@ -169,8 +106,7 @@ void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tens
   const int64_t width = gate.weight.rows;
   const Projection up(up_weight, "up_weight", up_bias, "up_bias", type, width, x.columns);
   const Projection down(down_weight, "down_weight", down_bias, "down_bias", type, kAny, width);
-  const Gating gating{activation_of(activation), ramp_of(gate_ramp, "gate_ramp"),
-                      ramp_of(up_ramp, "up_ramp")};
+  const Gating gating = gating_of(activation, gate_ramp, up_ramp);
   float* staging = staging_in(scratch, x.rows, std::max(x.columns, width));
   const Operand hidden = output(hidden_tensor, "hidden", type, x.rows, width);
   const Operand spare = output(spare_tensor, "spare", type, x.rows, width);
@@ -183,7 +119,7 @@ void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tens
   } else {
     gate.run(dtype, x, staging, hidden, band);
     up.run(dtype, x, staging, spare, band);
-    gate_in_place(dtype, gating, hidden.data, spare.data, x.rows * width);
+    apply_gating(dtype, gating, hidden.data, spare.data, hidden.data, x.rows * width);
   }
   down.run(dtype, hidden, staging, out, band);
 }
@@ -205,11 +141,6 @@ Array array_of(const Tensor& tensor, const char* name, ScalarType type, Shape ex
     array.stride[axis] = repeats ? 0 : strides[axis];
   }
   return array;
-}
-
-std::span<float> floats_in(const Tensor& scratch, const char* name) {
-  const Operand floats = output(scratch, name, ScalarType::Float, 1, kAny, 1);
-  return {static_cast<float*>(floats.data), size_t(floats.columns)};
 }
 
 void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -258,6 +189,11 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("packed_linear_out", TORCH_BOX(&packed_linear_out));
   m.impl("gated_mlp_out", TORCH_BOX(&gated_mlp_out));
   m.impl("attention_out", TORCH_BOX(&attention_out));
+  m.impl("multiply_step", TORCH_BOX(&multiply_step));
+  m.impl("gate_step", TORCH_BOX(&gate_step));
+  m.impl("gate_backward_step", TORCH_BOX(&gate_backward_step));
+  m.impl("loss_step", TORCH_BOX(&loss_step));
+  m.impl("loss_backward_step", TORCH_BOX(&loss_backward_step));
 }
 
 }  // namespace fxweld

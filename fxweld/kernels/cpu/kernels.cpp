@@ -67,14 +67,15 @@ void project_gated(Dtype dtype, const Matrix& x, const Layer& gate, const Layer&
   run(dtype, Pass{x, {gate, up}, &gating, out}, staging);
 }
 
-void gate_in_place(Dtype dtype, const Gating& gating, void* gate, const void* up, int64_t count) {
+void apply_gating(Dtype dtype, const Gating& gating, const void* gate, const void* up, void* hidden,
+                  int64_t count) {
   with_type(dtype, [&]<typename T>(T) {
     parallel_for(count, kGatingGrain, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; i += kLanes) {
         const int64_t lanes = std::min<int64_t>(kLanes, end - i);
-        T* at = static_cast<T*>(gate) + i;
+        const Vec gates = widen(static_cast<const T*>(gate) + i, lanes);
         const Vec ups = widen(static_cast<const T*>(up) + i, lanes);
-        narrow(apply(gating, widen(at, lanes), ups), at, lanes);
+        narrow(apply(gating, gates, ups), static_cast<T*>(hidden) + i, lanes);
       }
     });
   });

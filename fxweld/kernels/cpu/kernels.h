@@ -63,8 +63,9 @@ int vector_lanes();
 void project_gated(Dtype, const Matrix& x, const Layer& gate, const Layer& up, const Gating&,
                    float* staging, const Matrix& out);
 
-// gate = gating(gate, up), on contiguous arrays.
-void gate_in_place(Dtype, const Gating&, void* gate, const void* up, int64_t count);
+// hidden = gating(gate, up), on contiguous arrays. It may lie where either of them does.
+void apply_gating(Dtype, const Gating&, const void* gate, const void* up, void* hidden,
+                  int64_t count);
 
 // Supplied by whoever links the kernels, so that they run on the host's thread pool.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>&);

@@ -185,4 +185,10 @@ struct Dot<BFloat16> {
 };
 #endif
 
+// Elements in a staged word, and the type whose dot product takes such words.
+template <typename T>
+constexpr int kPacked = Dot<T>::kStep / kLanes / Dot<T>::kParts;
+template <typename T>
+using Staged = std::conditional_t<kPacked<T> == 2, T, float>;
+
 }  // namespace fxweld

@@ -16,6 +16,8 @@ A tensor arrives as (pointer, four strides); along an axis that it broadcasts, t
 import triton
 import triton.language as tl
 
+from fxweld.kernels.gpu.templates import hyperbolic_tangent
+
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
@@ -70,15 +72,6 @@ def _additive(entries: tl.tensor, fill: tl.tensor) -> tl.tensor:
     if entries.dtype == tl.int8:
         entries = tl.where(entries != 0, 0.0, fill)
     return entries.to(tl.float32)
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    """A series near zero, where a large cap would magnify what the quotient loses."""
-    s, decay = x * x, tl.exp(-2.0 * tl.abs(x))
-    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    quotient = (1.0 - decay) / (1.0 + decay)
-    return tl.where(s < 0.09, series, tl.where(x < 0, -quotient, quotient))
 
 
 @triton.jit(do_not_specialize=["kv_heads", "group", "tokens"])
@@ -275,7 +268,7 @@ def attend(
 
         scores *= scale
         if cap is not None:
-            scores = cap * _tanh(scores)
+            scores = cap * hyperbolic_tangent(scores)
         if mask is not None:
             entries = _additive(_columns(mask_rows, real, mask[4], first, BLOCK_N, keys), fill)
             scores = tl.where(entries <= fill, entries, scores + entries)

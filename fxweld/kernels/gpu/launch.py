@@ -34,7 +34,7 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
-def _gating_arguments(gating: Gating | None) -> dict[str, Any]:
+def gating_arguments(gating: Gating | None) -> dict[str, Any]:
     activation, *ramps = gating or (None, None, None)
     gate_ramp, up_ramp = (ramp and tuple(map(float, ramp)) for ramp in ramps)
     return {"ACTIVATION": activation, "gate_ramp": gate_ramp, "up_ramp": up_ramp}
@@ -78,7 +78,7 @@ def stream(
         "N": features,
         "bias": _strided(layers[0].bias),
         "up_bias": up and _strided(up.bias),
-        **_gating_arguments(gating),
+        **gating_arguments(gating),
     }
     operands = _strided(x), _strided(layers[0].weight)
     if fragments:
@@ -113,10 +113,3 @@ def by_library(x: Tensor, layer: Layer, out: Tensor) -> None:
         torch.mm(x, layer.weight.t(), out=out)
     else:
         torch.addmm(layer.bias, x, layer.weight.t(), out=out)
-
-
-def gate_in_place(gating: Gating, gate: Tensor, up: Tensor) -> None:
-    if gate.numel():
-        templates.gate_in_place[(cdiv(gate.numel(), _ELEMENTWISE_BLOCK),)](
-            gate, up, gate.numel(), **_gating_arguments(gating), BLOCK=_ELEMENTWISE_BLOCK
-        )

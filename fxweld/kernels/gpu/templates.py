@@ -19,7 +19,7 @@ import triton.language as tl
 
 
 @triton.jit
-def _ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
+def ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
     if ramp is not None:
         values = values * ramp[0] + ramp[1]
         # Comparisons with a NaN are false, so it passes through, as in torch.clamp.
@@ -29,17 +29,32 @@ def _ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def hyperbolic_tangent(x: tl.tensor) -> tl.tensor:
+    """A series near zero, where a large cap would magnify what the quotient loses."""
+    s, decay = x * x, tl.exp(-2.0 * tl.abs(x))
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    quotient = (1.0 - decay) / (1.0 + decay)
+    return tl.where(s < 0.09, series, tl.where(x < 0, -quotient, quotient))
+
+
+@triton.jit
+def share_of(v: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """activation(v) = v * share"""
+    if ACTIVATION == "gelu":
+        share = 0.5 * (1.0 + tl.erf(v * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
+        share = tl.sigmoid(1.5957691216057308 * (v + 0.044715 * v * v * v))
+    else:
+        share = tl.sigmoid(v)
+    return share
+
+
+@triton.jit
 def _gating(
     gate: tl.tensor, up: tl.tensor, gate_ramp: tl.tuple, up_ramp: tl.tuple, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
-    gate = _ramped(gate, gate_ramp)
-    if ACTIVATION == "gelu":
-        share = 0.5 * (1.0 + tl.erf(gate * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
-        share = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
-    else:
-        share = tl.sigmoid(gate)
-    return gate * share * _ramped(up, up_ramp)
+    gate = ramped(gate, gate_ramp)
+    return gate * share_of(gate, ACTIVATION) * ramped(up, up_ramp)
 
 
 @triton.jit
@@ -212,9 +227,10 @@ def add_partials(
 
 
 @triton.jit
-def gate_in_place(
+def apply_gating(
     gate: tl.tensor,
     up: tl.tensor,
+    hidden: tl.tensor,
     count: tl.tensor,
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
@@ -224,5 +240,5 @@ def gate_in_place(
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
     ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
-    hidden = _gating(gates, ups, gate_ramp, up_ramp, ACTIVATION)
-    tl.store(gate + i, hidden.to(gate.dtype.element_ty), mask=i < count)
+    result = _gating(gates, ups, gate_ramp, up_ramp, ACTIVATION)
+    tl.store(hidden + i, result.to(gate.dtype.element_ty), mask=i < count)

@@ -1,0 +1,139 @@
+"""LoRA, as PEFT writes it:
+
+    y = (linear(x, w) + linear(linear(dropout(x.to(a.dtype)), a), b) * scaling).to(x.dtype)
+
+On gate and up, the op takes `b` and what `b` is applied to. On down, it takes `a` and returns what
+`b` is applied to. The narrow rest stays in the graph, whatever it is.
+"""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import editing, gating, projections, proof
+from fxweld.fx_passes.calls import is_tensor, label, read, value
+from fxweld.fx_passes.projections import Projection
+from fxweld.fx_passes.proof import require
+from fxweld.torch_private import hint
+
+
+@dataclass(frozen=True)
+class Adapter:
+    a: Projection
+    b: Projection
+    scaling: tuple[tuple[str, Any], ...]  # each step's name and number
+    nodes: tuple[Node, ...]  # from `b` to the sum, and any cast of that
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    def prove(self) -> None:
+        self.b.prove()
+        proof.require_plain(self.nodes)
+        require(self.b.bias is None, "its LoRA has a bias")
+        dtypes = {value(self.b.result).dtype, torch.float32, value(self.result).dtype}
+        require(
+            all(value(node).dtype in dtypes for node in self.nodes)
+            and value(self.result).device == value(self.b.result).device,
+            "its LoRA is rounded or moved on the way",
+        )
+
+    def add_low_and_b(self) -> tuple[Node, Node]:
+        low = editing.cast(self.b.x, value(self.b.result).dtype)
+        for name, number in self.scaling:
+            low = editing.add_call(name, low, number)
+        return low, self.b.add_weight_and_bias()[0]
+
+
+def find(base: Projection) -> Adapter | None:
+    """The narrower pair of projections whose result is added to this one's."""
+    if len(base.result.users) != 1:
+        return None
+    (addition,) = base.result.users
+    call = read(addition)
+    if call.name != "add" or not gating.is_plain_arithmetic(call):
+        return None
+    node = call.other if call.input is base.result else call.input
+    nodes, scaling = [addition], list[Any]()
+    while is_tensor(node) and (step := _scaling(node)):
+        nodes.insert(0, node)
+        scaling.insert(0, step[1:])
+        node = step[0]
+    b = projections.find(node) if is_tensor(node) else None
+    a = projections.find(b.x) if b else None
+    if not (a and b and hint(value(b.x).shape[-1]) < hint(value(base.x).shape[-1])):
+        return None
+    if not proof.same_shape(value(b.result).shape, value(base.result).shape):
+        return None
+    if len(addition.users) == 1 and read(cast := next(iter(addition.users))).name in _CASTS:
+        nodes += [cast] if read(cast).input is addition else []
+    return Adapter(a, b, tuple(scaling), (*b.nodes, *nodes))
+
+
+_CASTS = ("to", "type", "type_as", "half", "bfloat16")
+
+
+def _scaling(node: Node) -> tuple[Node, str, Any] | None:
+    """The tensor that this node multiplies or divides by a number, which may be symbolic."""
+    call = read(node)
+    if call.name not in ("mul", "div") or not gating.is_plain_arithmetic(call):
+        return None
+    if is_tensor(call.input):
+        return None if is_tensor(call.other) else (call.input, call.name, call.other)
+    return (call.other, "mul", call.input) if call.name == "mul" else None
+
+
+@dataclass(frozen=True)
+class DownAdapter:
+    """The way from the MLP's product to the result of `a`."""
+
+    a: Projection
+    nodes: tuple[Node, ...]
+    dropout: float
+
+    @classmethod
+    def of(cls, adapter: Adapter, hidden: Node) -> "DownAdapter | None":
+        """None if it reads something else, and so is no concern of the MLP's."""
+        node, nodes, rates = adapter.a.x, [], []
+        while node is not hidden:
+            call = read(node)
+            if call.name == "dropout" and not gating.carries(call):
+                rates.append(torch_private.specialised(value(call.argument(1, "p", default=0.5))))
+            elif not gating.carries(call):
+                return None
+            nodes.append(node)
+            node = call.input
+        adapter.a.prove()
+        require(adapter.a.bias is None, "its LoRA has a bias")
+        for node in nodes:
+            found, product = value(node), value(hidden)
+            require(
+                proof.same_shape(found.shape, product.shape)
+                and found.dtype in (product.dtype, torch.float32)
+                and found.device == product.device
+                and not read(node).in_place,
+                f"{label(node)} changes its product on the way to its LoRA",
+            )
+        rate = rates[0] if rates else 0.0
+        require(len(rates) < 2 and rate is not None and rate < 1, "its LoRA's dropout is unusual")
+        return cls(adapter.a, (*nodes, *adapter.a.nodes), rate or 0.0)
+
+    def add_mask(self, x: Node, gate_weight: Node) -> Node | None:
+        """Draws what eager draws: a dropout of the product's shape, in the same dtype."""
+        if not self.dropout:
+            return None
+        dtype = next(value(n).dtype for n in self.nodes if read(n).name == "dropout")
+        column = editing.add_call("unsqueeze", editing.add_call("select", x, -1, 0), -1)
+        row = editing.add_call("select", gate_weight, 1, 0)
+        ones = [editing.add_call(torch.ones_like, n, dtype=dtype) for n in (column, row)]
+        whole = editing.add_call("contiguous", editing.add_call(operator.mul, *ones))
+        return editing.add_call("ne", editing.add_call(F.dropout, whole, self.dropout), 0)
+
+    def add_rescaled(self, low: Node) -> Node:
+        return editing.add_call("div", low, 1 - self.dropout) if self.dropout else low

@@ -1,0 +1,169 @@
+"""A projection whose logits serve only a cross-entropy becomes one op.
+
+    logits = cap * tanh(linear(x, w) * scale)
+    loss = cross_entropy(logits[:, :-1].float().view(-1, vocabulary), target)
+
+        ->      loss = mean(fxweld.linear_cross_entropy(x[:, :-1], w, target, ...))
+
+What is done to the target, such as transformers' shift, and to the loss stays in the graph.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import editing, gating, projections, proof
+from fxweld.fx_passes.calls import Call, is_tensor, label, read, reshapes_in_place, value
+from fxweld.fx_passes.projections import Projection
+from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.ops import linear_cross_entropy
+from fxweld.torch_private import known, same_size
+
+# A loss that is further than this from any projection is no candidate.
+_MOST_STEPS = 16
+_PERMUTATIONS = ("transpose", "permute", "mT", "movedim")
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for node in list(module.graph.nodes):
+        if read(node).name == "cross_entropy" and (found := _head_behind(node)):
+            yield Candidate(found[0].nodes[0], functools.partial(_rewrite, *found, node))
+
+
+def _head_behind(loss: Node) -> tuple[Projection, list[Node]] | None:
+    """The projection, and the steps from it to the loss."""
+    node, steps = read(loss).input, list[Node]()
+    while is_tensor(node) and len(steps) < _MOST_STEPS:
+        for matmul in (node, node.prev):
+            if (head := projections.find(matmul)) and head.result is node:
+                return head, steps[::-1]
+        steps.append(node)
+        call = read(node)
+        node = call.input if is_tensor(call.input) else call.other
+    return None
+
+
+@dataclass
+class _Logits:
+    """What the steps so far have made of the projection."""
+
+    head: Node
+    scale: float = 1.0
+    cap: float | None = None
+    selections: list[Any] = field(default_factory=list)  # of rows, which x can undergo instead
+    reshaped: bool = False
+
+    def follow(self, node: Node, earlier: Node) -> None:
+        call, before, after, head = read(node), value(earlier), value(node), value(self.head)
+        require(
+            after.dtype in (head.dtype, torch.float32) and after.device == head.device,
+            f"{label(node)} rounds, widens or moves its logits",
+        )
+        require(after.dim() and same_size(after.shape[-1], head.shape[-1]), _passes_through(node))
+        if gating.carries(call) and call.input is earlier:
+            require(call.name != "view" or before.dtype == after.dtype, _passes_through(node))
+            self.reshaped |= not proof.same_shape(before.shape, after.shape)
+        elif call.name == "getitem" and not self.reshaped:
+            self.selections.append(_row_selection(node, call.other, before.dim()))
+        elif call.name == "tanh" and self.cap is None:
+            self.cap = 1.0
+        elif call.name in ("mul", "div") and gating.is_plain_arithmetic(call):
+            self._multiply(node, call, earlier)
+        else:
+            raise Declined(_passes_through(node))
+
+    def _multiply(self, node: Node, call: Call, earlier: Node) -> None:
+        leads = call.input is earlier
+        number = torch_private.specialised(value(call.other if leads else call.input))
+        if not (number and math.isfinite(number) and (leads or call.name == "mul")):
+            raise Declined(f"{label(node)} scales its logits by what is not a finite number")
+        factor = number if call.name == "mul" else 1 / number
+        if self.cap is None:
+            self.scale *= factor
+        else:
+            self.cap *= factor
+
+
+def _passes_through(node: Node) -> str:
+    return f"its logits pass through {label(node)}"
+
+
+def _row_selection(node: Node, index: Any, rank: int) -> tuple[Any, ...]:
+    parts = index if isinstance(index, tuple) else (index,)
+    basic = all(part is ... or isinstance(part, int | slice) for part in parts)
+    reaches_last = len(parts) == rank or ... in parts
+    require(basic and (not reaches_last or parts[-1] in (slice(None), ...)), _passes_through(node))
+    return parts
+
+
+def _has_classes_second(node: Node) -> bool:
+    """Whether the node is `logits.movedim(-1, 1)`, as cross_entropy wants more than two axes."""
+    call = read(node)
+    if call.name not in _PERMUTATIONS or call.in_place or value(node).dim() < 3:
+        return False
+    with torch_private.fake_mode_of(value(node)):
+        moved = value(call.input).movedim(-1, 1)
+    same = proof.same_shape(moved.shape, value(node).shape)
+    return same and proof.same_strides(moved, value(node))
+
+
+def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
+    call, match = read(loss), [*head.nodes, *steps, loss]
+    target, ignored = call.argument(1, "target"), call.argument(4, "ignore_index", default=-100)
+    reduction = call.argument(6, "reduction", default="mean")
+    head.prove()
+    proof.require_plain([*match, target])
+    require(
+        not any(user.op == "output" for node in match[:-1] for user in node.users),
+        "its logits are returned as well; compile a function that returns only the loss",
+    )
+    proof.require_private(match, loss)
+    proof.require_no_writes(match)
+    require(not any(map(reshapes_in_place, target.users)), "its target is reshaped in place")
+    require(value(target).dtype == torch.int64, "its targets are not class indices in int64")
+    require(value(target).device == value(loss).device, "its target is on another device")
+    require(call.argument(2, "weight") is None, "its classes are weighted")
+    smoothing = torch_private.specialised(value(call.argument(7, "label_smoothing", default=0)))
+    require(smoothing == 0, "it has label smoothing")
+    require(
+        call.argument(3, "size_average") is None and call.argument(5, "reduce") is None,
+        "it uses the deprecated size_average or reduce",
+    )
+    require(isinstance(ignored, int), "its ignore_index is known only at run time")
+    require(not known(value(head.result).shape[-1] == 0), "it has no classes")
+    if value(call.input).dim() > 2:
+        require(steps and _has_classes_second(steps[-1]), "its classes are not the head's outputs")
+        steps = steps[:-1]
+    logits = _Logits(head.result)
+    for earlier, step in zip([head.result, *steps], steps, strict=False):
+        logits.follow(step, earlier)
+
+    with loss.graph.inserting_before(loss):
+        x = editing.cast(head.x, value(head.result).dtype)
+        for selection in logits.selections:
+            x = editing.add_call(operator.getitem, x, selection)
+        x = editing.add_call("flatten", editing.add_call("unsqueeze", x, 0), 0, -2)
+        flat = editing.add_call("flatten", target)
+        args = x, *head.add_weight_and_bias(), flat, ignored, logits.scale, logits.cap
+        fused = editing.add_op(linear_cross_entropy.OP, args, loss)
+        losses = editing.add_call(operator.getitem, fused, 0)
+        result = editing.cast(_add_reduced(losses, target, ignored, reduction), value(loss).dtype)
+    editing.substitute(match, result)
+    return fused
+
+
+def _add_reduced(losses: Node, target: Node, ignored: int, reduction: str) -> Node:
+    if reduction == "none":
+        return editing.add_call("clone", editing.add_call("view_as", losses, target))
+    total = editing.add_call("sum", losses)
+    if reduction == "sum":
+        return total
+    counted = editing.add_call("sum", editing.add_call("ne", target, ignored))
+    return editing.add_call("div", total, counted)

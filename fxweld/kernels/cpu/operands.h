@@ -1,0 +1,87 @@
+// Turns the ops' arguments into what the kernels see, and checks each on the way.
+#pragma once
+
+#include <torch/csrc/stable/tensor.h>
+
+#include <limits>
+#include <span>
+
+#include "kernels.h"
+
+namespace fxweld {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+using MaybeRamp = std::optional<std::vector<double>>;
+
+constexpr int64_t kAny = -1;
+
+inline void require(bool holds, const char* argument, const char* problem) {
+  if (!holds) throw std::invalid_argument(std::string("fxweld: ") + argument + " " + problem);
+}
+
+inline Dtype dtype_of(const Tensor& x, const char* name = "x") {
+  const ScalarType type = x.scalar_type();
+  if (type == ScalarType::BFloat16) return Dtype::BFloat16;
+  if (type == ScalarType::Half) return Dtype::Float16;
+  require(type == ScalarType::Float, name, "must be float32, float16 or bfloat16");
+  return Dtype::Float32;
+}
+
+// A tensor that has passed its checks, beside what the kernels see of it.
+struct Operand : Matrix {
+  const Tensor& tensor;
+
+  Operand(const Tensor& tensor, const char* name, ScalarType type, int64_t expected_rows,
+          int64_t expected_columns, int64_t dimensions = 2)
+      : tensor(tensor) {
+    require(tensor.is_cpu() && tensor.scalar_type() == type, name, "has the wrong device or dtype");
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    require(int64_t(sizes.size()) == dimensions, name, "has the wrong number of dimensions");
+    // Unlike data_ptr, this leaves a copy-on-write weight shared.
+    data = const_cast<void*>(tensor.const_data_ptr());
+    rows = dimensions == 2 ? sizes[0] : 1;
+    row_stride = dimensions == 2 ? strides[0] : 0;
+    columns = sizes.back();
+    column_stride = strides.back();
+    require((expected_rows == kAny || rows == expected_rows) &&
+                (expected_columns == kAny || columns == expected_columns),
+            name, "has the wrong shape");
+  }
+};
+
+inline Operand output(const Tensor& tensor, const char* name, ScalarType type, int64_t rows,
+                      int64_t columns, int64_t dimensions = 2) {
+  Operand operand(tensor, name, type, rows, columns, dimensions);
+  require(tensor.is_contiguous(), name, "must be contiguous");
+  operand.data = tensor.mutable_data_ptr();
+  return operand;
+}
+
+inline Activation activation_of(const std::string& name) {
+  if (name == "silu") return Activation::Silu;
+  if (name == "gelu") return Activation::Gelu;
+  require(name == "gelu_tanh", "activation", "must be silu, gelu or gelu_tanh");
+  return Activation::GeluTanh;
+}
+
+inline Ramp ramp_of(const MaybeRamp& ramp, const char* name) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  if (!ramp) return {1, 0, -kInfinity, kInfinity};
+  const std::vector<double>& r = *ramp;
+  require(r.size() == 4, name, "must be [scale, shift, low, high]");
+  return {float(r[0]), float(r[1]), float(r[2]), float(r[3])};
+}
+
+inline Gating gating_of(const std::string& activation, const MaybeRamp& gate_ramp,
+                        const MaybeRamp& up_ramp) {
+  return {activation_of(activation), ramp_of(gate_ramp, "gate_ramp"), ramp_of(up_ramp, "up_ramp")};
+}
+
+inline std::span<float> floats_in(const Tensor& scratch, const char* name) {
+  const Operand floats = output(scratch, name, ScalarType::Float, 1, kAny, 1);
+  return {static_cast<float*>(floats.data), size_t(floats.columns)};
+}
+
+}  // namespace fxweld

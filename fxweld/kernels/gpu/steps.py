@@ -1,0 +1,41 @@
+"""Launches of the steps of the chunked ops. cpu/steps.py has their schemas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from triton import cdiv
+
+from fxweld.kernels.gpu import launch, step_templates, templates
+
+_BLOCK = 1024
+_Ramp = Sequence[float] | None
+
+
+def _elementwise(template: Any, gating: launch.Gating, *tensors: Tensor) -> None:
+    if count := tensors[0].numel():
+        template[(cdiv(count, _BLOCK),)](
+            *tensors, count, **launch.gating_arguments(gating), BLOCK=_BLOCK
+        )
+
+
+def gate(activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor) -> None:
+    _elementwise(templates.apply_gating, launch.Gating(activation, gate_ramp, up_ramp), *tensors)
+
+
+def gate_backward(activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor) -> None:
+    gating = launch.Gating(activation, gate_ramp, up_ramp)
+    _elementwise(step_templates.gate_backward, gating, *tensors)
+
+
+def loss(chunk: Tensor, *rest: Any) -> None:
+    if chunk.numel():
+        step_templates.loss[(len(chunk),)](chunk, chunk.shape[1], *rest, BLOCK=_BLOCK)
+
+
+def loss_backward(chunk: Tensor, *rest: Any) -> None:
+    rows, columns = chunk.shape
+    if chunk.numel():
+        step_templates.loss_backward[rows, cdiv(columns, _BLOCK)](
+            chunk, columns, *rest, rest[-1].stride(0), BLOCK=_BLOCK
+        )

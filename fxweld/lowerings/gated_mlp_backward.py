@@ -1,0 +1,113 @@
+"""gated_mlp_backward: three matrices of scratch serve each chunk of tokens in turn.
+
+    gate, up, d_hidden      -- one launch, in place -->      d_gate, d_up, hidden
+
+The matmuls before it fill them, and those after it add to the gradients.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxweld.kernels.gpu.targets import Target
+from fxweld.lowerings import chunks
+from fxweld.lowerings import gated_mlp_forward as forward
+from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
+from fxweld.lowerings.gated_mlp_forward import Chunk, as_rows
+from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.ops import gated_mlp_backward
+from fxweld.ops.gated_mlp_backward import Arguments
+from fxweld.ops.library import row_count
+from fxweld.torch_private import known
+
+# These gradients have a row for each token. The others are sums over the tokens.
+_BY_TOKEN = ("x", "gate_low", "up_low")
+
+
+def plan(*args: Any) -> Plan:
+    b = Arguments.of(*args)
+    x, summed = b.forward.x, [t for name, t in b.wanted.items() if name not in _BY_TOKEN]
+    sums = (
+        0 if known(row_count(x) <= forward.chunk_length(x)) else sum(map(Total.sums_size, summed))
+    )
+    results = [Buffer(tensor.shape, tensor.dtype) for tensor in b.wanted.values()]
+    buffers = [*forward.scratch(b.forward, 3), Buffer((sums,), torch.float32), *results]
+    return Plan(buffers, chunks.note(x), results=len(results))
+
+
+def launch(target: Target | None, *args: Any) -> None:
+    *inputs, workspace, matrices, wide, sums, results = args
+    b, multiply = Arguments.of(*inputs), Multiplier(workspace)
+    outs = dict(zip(b.wanted, results, strict=True))
+    rows = {name: as_rows(outs.pop(name)) for name in _BY_TOKEN if name in outs}
+    a = forward.with_rows(b.forward)
+    b = Arguments(a, *map(as_rows, b[1:5]), b.needed)  # type: ignore[call-arg]
+    spans = list(chunks.spans(len(a.x), forward.chunk_length(a.x)))
+    totals = chunks.totals(multiply, outs, sums, len(spans))
+    for span in spans:
+        chunk = Chunk(a, span, multiply, wide)
+        d_gate, d_up, hidden = (matrix_in(each, *chunk.shape) for each in matrices)
+        _through_gating(chunks.steps_for(target), b, chunk, d_gate, d_up, hidden)
+        _add_down_gradients(b, chunk, hidden, totals)
+        for name, gradient in (("gate", d_gate), ("up", d_up)):
+            _add_branch_gradients(name, chunk, gradient, rows, totals)
+
+
+def _through_gating(
+    steps: ModuleType, b: Arguments, chunk: Chunk, d_gate: Tensor, d_up: Tensor, hidden: Tensor
+) -> None:
+    a, gate, up = b.forward, d_gate, d_up
+    if b.gate is None:
+        chunk.project(gate, up)
+    else:
+        gate, up = chunk.of(b.gate).contiguous(), chunk.of(b.up).contiguous()
+    if a.down_a is None:
+        chunk.multiply(chunk.of(b.grad), a.down_weight, hidden)
+    else:
+        by_adapter = matrix_in(chunk.wide, *chunk.shape) if len(chunk.wide) else hidden
+        chunk.multiply(chunk.of(b.low_grad), a.down_a, by_adapter)
+        if by_adapter is not hidden:
+            hidden.copy_(by_adapter if chunk.mask is None else by_adapter.mul_(chunk.mask))
+        chunk.multiply(chunk.of(b.grad), a.down_weight, hidden, hidden)
+    steps.gate_backward(*chunk.gating, gate, up, d_gate, d_up, hidden)
+
+
+def _add_down_gradients(
+    b: Arguments, chunk: Chunk, hidden: Tensor, totals: dict[str, Total]
+) -> None:
+    if total := totals.get("down_weight"):
+        total.add_product(chunk.of(b.grad).t(), hidden)
+    if total := totals.get("down_bias"):
+        total.add_rows(chunk.of(b.grad))
+    if total := totals.get("down_a"):
+        total.add_product(chunk.of(b.low_grad).t(), chunk.for_adapters(hidden, chunk.mask))
+
+
+def _add_branch_gradients(
+    name: str, chunk: Chunk, gradient: Tensor, rows: dict[str, Tensor], totals: dict[str, Total]
+) -> None:
+    weight, low, b = (getattr(chunk.a, f"{name}_{part}") for part in ("weight", "low", "b"))
+    if (d_x := chunk.of(rows.get("x"))) is not None:
+        chunk.multiply(gradient, weight, d_x, None if name == "gate" else d_x)
+    if total := totals.get(f"{name}_weight"):
+        total.add_product(gradient.t(), chunk.x)
+    if total := totals.get(f"{name}_bias"):
+        total.add_rows(gradient)
+    if b is not None:
+        gradient = chunk.for_adapters(gradient)
+    if (d_low := chunk.of(rows.get(f"{name}_low"))) is not None:
+        chunk.multiply(gradient, b, d_low)
+    if total := totals.get(f"{name}_b"):
+        total.add_product(gradient.t(), chunk.of(low))
+
+
+LOWERING = Lowering(
+    gated_mlp_backward.OP,
+    gated_mlp_backward.OUT_OP,
+    gated_mlp_backward.check,
+    plan,
+    launch,
+    serves_cpu=True,
+)

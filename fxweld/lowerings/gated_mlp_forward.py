@@ -1,0 +1,107 @@
+"""gated_mlp_forward: for each chunk of tokens, gate and up into scratch, one gating, then down."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxweld.kernels.gpu.targets import Target
+from fxweld.lowerings import chunks
+from fxweld.lowerings.chunks import Multiplier, matrix_in
+from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.ops import gated_mlp_forward
+from fxweld.ops.gated_mlp_forward import Arguments
+from fxweld.ops.library import row_count
+
+
+def chunk_length(x: Tensor) -> Any:
+    """Tokens. Shorter chunks would save less scratch than the weights' fp32 sums take anyway."""
+    return torch.sym_max(chunks.least_length(x), 2 * x.shape[-1])
+
+
+def scratch(a: Arguments, matrices: int) -> list[Buffer]:
+    """The workspace, so many matrices of one chunk, and one more in the adapters' dtype."""
+    size = torch.sym_min(row_count(a.x), chunk_length(a.x)) * a.gate_weight.shape[0]
+    dtype = a.x.dtype if a.adapter is None else a.adapter.dtype
+    return [
+        chunks.workspace_for(a.x, *a[1:4]),
+        Buffer((matrices, size), a.x.dtype),
+        Buffer((size if dtype != a.x.dtype or a.down_mask is not None else 0,), dtype),
+    ]
+
+
+def plan(*args: Any) -> Plan:
+    a = Arguments(*args)
+    results = [Buffer(*each) for each in a.results]
+    buffers = [*scratch(a, 1 if a.keep else 2), *results]
+    return Plan(buffers, chunks.note(a.x), results=len(results))
+
+
+def as_rows(tensor: Any) -> Any:
+    return None if tensor is None else tensor.reshape(row_count(tensor), tensor.shape[-1])
+
+
+class Chunk:
+    """The arguments of some of the tokens, and the steps that forward and backward share."""
+
+    def __init__(self, a: Arguments, span: slice, multiply: Multiplier, wide: Tensor) -> None:
+        self.a, self.span, self.multiply, self.wide = a, span, multiply, wide
+        self.x, self.mask = self.of(a.x), self.of(a.down_mask)
+        self.shape = len(self.x), len(a.gate_weight)
+        self.gating = a.activation, a.gate_ramp, a.up_ramp
+
+    def of(self, rows: Any) -> Any:
+        return None if rows is None else rows[self.span]
+
+    def project(self, gate: Tensor, up: Tensor) -> None:
+        a = self.a
+        for weight, bias, low, b, out in (
+            (a.gate_weight, a.gate_bias, a.gate_low, a.gate_b, gate),
+            (a.up_weight, a.up_bias, a.up_low, a.up_b, up),
+        ):
+            self.multiply.project(self.x, weight, bias, out)
+            if b is not None:
+                self.add_product(self.of(low), b.t(), out)
+
+    def for_adapters(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """In the adapters' dtype, and masked. It is valid until the next call."""
+        if values.dtype == self.wide.dtype and mask is None:
+            return values
+        wide = matrix_in(self.wide, *self.shape).copy_(values)
+        return wide if mask is None else wide.mul_(mask)
+
+    def add_product(self, low: Tensor, weight: Tensor, out: Tensor) -> None:
+        wide = self.for_adapters(out)
+        self.multiply(low, weight, wide, wide)
+        if wide is not out:
+            out.copy_(wide)
+
+
+def with_rows(a: Arguments) -> Arguments:
+    names = "x", "gate_low", "up_low", "down_mask"
+    return a._replace(**{name: as_rows(getattr(a, name)) for name in names})
+
+
+def launch(target: Target | None, *args: Any) -> None:
+    *inputs, workspace, matrices, wide, results = args
+    a, steps = with_rows(Arguments(*inputs)), chunks.steps_for(target)
+    for span in chunks.spans(len(a.x), chunk_length(a.x)):
+        chunk = Chunk(a, span, Multiplier(workspace), wide)
+        outs = [chunk.of(as_rows(each)) for each in results]
+        spares = [matrix_in(each, *chunk.shape) for each in matrices]
+        (gate, up), hidden = outs[-2:] if a.keep else spares, spares[0]
+        chunk.project(gate, up)
+        steps.gate(*chunk.gating, gate, up, hidden)
+        chunk.multiply.project(hidden, a.down_weight, a.down_bias, outs[0])
+        if a.down_a is not None:
+            chunk.multiply(chunk.for_adapters(hidden, chunk.mask), a.down_a.t(), outs[1])
+
+
+LOWERING = Lowering(
+    gated_mlp_forward.OP,
+    gated_mlp_forward.OUT_OP,
+    gated_mlp_forward.check,
+    plan,
+    launch,
+    serves_cpu=True,
+)

@@ -1,0 +1,94 @@
+"""Ties the gated MLP's two forward ops to its backward, and offers them as one function."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.ops import gated_mlp as streaming
+from fxweld.ops import gated_mlp_backward, gated_mlp_forward, library
+from fxweld.ops.gated_mlp_forward import DIFFERENTIABLE, Arguments
+
+
+def gated_mlp(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    activation: str = "silu",
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    recompute: bool = True,
+) -> Tensor:
+    """`down(activation(gate(x)) * up(x))`, with weights laid out as `torch.nn.Linear`'s.
+
+    The activation is "silu", "gelu" or "gelu_tanh". Backward computes gate(x) and up(x) again;
+    with `recompute=False` they are saved, which takes less time and more memory.
+    """
+    required = {
+        "x": x,
+        "gate_weight": gate_weight,
+        "up_weight": up_weight,
+        "down_weight": down_weight,
+    }
+    biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+    library.check_types(required, biases)
+    tensors = library.autocast(*required.values(), *biases.values())
+    args = streaming.Arguments(*tensors)._replace(activation=activation)
+    streaming.check(*args)
+    # A custom op would drop tangents, and has no batching rule.
+    if torch_private.in_transform():
+        return streaming.reference(*args)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        return gated_mlp_forward.OP(*Arguments.of(args, keep=not recompute))[0]
+    return streaming.OP(*args)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    a = Arguments(*inputs)
+    kept: list[Any] = output[-2:] if a.keep else []
+    ctx.save_for_backward(*a[:-4], *(kept or [None, None]))
+    ctx.gating = a[-4:-1]
+    ctx.mark_non_differentiable(*kept)
+    ctx.set_materialize_grads(False)  # or zeros would be made for what is kept
+
+
+def _gradients(ctx: Any, grads: list[Any], needed: list[bool]) -> list[Tensor | None]:
+    *tensors, gate, up = ctx.saved_tensors
+    a = Arguments(*tensors, *ctx.gating)
+    if all(grad is None for grad in grads):
+        return [None] * len(needed)
+    grads = [
+        a.x.new_zeros(shape, dtype=dtype) if grad is None else grad
+        for grad, (shape, dtype) in zip(grads, a.results, strict=False)
+    ]
+    if library.needs_plain_backward(*grads):
+        found = library.differentiate(gated_mlp_forward.reference, a, needed, grads)
+    else:
+        grad, low_grad = (*grads, None)[:2]
+        found = gated_mlp_backward.OP(*a[:-1], grad, low_grad, gate, up, needed)
+    return library.in_places(found, needed)
+
+
+def _backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+    found = _gradients(ctx, grads, list(ctx.needs_input_grad[:DIFFERENTIABLE]))
+    return *found, *[None] * (len(Arguments._fields) - DIFFERENTIABLE)
+
+
+def _save_streaming(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _save(ctx, Arguments.of(streaming.Arguments(*inputs)), [output])
+
+
+def _backward_streaming(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    needed = [*ctx.needs_input_grad[:7], *[False] * (DIFFERENTIABLE - 7)]
+    return *_gradients(ctx, [grad], needed)[:7], None, None, None
+
+
+for _op, _gradient, _setup in (
+    (gated_mlp_forward.OP, _backward, _save),
+    (streaming.OP, _backward_streaming, _save_streaming),
+):
+    torch.library.register_autograd(_op, _gradient, setup_context=_setup, lib=library.LIBRARY)

@@ -1,0 +1,72 @@
+"""gated_mlp_backward: the gradients of gated_mlp_forward's arguments that are `needed`.
+
+It recomputes gate and up unless they are given. As an op of its own, it is out of reach of the
+common-subexpression pass, which would undo that.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxweld.ops import gated_mlp_forward, library
+
+OP, OUT_OP = library.define(
+    "gated_mlp_backward",
+    f"{gated_mlp_forward.INPUTS}, Tensor grad, Tensor? low_grad, Tensor? gate, Tensor? up, "
+    "bool[] needed",
+    ("workspace", "chunks", "wide", "sums"),
+    (),
+    several=True,
+)
+
+
+class Arguments(NamedTuple):
+    forward: gated_mlp_forward.Arguments
+    grad: Tensor
+    low_grad: Tensor | None  # of the forward's second result
+    gate: Tensor | None
+    up: Tensor | None
+    needed: Sequence[bool]
+
+    @classmethod
+    def of(cls, *args: Any) -> "Arguments":
+        """From the op's arguments, in its order."""
+        return cls(gated_mlp_forward.Arguments(*args[:-5]), *args[-5:])
+
+    @property
+    def wanted(self) -> dict[str, Tensor]:
+        """The forward's arguments whose gradients are the results."""
+        named = zip(self.forward._asdict().items(), self.needed, strict=False)
+        return {name: tensor for (name, tensor), needed in named if needed}
+
+
+def reference(*args: Any) -> list[Tensor]:
+    b = Arguments.of(*args)
+    grads = [b.grad] if b.low_grad is None else [b.grad, b.low_grad]
+    return library.differentiate(gated_mlp_forward.reference, b.forward, b.needed, grads)
+
+
+def check(*args: Any) -> None:
+    b = Arguments.of(*args)
+    a = b.forward
+    gated_mlp_forward.check(*a)
+    if (b.low_grad is None) != (a.down_a is None) or (b.gate is None) != (b.up is None):
+        raise ValueError("low_grad must be given with down_a, and gate with up")
+    given = {"grad": b.grad, "low_grad": b.low_grad, "gate": b.gate, "up": b.up}
+    if a.down_a is None:
+        del given["low_grad"]
+    results = a._replace(keep=True).results
+    for (name, tensor), (shape, dtype) in zip(given.items(), results, strict=True):
+        library.check_operand(name, tensor, a.x, *shape, dtype=dtype)
+    library.check_needed(b.needed, a[: gated_mlp_forward.DIFFERENTIABLE])
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(*args: Any) -> list[Tensor]:
+    check(*args)
+    return [tensor.new_empty(tensor.shape) for tensor in Arguments.of(*args).wanted.values()]
+
+
+library.forbid_gradient(OP)

@@ -1,0 +1,114 @@
+"""gated_mlp_forward: the gated MLP of training and of LoRA, in chunks of tokens.
+
+    gate = linear(x, gate_weight) + linear(gate_low, gate_b)        and up alike
+    hidden = activation(gate) * up
+    results = [linear(hidden, down_weight), linear(hidden * down_mask, down_a), gate, up]
+
+The second result is there with `down_a`, and the last two with `keep`. An adapter's other half, its
+scaling and any dropout of x are narrow, and stay in the graph. Adapters have a dtype of their own.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxweld.ops import gated_mlp, library
+
+INPUTS = (
+    "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
+    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, "
+    "Tensor? gate_low, Tensor? gate_b, Tensor? up_low, Tensor? up_b, Tensor? down_a, "
+    "Tensor? down_mask, str activation, float[]? gate_ramp, float[]? up_ramp"
+)
+OP, OUT_OP = library.define(
+    "gated_mlp_forward", f"{INPUTS}, bool keep", ("workspace", "chunks", "wide"), (), several=True
+)
+
+# The first so many arguments may have gradients.
+DIFFERENTIABLE = 12
+
+
+class Arguments(NamedTuple):
+    """The op's arguments, in its order."""
+
+    x: Tensor
+    gate_weight: Tensor
+    up_weight: Tensor
+    down_weight: Tensor
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    gate_low: Tensor | None = None  # [..., rank]
+    gate_b: Tensor | None = None  # [intermediate, rank]
+    up_low: Tensor | None = None
+    up_b: Tensor | None = None
+    down_a: Tensor | None = None  # [rank, intermediate]
+    down_mask: Tensor | None = None  # boolean, [..., intermediate]
+    activation: str = "silu"
+    gate_ramp: Sequence[float] | None = None
+    up_ramp: Sequence[float] | None = None
+    keep: bool = False
+
+    @classmethod
+    def of(cls, plain: gated_mlp.Arguments, **more: Any) -> "Arguments":
+        return cls(**plain._asdict(), **more)
+
+    @property
+    def plain(self) -> gated_mlp.Arguments:
+        return gated_mlp.Arguments(*(getattr(self, name) for name in gated_mlp.Arguments._fields))
+
+    @property
+    def adapter(self) -> Tensor | None:
+        """Any one of the adapters' weights."""
+        return next((t for t in (self.gate_b, self.up_b, self.down_a) if t is not None), None)
+
+    @property
+    def results(self) -> list[tuple[tuple[Any, ...], torch.dtype]]:
+        widths = [(self.down_weight.shape[0], self.x.dtype)]
+        if self.down_a is not None:
+            widths.append((self.down_a.shape[0], self.down_a.dtype))
+        widths += [(self.gate_weight.shape[0], self.x.dtype)] * (2 if self.keep else 0)
+        return [((*self.x.shape[:-1], width), dtype) for width, dtype in widths]
+
+
+def reference(*args: Any) -> list[Tensor]:
+    a = Arguments(*args)
+
+    def project(weight: Tensor, bias: Tensor | None, low: Any, b: Tensor | None) -> Tensor:
+        base = F.linear(a.x, weight, bias)
+        return base if b is None else (base + F.linear(low, b)).to(base.dtype)
+
+    gate = project(a.gate_weight, a.gate_bias, a.gate_low, a.gate_b)
+    up = project(a.up_weight, a.up_bias, a.up_low, a.up_b)
+    hidden = gated_mlp.gating(a.plain, gate, up)
+    results = [F.linear(hidden, a.down_weight, a.down_bias)]
+    if a.down_a is not None:
+        kept = hidden if a.down_mask is None else hidden * a.down_mask
+        results.append(F.linear(kept.to(a.down_a.dtype), a.down_a))
+    return [*results, gate, up] if a.keep else results
+
+
+def check(*args: Any) -> None:
+    a = Arguments(*args)
+    gated_mlp.check(*a.plain)
+    leading, width = a.x.shape[:-1], a.gate_weight.shape[0]
+    like = a.x if a.adapter is None else a.adapter
+    if like.dtype not in (a.x.dtype, torch.float32) or like.device != a.x.device:
+        raise ValueError(f"adapters must be float32 or {a.x.dtype}, on {a.x.device}")
+    for name, low, b in (("gate", a.gate_low, a.gate_b), ("up", a.up_low, a.up_b)):
+        if (low is None) != (b is None):
+            raise ValueError(f"{name}_low and {name}_b must be given together")
+        if b is not None:
+            library.check_operand(f"{name}_b", b, like, width, "rank", beside="another adapter")
+            library.check_operand(f"{name}_low", low, b, *leading, b.shape[1], beside=f"{name}_b")
+    library.check_operand("down_a", a.down_a, like, "rank", width, beside="another adapter")
+    library.check_operand("down_mask", a.down_mask, a.x, *leading, width, dtype=torch.bool)
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(*args: Any) -> list[Tensor]:
+    check(*args)
+    return [args[0].new_empty(shape, dtype=dtype) for shape, dtype in Arguments(*args).results]

@@ -1,0 +1,168 @@
+"""The cases that prove the chunked ops: those of training, and of LoRA."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from fxweld.kernels.gpu import targets
+from fxweld.lowerings import chunks
+from fxweld.lowerings import gated_mlp_forward as forward_lowering
+from fxweld.ops import gated_mlp, gated_mlp_backward, gated_mlp_forward
+from fxweld.ops import linear_cross_entropy as loss
+from fxweld.ops.library import DTYPES
+from fxweld.proof import matmul_subjects
+from fxweld.proof.subject import Maker, Subject, Trial
+
+
+class Size(NamedTuple):
+    rows: int
+    features: int
+    depth: int
+    layout: str = "plain"
+    # For an MLP: "keep", "frozen", "LoRA" in fp32 or "narrow LoRA", "dropout". For a loss: "cap".
+    extras: tuple[str, ...] = ()
+
+
+AWKWARD = (
+    Size(70, 50, 24),
+    Size(83, 45, 19, "sliced", ("keep", "cap")),
+    Size(35, 90, 30, "transposed", ("LoRA", "frozen")),
+    Size(45, 20, 16, "sliced", ("narrow LoRA", "dropout", "keep", "cap")),
+    Size(3, 33, 20, "plain", ("narrow LoRA",)),
+    Size(0, 16, 8, "sliced"),
+)
+
+
+@contextlib.contextmanager
+def chunking(length: int = 40) -> Iterator[None]:
+    """Chunks are so short, of tokens and of the vocabulary."""
+    with (
+        mock.patch.object(chunks, "least_length", lambda x: length),
+        mock.patch.object(forward_lowering, "chunk_length", lambda x: length),
+    ):
+        yield
+
+
+def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
+    for dtype in DTYPES if thorough else (torch.bfloat16,):
+        yield from (Trial(size, dtype, chunking) for size in AWKWARD)
+        yield Trial(Size(40, 1100, 16, extras=("cap",)), dtype)
+        if targets.simulated is None:
+            yield Trial(Size(4200, 4200 if device.type == "cuda" else 1100, 64), dtype)
+
+
+def _builds(target: targets.Target) -> Iterator[Trial]:
+    """The steps have no tiles. Dtypes, extras and alignment specialise them."""
+    for size, dtype in itertools.product((Size(64, 64, 16), *AWKWARD[:3]), DTYPES):
+        yield Trial(size, dtype)
+
+
+def _mlp_forward(size: Size, make: Maker) -> gated_mlp_forward.Arguments:
+    plain = gated_mlp.Arguments(*matmul_subjects.GATED_MLP.arguments(size[:4], make))
+    args = gated_mlp_forward.Arguments.of(plain, keep="keep" in size.extras)
+    if not {"LoRA", "narrow LoRA"} & set(size.extras):
+        return args
+    own = Maker(torch.float32, make.device, make.layout) if "LoRA" in size.extras else make
+    lows, bs = ([own.weight(rows, 5) for _ in range(2)] for rows in size[:2])
+    mask = make.matrix(size.rows, size.features) < 1 if "dropout" in size.extras else None
+    return args._replace(
+        gate_low=lows[0],
+        gate_b=bs[0],
+        up_low=lows[1],
+        up_b=bs[1],
+        down_a=own.weight(5, size.features),
+        down_mask=mask,
+    )
+
+
+def _mlp_backward(size: Size, make: Maker) -> tuple[Any, ...]:
+    a = _mlp_forward(size, make)
+    if make.dtype != torch.float32:
+        # At a clamp, one rounding decides between a whole gradient and none.
+        ramps = (r and [*r[:2], *gated_mlp.Ramp()[2:]] for r in (a.gate_ramp, a.up_ramp))
+        a = a._replace(**dict(zip(("gate_ramp", "up_ramp"), ramps, strict=True)))
+    results = gated_mlp_forward.reference(*a)
+    low_grad = None if a.down_a is None else torch.randn_like(results[1])
+    needed = [each is not None for each in a[: gated_mlp_forward.DIFFERENTIABLE]]
+    if "frozen" in size.extras:
+        needed[1:7] = [False] * 6
+    kept = results[-2:] if a.keep else [None, None]
+    return *a[:-1], make.matrix(size.rows, size.depth), low_grad, *kept, needed
+
+
+def _loss(size: Size, make: Maker) -> loss.Arguments:
+    target = torch.randint(size.features, (size.rows, 2), device=make.device)[:, 0]
+    target[::3] = 7
+    layer = make.weight(size.features, size.depth), make.bias(size.features)
+    args = loss.Arguments(make.matrix(size.rows, size.depth), *layer, target, ignore_index=7)
+    return args._replace(scale=0.25, cap=8.0) if "cap" in size.extras else args
+
+
+def _loss_backward(size: Size, make: Maker) -> tuple[Any, ...]:
+    a = _loss(size, make)
+    trains = "frozen" not in size.extras
+    grad = Maker(torch.float32, make.device, make.layout).matrix(size.rows, 2)[:, 0]
+    return *a, loss.reference(*a)[1], grad, [True, trains, trains and a.bias is not None]
+
+
+class _Direct(nn.Module):
+    """Calls an op where it is compiled, and its reference where it is not."""
+
+    targets: Tensor
+
+    def __init__(self, step: Callable[..., Tensor], width: int, inner: int) -> None:
+        super().__init__()
+        self.step, self.mlp = step, matmul_subjects.Mlp(width, 6 * inner)
+        self.register_buffer("targets", torch.randint(6 * inner, (128,)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = self.mlp.gate.weight, self.mlp.up.weight, self.mlp.down.weight
+        return self.step(x, weights, self.targets[: x.shape[0]], torch.compiler.is_compiling())
+
+
+def _forward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+    call = gated_mlp_forward.OP if compiled else gated_mlp_forward.reference
+    return call(*gated_mlp_forward.Arguments(x, *weights))[0]
+
+
+def _backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+    call = gated_mlp_backward.OP if compiled else gated_mlp_backward.reference
+    needed = [True, True] + [False] * (gated_mlp_forward.DIFFERENTIABLE - 2)
+    d_x, d_gate = call(*gated_mlp_forward.Arguments(x, *weights)[:-1], x, None, None, None, needed)
+    return d_x + d_gate[0] / 16
+
+
+def _loss_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+    call = loss.OP if compiled else loss.reference
+    return call(*loss.Arguments(x, weights[0], None, target))[0][:, None].to(x.dtype) / 16
+
+
+def _loss_backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+    calls = (loss.OP, loss.BACKWARD_OP) if compiled else (loss.reference, loss.backward_reference)
+    args = loss.Arguments(x, weights[0], None, target)
+    losses, statistics = calls[0](*args)
+    d_x, d_weight = calls[1](*args, statistics, losses, [True, True, False])
+    return d_x + d_weight[0] / 16
+
+
+def _subject(op: Any, reference: Any, arguments: Any, step: Any) -> Subject:
+    layer = functools.partial(_Direct, step)
+    return Subject(op, reference, arguments, _trials, _builds, chunking, layer)
+
+
+MLP_FORWARD = _subject(
+    gated_mlp_forward.OP, gated_mlp_forward.reference, _mlp_forward, _forward_step
+)
+MLP_BACKWARD = _subject(
+    gated_mlp_backward.OP, gated_mlp_backward.reference, _mlp_backward, _backward_step
+)
+LOSS = _subject(loss.OP, loss.reference, _loss, _loss_step)
+LOSS_BACKWARD = _subject(
+    loss.BACKWARD_OP, loss.backward_reference, _loss_backward, _loss_backward_step
+)
