@@ -40,13 +40,15 @@ def table(title: str, rows: list[Row]) -> Table:
     ratios = list(dict.fromkeys(ratio.name for row in rows for ratio in row.ratios))
     notes = ["note"] if any(row.note for row in rows) else []
     result = Table("work", *peers, *ratios, *notes, box=box.SIMPLE_HEAD, pad_edge=False)
-    result.title = f"{title} ({rows[0].unit})"
+    mixed = len({row.unit for row in rows}) > 1
+    result.title = title if mixed else f"{title} ({rows[0].unit})"
     for column in result.columns:
         column.overflow = "fold"
     for row in rows:
         cells = {peer: f"{figure:.4g}" for peer, figure in row.figures.items()}
         cells |= {ratio.name: str(ratio) for ratio in row.ratios} | {"note": row.note or ""}
-        result.add_row(row.work, *(cells.get(name, "") for name in (*peers, *ratios, *notes)))
+        work = f"{row.work} ({row.unit})" if mixed else row.work
+        result.add_row(work, *(cells.get(name, "") for name in (*peers, *ratios, *notes)))
     return result
 
 

@@ -9,7 +9,7 @@ from fxweld.errors import BuildError, UsageError
 
 SUITES = (
     *("head", "mlp", "attention-decode", "attention-static-cache", "attention-prefill"),
-    *("attention-memory", "decode", "memory"),
+    *("attention-memory", "decode", "memory", "train-mlp", "train-step", "train-lora"),
 )
 
 

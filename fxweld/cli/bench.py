@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import importlib.util
 import json
 import os
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from fxweld.bench import attention, decode, memory, ops, results, timing, tune
+from fxweld.bench import attention, decode, memory, ops, results, timing, training, tune
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu import targets, tiles
@@ -25,6 +26,9 @@ SUITES = {
     "attention-memory": attention.peak_memory,
     "decode": decode.steps,
     "memory": memory.peaks,
+    "train-mlp": training.mlp,
+    "train-step": training.steps,
+    "train-lora": training.lora_steps,
 }
 
 
@@ -41,8 +45,13 @@ def _tune(device: torch.device) -> Iterator[results.Row]:
 def run(args: argparse.Namespace) -> int:
     device = loading.device(args)
     names = ["tune", *(args.only or [])] if args.tune else args.only or list(SUITES)
-    if {"decode", "memory"} & set(names):
+    if {"decode", "memory", "train-step", "train-lora"} & set(names):
         loading.require_transformers()
+    if "train-lora" in names and importlib.util.find_spec("peft") is None:
+        if args.only:
+            raise UsageError("train-lora needs peft, which is not installed.")
+        print("train-lora is left out: it needs peft, which is not installed.")
+        names.remove("train-lora")
     if args.json and (Path(args.json).is_dir() or not Path(args.json).parent.is_dir()):
         raise UsageError(f"cannot write a file at {args.json!r}.")
 

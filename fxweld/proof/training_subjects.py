@@ -43,8 +43,8 @@ AWKWARD = (
 def chunking(length: int = 40) -> Iterator[None]:
     """Chunks are so short, of tokens and of the vocabulary."""
     with (
-        mock.patch.object(chunks, "least_length", lambda x: length),
-        mock.patch.object(forward_lowering, "chunk_length", lambda x: length),
+        mock.patch.object(chunks, "least_length", return_value=length),
+        mock.patch.object(forward_lowering, "chunk_length", return_value=length),
     ):
         yield
 
@@ -85,8 +85,8 @@ def _mlp_backward(size: Size, make: Maker) -> tuple[Any, ...]:
     a = _mlp_forward(size, make)
     if make.dtype != torch.float32:
         # At a clamp, one rounding decides between a whole gradient and none.
-        ramps = (r and [*r[:2], *gated_mlp.Ramp()[2:]] for r in (a.gate_ramp, a.up_ramp))
-        a = a._replace(**dict(zip(("gate_ramp", "up_ramp"), ramps, strict=True)))
+        ramps = [r and [*r[:2], *gated_mlp.Ramp()[2:]] for r in (a.gate_ramp, a.up_ramp)]
+        a = a._replace(gate_ramp=ramps[0], up_ramp=ramps[1])
     results = gated_mlp_forward.reference(*a)
     low_grad = None if a.down_a is None else torch.randn_like(results[1])
     needed = [each is not None for each in a[: gated_mlp_forward.DIFFERENTIABLE]]
@@ -140,12 +140,14 @@ def _backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> T
 
 def _loss_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
     call = loss.OP if compiled else loss.reference
-    return call(*loss.Arguments(x, weights[0], None, target))[0][:, None].to(x.dtype) / 16
+    return (
+        call(*loss.Arguments(x, weights[0], None, target, -100, 1.0))[0][:, None].to(x.dtype) / 16
+    )
 
 
 def _loss_backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
     calls = (loss.OP, loss.BACKWARD_OP) if compiled else (loss.reference, loss.backward_reference)
-    args = loss.Arguments(x, weights[0], None, target)
+    args = loss.Arguments(x, weights[0], None, target, -100, 1.0)
     losses, statistics = calls[0](*args)
     d_x, d_weight = calls[1](*args, statistics, losses, [True, True, False])
     return d_x + d_weight[0] / 16
