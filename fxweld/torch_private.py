@@ -19,7 +19,7 @@ from torch.fx import Graph, GraphModule, Node
 
 # Graphs
 
-SET_GRAD_ENABLED = torch._C._set_grad_enabled
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 
 
 def copy_graph(module: GraphModule) -> GraphModule:
@@ -114,6 +114,9 @@ def is_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
 # Sizes
 
 
@@ -130,6 +133,10 @@ def hint(size: Any) -> int:
     """The size in the call that is being traced; 1 if it depends on data. Adds no guard."""
     found: Any = size.node.hint if isinstance(size, torch.SymInt) else size
     return 1 if found is None else found
+
+
+def depends_on_data(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.hint is None
 
 
 def specialised(number: Any) -> float | None:

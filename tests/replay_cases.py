@@ -1,5 +1,6 @@
 """Known ways in which replay goes wrong. Each takes simulated graphs or real ones."""
 
+import functools
 import random
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import fxweld
 from fxweld.proof.accuracy import expect_like_reference
+from fxweld.proof.training_subjects import chunking
 from fxweld.weights.twins import twin_of
 
 
@@ -75,7 +77,34 @@ def a_mask_that_widens_in_place(graphs, device):
     expect_like_reference(graph.replay(), _attend, query, *cache, mask)
 
 
+def a_captured_training_step(graphs, device):
+    shapes = (48, 64), (96, 64), (96, 64), (64, 96), (211, 64)
+    x, *weights = (torch.randn(shape, device=device).div(4).bfloat16() for shape in shapes)
+    labels = torch.randint(211, (48,), device=device)
+
+    def loss(x, gate, up, down, head):
+        hidden = x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+        return F.cross_entropy(F.linear(hidden, head), labels)
+
+    def gradients(forward, x, *weights):
+        with torch.enable_grad():
+            trained = [weight.detach().requires_grad_() for weight in weights]
+            found = torch.autograd.grad(forward(x, *trained), trained)
+        return torch.cat([gradient.flatten() for gradient in found])
+
+    fused = compiled(loss, device, "linear_cross_entropy")
+    with chunking():
+        graph = graphs.capture(lambda x: gradients(fused, x, *weights), x)
+    for tensor in (x, labels, *weights):
+        tensor.copy_(tensor.roll(1, 0))
+    labels[:9] = -100
+    sentinels_intact = graphs.churn(random.Random(0))
+    expect_like_reference(graph.replay(), functools.partial(gradients, loss), x, *weights)
+    assert sentinels_intact()
+
+
 CASES = (
+    a_captured_training_step,
     new_weights_after_a_refresh,
     a_larger_call_between_capture_and_replay,
     more_keys_between_capture_and_replay,

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.node import map_aggregate
 
 import fxweld
@@ -61,6 +63,33 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
     return report
 
 
+def assert_trains(
+    function, *args, inner="eager", dynamic=False, recompute=True, computed_in=None, **counts
+):
+    """These ops are reported and run both ways; results and gradients are eager's."""
+    backend = fxweld.Backend(inner, recompute=recompute)
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
+
+    def run(forward, args):
+        result = forward(*args)
+        result = result[0] if isinstance(result, tuple) else result
+        seed = torch.linspace(1, -1, result.numel()).bfloat16().to(result.dtype).view(result.shape)
+        trained = [arg for arg in args if arg.requires_grad]
+        return result.detach(), *torch.autograd.grad(result, trained, seed)
+
+    run(compiled, args)
+    actual, ran = profiled(run, compiled, args)
+    for results in zip(actual, run(function, args), run(function, in_fp64(args)), strict=True):
+        expect_close(*results, computed_in=computed_in)
+    report = backend.reports[-1]
+    for kind in ("gated_mlp", "linear_cross_entropy"):
+        assert report.count(kind) == ran[f"fxweld::{kind}_backward_out"] == counts.pop(kind, 0)
+    for kind, count in counts.items():
+        launches = ran[f"fxweld::{kind}_out"] + ran[f"fxweld::{kind}_forward_out"]
+        assert report.count(kind) == launches == count, report
+    return report
+
+
 def reasons(report, kind):
     return [site.reason for site in report.sites if site.kind == kind and not site.fused]
 
@@ -77,6 +106,22 @@ def before_and_after(function, *args):
     actual = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*args)
     torch.testing.assert_close(actual, function(*args))
     return texts[0]
+
+
+def forward_and_backward(function, *args):
+    """The ops of the two graphs that AOTAutograd makes of the rewrite, but for views."""
+    texts = []
+
+    def record(module, inputs):
+        targets = [node.target for node in module.graph.nodes if hasattr(node.target, "is_view")]
+        texts.append("\n".join(target.name() for target in targets if not target.is_view))
+        return make_boxed_func(module.forward)
+
+    def backend(module, inputs):
+        return aot_autograd(fw_compiler=record)(fx_passes.rewrite(module)[0], inputs)
+
+    torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*args).backward()
+    return "\n--\n".join(texts)
 
 
 def _listing(module):

@@ -9,7 +9,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import fxweld
 from fxweld.proof.accuracy import expect_like_reference
-from tests.support import ROOT, profiled, python, reasons
+from tests.support import ROOT, profiled, python
 
 
 class Block(nn.Module):
@@ -108,30 +108,20 @@ def test_weights_are_read_where_they_are():
     assert_runs_fused(compiled, model, x)
 
 
-def test_a_graph_that_needs_gradients_is_declined_and_right():
-    model, backend, x = Block(), fxweld.Backend(), torch.randn(3, 16)
-    parameters = list(model.parameters())
-    actual = torch.autograd.grad(
-        torch.compile(model, backend=backend)(x).square().sum(), parameters
-    )
-    torch.testing.assert_close(actual, torch.autograd.grad(model(x).square().sum(), parameters))
-    (report,) = backend.reports
-    assert len(report.sites) == 5
-    assert all("needs gradients" in site.reason for site in report.sites)
-
-
-def test_frozen_layers_fuse_in_a_graph_that_trains_the_head():
-    model, backend, x = Block().requires_grad_(False), fxweld.Backend(), torch.randn(3, 16)
-    trained = model.head.weight.requires_grad_()
+@pytest.mark.parametrize("mlp_trains", [True, False])
+def test_a_graph_that_needs_gradients(mlp_trains):
+    model, backend = Block().requires_grad_(mlp_trains), fxweld.Backend(strict=True)
+    model.head.requires_grad_()
+    x, trained = torch.randn(3, 16), [p for p in model.parameters() if p.requires_grad]
     actual = torch.autograd.grad(torch.compile(model, backend=backend)(x).square().sum(), trained)
     torch.testing.assert_close(actual, torch.autograd.grad(model(x).square().sum(), trained))
-    assert backend.reports[0].count("gated_mlp") == len(reasons(backend.reports[0], "linear")) == 1
+    assert backend.reports[0].count("gated_mlp") == backend.reports[0].count("linear") == 1
 
 
 def test_strict_raises_with_the_reason():
-    compiled = torch.compile(Block(), backend=fxweld.Backend("eager", strict=True))
-    with pytest.raises(RuntimeError, match=r"head: declined: it needs gradients.*test_backend.py"):
-        compiled(torch.randn(3, 16))
+    compiled = torch.compile(Block().double(), backend=fxweld.Backend("eager", strict=True))
+    with pytest.raises(RuntimeError, match=r"head: declined: there are no kern.*test_backend.py"):
+        compiled(torch.randn(3, 16).double())
 
 
 @torch.no_grad()

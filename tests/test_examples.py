@@ -8,15 +8,20 @@ SHOWS = {
     "explain.py": "has 3 fused MLPs",
     "prepack.py": "follows the new weights",
     "generate.py": "The sky",
+    "finetune.py": "as eager's",
+    "finetune.py --lora": "fused (with LoRA",
 }
+DOWNLOADS = ("generate.py", "finetune.py")
+
+
+def test_every_example_is_listed():
+    assert {path.name for path in (ROOT / "examples").glob("*.py")} <= set(SHOWS)
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(path.name, marks=[pytest.mark.download] * ("generate" in path.name))
-        for path in sorted((ROOT / "examples").glob("*.py"))
-    ],
+    "command",
+    [pytest.param(c, marks=[pytest.mark.download] * c.startswith(DOWNLOADS)) for c in SHOWS],
 )
-def test_example(name):
-    assert SHOWS[name] in python(ROOT / "examples" / name).stdout
+def test_example(command):
+    name, *options = command.split()
+    assert SHOWS[command] in python(ROOT / "examples" / name, *options).stdout

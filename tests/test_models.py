@@ -75,6 +75,26 @@ def test_generate(name, cache, attention, inner):
         assert counts == [family.gated_mlps, family.linears, family.attentions]
 
 
+@pytest.mark.parametrize(("name", "attention"), SETTINGS)
+def test_family_trains(name, attention):
+    family, inputs = zoo.FAMILIES[name], left_padded()
+    model = zoo.build(family, attention=attention).requires_grad_()
+    labels = inputs["input_ids"].where(inputs["attention_mask"].roll(1, 1).bool(), -100)
+    labels[1, :4] = -100
+
+    def loss():
+        return model(**inputs, labels=labels, use_cache=False).loss
+
+    backend, parameters = fxweld.Backend("aot_eager", strict=True), list(model.parameters())
+    results = torch.compile(loss, backend=backend, fullgraph=True)(), loss()
+    gradients = [torch.autograd.grad(each, parameters, allow_unused=True) for each in results]
+    torch.testing.assert_close(*zip(results, gradients, strict=True), atol=2e-5, rtol=1e-4)
+    kinds = "gated_mlp", "linear_cross_entropy", "attention"
+    # torch's backward kernel takes one width for Q and V.
+    attentions = 0 if (name, attention) == ("deepseek_v3", "sdpa") else family.attentions
+    assert list(map(backend.reports[0].count, kinds)) == [family.gated_mlps, 1, attentions]
+
+
 @torch.no_grad()
 def test_t5_gated_gelu_with_dynamic_shapes():
     config = transformers.T5Config(

@@ -20,7 +20,7 @@ class Stack(nn.Module):
 
 def test_like_sites_are_grouped_and_declined_ones_explained():
     model = Stack(5).requires_grad_(False)
-    model.layers[3].head.requires_grad_()
+    model.layers[3].head.bias.data = torch.zeros(1)
     report = fxweld.explain(model, torch.randn(2, 16))
     (declined,) = (site for site in report.sites if not site.fused)
     code = Block.forward.__code__

@@ -20,7 +20,7 @@ _MIB = 2**20
 
 
 def _peers(forward: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
-    backends = {
+    backends: dict[str, Any] = {
         "inductor": "inductor",
         "recomputing": Backend(strict=True),
         "keeping": Backend(strict=True, recompute=False),

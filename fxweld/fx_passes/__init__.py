@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import attention, gated_mlp, linear, linear_cross_entropy
+from fxweld.fx_passes import attention, autocast, gated_mlp, linear, linear_cross_entropy
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 
 # A pass yields candidates, each of which is rewritten or declined before the next is asked for.
@@ -35,6 +35,7 @@ def rewrite(
     """A rewritten copy of Dynamo's graph, and what became of each candidate."""
     module = torch_private.copy_graph(module)
     obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
+    autocast.mark(module, None)
     return module, list(_rewrite(module, settings, obstacle))
 
 
@@ -54,7 +55,9 @@ def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> I
     for name, child in module.named_children():
         if isinstance(child, GraphModule):
             holders = module.graph.find_nodes(op="get_attr", target=name)
-            callers = (_name(user) for holder in holders for user in holder.users)
+            users = [user for holder in holders for user in holder.users]
+            autocast.mark(child, next(iter(users), None))
+            callers = map(_name, users)
             unusual = (f"it is inside `{c}`" for c in callers if c not in _PLAIN_CALLERS)
             yield from _rewrite(child, settings, obstacle or next(unusual, None))
 

@@ -120,7 +120,8 @@ def _without_transpose(projection: Projection) -> Projection:
     is_matrix = is_tensor(call.input) and value(call.input).dim() == 2
     if not (projection.transposed and is_matrix and call.name in ("t", "T", "mT")) or call.in_place:
         return projection
-    if proof.changes_grad_mode(projection.weight, projection.result):
+    # The view outlives a change of the weight's `.data`, or of the grad mode.
+    if proof.first_write([projection.weight, projection.result]):
         return projection
     return replace(projection, weight=call.input, transposed=False)
 

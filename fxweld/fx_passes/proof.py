@@ -84,11 +84,6 @@ def first_write(nodes: Collection[Node]) -> Node | None:
     return None
 
 
-def changes_grad_mode(first: Node, last: Node) -> bool:
-    switches = first.graph.find_nodes(op="call_function", target=torch_private.SET_GRAD_ENABLED)
-    return any(first < switch < last for switch in switches)
-
-
 def require_no_writes(nodes: Collection[Node]) -> None:
     """The op reads all its inputs where the match ends, so they must not change on the way."""
     if writer := first_write(nodes):

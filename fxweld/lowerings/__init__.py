@@ -22,6 +22,7 @@ LOWERINGS = {
         gated_mlp_forward.LOWERING,
         gated_mlp_backward.LOWERING,
         attention.LOWERING,
+        attention.FORWARD_LOWERING,
         linear_cross_entropy.LOWERING,
         linear_cross_entropy.BACKWARD_LOWERING,
     )

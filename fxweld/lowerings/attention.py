@@ -7,7 +7,7 @@ import torch
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu import attention_tiles, targets
 from fxweld.lowerings.lowering import Buffer, Lowering, Plan
-from fxweld.ops import attention
+from fxweld.ops import attention, attention_forward
 from fxweld.ops.attention import DECODE_TOKENS, Arguments
 from fxweld.torch_private import known
 
@@ -50,6 +50,11 @@ def plan(*args: Any) -> Plan:
     return Plan(buffers, note, by_library=attention.by_library)
 
 
+def forward_plan(*args: Any) -> Plan:
+    results = [Buffer(*each) for each in attention_forward.results(Arguments(*args))]
+    return Plan([*plan(*args).buffers[:-1], *results], "torch's backward", results=len(results))
+
+
 def _library_wins_prompts(a: Arguments, target: targets.Target | None) -> bool:
     depth = a.query.shape[3]
     # Otherwise it has no fused kernel, and takes memory that is quadratic in the length.
@@ -80,3 +85,10 @@ def launch_on_gpu(target: targets.Target, *args: Any) -> None:
 
 
 LOWERING = Lowering(attention.OP, attention.OUT_OP, attention.check, plan, launch_on_gpu)
+FORWARD_LOWERING = Lowering(
+    attention_forward.OP,
+    attention_forward.OUT_OP,
+    attention_forward.check,
+    forward_plan,
+    launch=None,
+)

@@ -42,8 +42,8 @@ class Lowering:
     check: Callable[..., None]
     # From the op's arguments, which may be fake and have symbolic sizes. Adds no guard.
     plan: Callable[..., Plan]
-    # From a target, the op's arguments, the buffers and any band.
-    launch: Callable[..., None]
+    # From a target, the op's arguments, the buffers and any band. None for an op of the CPU alone.
+    launch: Callable[..., None] | None
     # It takes None for a target, too. Otherwise C++ implements the out variant on the CPU.
     serves_cpu: bool = False
 
@@ -81,6 +81,7 @@ class Lowering:
             self.out_op(x, *rest)
             return
         self._check_out(x, *rest)
+        assert self.launch, f"{self.op} has no GPU kernel"
         with torch.cuda.device(x.get_device()):
             self.launch(target, x, *rest)
 

@@ -22,13 +22,11 @@ from fxweld import torch_private
 from fxweld.ops import library
 from fxweld.torch_private import known
 
-OP, OUT_OP = library.define(
-    "attention",
+INPUTS = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float? scale, "
-    "float? cap, float? fill, bool causal, bool empty_is_nan, bool tokens_first",
-    ("workspace", "partials"),
-    settings=(),
+    "float? cap, float? fill, bool causal, bool empty_is_nan, bool tokens_first"
 )
+OP, OUT_OP = library.define("attention", INPUTS, ("workspace", "partials"), settings=())
 
 # The widths of absorbed multi-latent attention. A wider tile fits no GPU's registers.
 MOST_DEPTH, MOST_VALUE_DEPTH = 576, 512
@@ -89,6 +87,8 @@ def attention(
         raise TypeError(f"is_causal must be a bool, not {type(is_causal).__name__}")
     if not isinstance(scale, int | float | torch.SymFloat | Tensor | None):
         raise TypeError(f"scale must be a number, not {type(scale).__name__}")
+    if isinstance(scale, Tensor) and (scale.numel() != 1 or scale.requires_grad):
+        raise ValueError("scale must be one number, which needs no gradient")
     named = {"query": query, "key": key, "value": value, "attn_mask": attn_mask}
     operands = library.autocast(query, key, value, attn_mask)
     is_plain = all(t is None or t.dim() == 4 for t in operands)
@@ -113,6 +113,13 @@ def _with_four_axes(named: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     for name, tensor in named.items():
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have at least two dimensions, not {tensor.dim()}")
+    query, key, value = named.values()
+    library.check_operand(
+        "key", key, query, *["..."] * (key.dim() - 2), "keys", query.shape[-1], beside="query"
+    )
+    library.check_operand(
+        "value", value, query, *["..."] * (value.dim() - 2), key.shape[-2], "depth", beside="query"
+    )
     rank = max(tensor.dim() for tensor in named.values())
     if mask is not None and mask.dim() > rank:
         raise ValueError(f"attn_mask has {mask.dim()} dimensions, and the scores {rank}")
@@ -202,9 +209,10 @@ def reference(*args: Any) -> Tensor:
 def by_library(*args: Any) -> Tensor:
     """The same by torch's own kernel, for arguments that it can express."""
     a = Arguments(*args)
+    grouped = not known(a.key.shape[1] == a.query.shape[1])
     with library.without_autocast(a.query):
         result = F.scaled_dot_product_attention(
-            *a[:4], is_causal=a.causal, scale=a.scale, enable_gqa=a.key.shape[1] != a.query.shape[1]
+            *a[:4], is_causal=a.causal, scale=a.scale, enable_gqa=grouped
         )
     return (result.transpose(1, 2) if a.tokens_first else result).contiguous()
 

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
+import numpy
 import torch
 
 from fxweld.kernels.gpu import targets
@@ -22,6 +23,7 @@ def _start(interpret: bool) -> None:
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     torch.set_num_threads(1)
     if interpret:
+        numpy.seterr(all="ignore")  # as on a GPU, an infinity or a NaN is just a value
         triton_private.mend_interpreter()
 
 

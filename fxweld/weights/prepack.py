@@ -21,15 +21,12 @@ class PrepackedLinear(nn.Linear):
     """
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        twins.mark_stale(self.weight)  # an inference tensor has no version that would show it
+        with twins.changing(self):
+            super()._load_from_state_dict(*args, **kwargs)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        before = self.weight.device, self.weight.dtype
-        super()._apply(*args, **kwargs)
-        if (self.weight.device, self.weight.dtype) != before:
-            twins.forget(self.weight)  # or it would hold on to the old device's memory
-        return self
+        with twins.changing(self):
+            return super()._apply(*args, **kwargs)
 
 
 @dataclass(frozen=True)

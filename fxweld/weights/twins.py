@@ -1,14 +1,15 @@
 """Each prepacked weight's shuffled twin, and the check that keeps it fresh."""
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxweld import torch_private
 from fxweld.weights.layouts import PACKED_DTYPE, layout_for
@@ -24,9 +25,18 @@ class _Twin:
     storage: Callable[[], object] = lambda: None
     stamp: tuple[Any, ...] = ()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy or a pickle of the weight has no twin, and loads under `weights_only`.
+        return OrderedDict, ()
 
-_twins = WeakIdKeyDictionary()
+
+# The weight holds its twin, since torch refuses to swap a tensor that has a weak reference.
+_ATTRIBUTE = "_fxweld_twin"
 _packing = threading.Lock()
+
+
+def _held_by(weight: Tensor) -> _Twin | None:
+    return vars(weight).get(_ATTRIBUTE) or None
 
 
 def _stamp(weight: Tensor) -> tuple[Any, ...]:
@@ -36,7 +46,7 @@ def _stamp(weight: Tensor) -> tuple[Any, ...]:
 
 def twin_of(weight: Tensor) -> Tensor:
     """The weight's twin, repacked first if the weight has visibly changed."""
-    twin = _twins.get(weight)
+    twin = _held_by(weight)
     if twin and twin.storage() is weight.untyped_storage() and twin.stamp == _stamp(weight):
         return twin.packed
     return repack(weight)
@@ -50,9 +60,9 @@ def repack(weight: Tensor) -> Tensor:
     shape = layout.packed_shape(weight)
     # A twin made in inference mode could not be refreshed outside it.
     with _packing, torch.inference_mode(False):
-        twin = _twins.get(weight)
+        twin = _held_by(weight)
         if twin is None or (twin.packed.shape, twin.packed.device) != (shape, weight.device):
-            twin = _twins[weight] = _Twin(
+            twin = vars(weight)[_ATTRIBUTE] = _Twin(
                 torch.empty(shape, dtype=PACKED_DTYPE, device=weight.device)
             )
         twin.stamp = ()
@@ -63,13 +73,17 @@ def repack(weight: Tensor) -> Tensor:
     return twin.packed
 
 
-def mark_stale(weight: Tensor) -> None:
-    if twin := _twins.get(weight):
-        twin.stamp = ()
-
-
-def forget(weight: Tensor) -> None:
-    _twins.pop(weight, None)
+@contextlib.contextmanager
+def changing(layer: Any) -> Iterator[None]:
+    """Around what may write to a layer's weight unseen, convert it, or put another in its place."""
+    twin, kind = vars(layer.weight).pop(_ATTRIBUTE, None), (layer.weight.device, layer.weight.dtype)
+    try:
+        yield
+    finally:
+        # After a conversion it is dropped, or it would hold on to the old device's memory.
+        if twin and kind == (layer.weight.device, layer.weight.dtype):
+            twin.stamp = ()
+            vars(layer.weight).setdefault(_ATTRIBUTE, twin)
 
 
 def supplying(compiled: Callable[..., Any], positions: Sequence[int]) -> Callable[..., Any]:

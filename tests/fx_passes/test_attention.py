@@ -8,7 +8,8 @@ import torch.nn.functional as F
 import fxweld
 from fxweld import fx_passes
 from fxweld.fx_passes.calls import value
-from tests.support import DTYPES, assert_fuses, reasons
+from fxweld.kernels import cpu
+from tests.support import DTYPES, assert_fuses, assert_trains, reasons
 
 sdpa = F.scaled_dot_product_attention
 
@@ -232,9 +233,25 @@ def writes_to_its_keys(q, k, v):
     return scores.softmax(-1) @ v
 
 
+def centred(q, k):
+    scores = q @ k.mT
+    return scores - scores.amax(-1, keepdim=True)
+
+
+def adds_into(q, k, v):
+    return k[..., :3, :9].add_(q @ k.mT).softmax(-1) @ v
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
+        (adds_into, "into another tensor"),
+        (lambda q, k, v: q[0].baddbmm((q[0] @ k[0].mT).softmax(-1), v[0]), "adds to its result"),
+        (lambda q, k, v: centred(q, k).tanh().softmax(-1) @ v, "after their maximum"),
+        (
+            lambda q, k, v: centred(q, k).masked_fill(k[..., :3, :9] > 0, -5).softmax(-1) @ v,
+            "after their maximum",
+        ),
         (returns_its_weights, "also used by the graph's output"),
         (writes_to_its_keys, "may write to an input"),
         (lambda q, k, v: (q @ k.mT).softmax(-2) @ v, "not over the keys"),
@@ -249,3 +266,101 @@ def writes_to_its_keys(q, k, v):
 def test_declined(function, reason):
     (found,) = reasons(assert_fuses(function, *qkv()), "attention")
     assert reason in found
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_autocast_narrows_a_mask_as_eager_does(inside):
+    mask = additive(visible().logical_and(torch.arange(3)[:, None] != 1), torch.float32, -3.4e38)
+    args, cast = (*qkv(dtype=torch.bfloat16), mask), torch.autocast("cpu", torch.bfloat16)
+
+    def attend(*args):
+        with torch.autocast("cpu", torch.bfloat16, enabled=inside):
+            return sdpa(*args)
+
+    backend = fxweld.Backend("eager", strict=True)
+    compiled = torch.compile(attend if inside else lambda *a: sdpa(*a), backend=backend)
+    assert not (compiled if inside else cast(compiled))(*args)[:, :, 1].any()
+    assert backend.reports[0].count("attention") == 1
+    if not inside:
+        assert compiled(*args)[:, :, 1].any()
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_widened_query_is_not_rounded_again(dynamic):
+    def attend(q, k, v):
+        wide = torch.promote_types(q.dtype, torch.float32)
+        before = (q.to(wide) * 0.09) @ k.to(wide).mT
+        after = q.to(wide) @ k.to(wide).mT / math.sqrt(q.size(-1))
+        return tuple(scores.softmax(-1).to(v.dtype) @ v for scores in (before, after))
+
+    q, k, v = qkv(keys=64, depth=120, dtype=torch.bfloat16)
+    assert_fuses(attend, 10 * q, 10 * k, v, dynamic=dynamic, attention=2)
+
+
+@pytest.mark.parametrize(
+    ("step", "dtype", "hidden"),
+    [
+        (lambda scores: scores * 0.3, torch.float16, -65504),
+        (lambda scores: scores.float() * 2, torch.float16, -65504),
+        (lambda scores: scores.half(), torch.float32, -1e9),
+    ],
+)
+def test_a_wholly_masked_row_that_is_scaled_or_rounded(step, dtype, hidden):
+    def attend(q, k, v, mask):
+        return step((q @ k.mT) / 8 + mask).softmax(-1).half() @ v
+
+    mask = additive(visible().logical_and(torch.arange(3)[:, None] != 1), dtype, hidden)
+    args, backend = (*qkv(dtype=torch.float16), mask), fxweld.Backend("eager", strict=True)
+    actual = torch.compile(attend, backend=backend)(*args)
+    torch.testing.assert_close(actual, attend(*args), atol=5e-3, rtol=0, equal_nan=True)
+    assert backend.reports[0].count("attention") == 1
+
+
+def test_axes_that_are_symbolic():
+    def attend(q, k, v, axis):
+        return sdpa(q, k.transpose(axis, 2).transpose(2, axis), v).transpose(axis, 2)
+
+    assert_fuses(attend, *qkv(), 1, dynamic=True, attention=1)
+
+
+@pytest.mark.parametrize(("first", "fused"), [(0, 0), (slice(None), 1)])
+def test_a_leading_size_that_depends_on_data(first, fused):
+    def attend(q, k, v):
+        chosen = (q[first].flatten(1)[:, 0] > -9).nonzero()[:, 0]
+        q, k, v = (t[first][chosen] for t in (q, k, v))
+        return (q @ k.mT).softmax(-1) @ v
+
+    assert_fuses(attend, *qkv(), inner="aot_eager", attention=fused)
+
+
+def test_a_reshape_that_is_a_view_keeps_eagers_strides():
+    def attend(q, k, v):
+        result = ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).reshape(2, 3, 4, 16)
+        return result.transpose(1, 2).view(8, 3, 16)
+
+    assert_fuses(attend, *qkv(), inner="aot_eager", attention=1)
+
+
+def trained(tensors):
+    return [tensor.requires_grad_() for tensor in tensors]
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_gradients_of_each_spelling(name):
+    assert_trains(SPELLINGS[name], *trained(qkv()), visible(), attention=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [2, 300])
+@pytest.mark.parametrize("causal", [False, True])
+def test_torchs_backward_follows_our_forward(dtype, tokens, causal):
+    def attend(q, k, v, mask):
+        k, v = repeat_kv(k.mT.contiguous().mT, 2), repeat_kv(v, 2)
+        return sdpa(q, k, v, None if causal else mask, is_causal=causal).transpose(1, 2) * 2
+
+    mask = visible(tokens, 600)
+    mask[0, 0, 1] = False
+    args = trained(qkv(kv_heads=2, tokens=tokens, keys=600, dtype=dtype))
+    inner = "inductor" if dtype == torch.float32 else "eager"
+    fused = not cpu.has_matrix_unit(dtype)
+    assert_trains(attend, *args, mask, inner=inner, dynamic=causal, attention=fused)

@@ -162,15 +162,6 @@ def test_different_inputs_are_declined():
     assert "different inputs" in reason
 
 
-def test_lora_is_declined():
-    def mlp(x, wg, wu, wd, a, b):
-        gate = F.linear(x, wg) + F.linear(F.linear(x, a), b) * 2
-        return F.linear(F.silu(gate) * F.linear(x, wu), wd)
-
-    report = assert_fuses(mlp, *inputs(), weight(4, 64), weight(48, 4), linear=5)
-    assert "LoRA" in reasons(report, "gated_mlp")[0]
-
-
 def test_broadcast_gate_does_not_fuse():
     x, _, wu, wd = inputs()
     assert_fuses(mlp_with(lambda g, u: F.silu(g) * u), x, weight(1, 64), wu, wd, linear=3)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 
-from tests.support import before_and_after, weight
+from tests.support import before_and_after, forward_and_backward, weight
 
 
 def test_linear():
@@ -88,10 +88,10 @@ t6 = mul(t2, t5)
 t7 = linear(t6, down)
 --
 t0 = chunk(both, 2)
-t1 = getitem(t0, 0)
+t1 = getitem(t0, 1)
 t2 = chunk(both, 2)
-t3 = getitem(t2, 1)
-t4 = fxweld::gated_mlp(x, t3, t1, down, None, None, None, 'gelu', [1.0, 0.0, -inf, 7.0], None)""",
+t3 = getitem(t2, 0)
+t4 = fxweld::gated_mlp(x, t1, t3, down, None, None, None, 'gelu', [1.0, 0.0, -inf, 7.0], None)""",
     )
 
 
@@ -192,4 +192,56 @@ t0 = mT(k)
 t1 = matmul(q, t0)
 t2 = softmax(t1, -2)
 t3 = matmul(t2, v)""",
+    )
+
+
+def test_lora_on_gate_and_down():
+    def mlp(x, gate, up, down, a, b, c, d):
+        hidden = F.silu(F.linear(x, gate) + F.linear(F.linear(x, a), b) * 2) * F.linear(x, up)
+        return F.linear(hidden, down) + F.linear(F.linear(hidden, c), d)
+
+    shapes = (6, 8), (6, 8), (8, 6), (2, 8), (6, 2), (2, 6), (8, 2)
+    graphs = before_and_after(mlp, torch.randn(40, 8), *(weight(*shape) for shape in shapes))
+    assert_expected_inline(
+        graphs.replace("None, ", "_, "),
+        """\
+t0 = linear(x, gate)
+t1 = linear(x, a)
+t2 = linear(t1, b)
+t3 = mul(t2, 2)
+t4 = add(t0, t3)
+t5 = silu(t4)
+t6 = linear(x, up)
+t7 = mul(t5, t6)
+t8 = linear(t7, down)
+t9 = linear(t7, c)
+t10 = linear(t9, d)
+t11 = add(t8, t10)
+--
+t0 = linear(x, a)
+t1 = mul(t0, 2)
+t2 = fxweld::gated_mlp_forward(x, gate, up, down, _, _, _, t1, b, _, _, c, _, 'silu', _, _, False)
+t3 = getitem(t2, 0)
+t4 = getitem(t2, 1)
+t5 = linear(t4, d)
+t6 = add(t3, t5)""",
+    )
+
+
+def test_forward_and_backward_graphs():
+    def loss(x, gate, up, down, head, labels):
+        hidden = F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+        return F.cross_entropy(F.linear(hidden, head), labels, reduction="sum")
+
+    gate, up, head = (weight(6, 8).requires_grad_() for _ in range(3))
+    args = torch.randn(40, 8), gate, up, weight(8, 6), head, torch.randint(6, (40,))
+    assert_expected_inline(
+        forward_and_backward(loss, *args),
+        """\
+fxweld::gated_mlp_forward
+fxweld::linear_cross_entropy
+aten::sum
+--
+fxweld::linear_cross_entropy_backward
+fxweld::gated_mlp_backward""",
     )

@@ -129,3 +129,12 @@ def test_row_count_that_depends_on_data():
     for rows in (9, 200):
         torch.compiler.reset()
         assert_fuses(function, torch.randn(rows, 8), weight(4, 8), inner="inductor", linear=1)
+
+
+def test_a_transpose_outlives_its_weights_data():
+    def function(x, w):
+        transposed = w.T
+        w.data = w.data * 2
+        return x @ transposed
+
+    assert_fuses(function, torch.randn(3, 8), weight(12, 8), linear=1)

@@ -51,7 +51,7 @@ def test_library_is_cached_until_a_source_changes(empty_cache, tmp_path, monkeyp
         ("neon_bf16", "aarch64", "bfdot"),
     ],
 )
-@pytest.mark.parametrize("source", ["kernels.cpp", "attention.cpp"])
+@pytest.mark.parametrize("source", ["kernels.cpp", "attention.cpp", "training.cpp"])
 def test_one_source_compiles_for_every_instruction_set(name, machine, instruction, source):
     native = platform.machine() == machine
     compiler = os.environ.get("CXX", "g++") if native else f"{machine}-linux-gnu-g++"

@@ -8,8 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxweld.kernels import cpu
+from fxweld.kernels.cpu import steps
 from fxweld.ops import attention, gated_mlp, linear, packed_linear
+from fxweld.proof import training_subjects
 from fxweld.proof.accuracy import expect_like_reference
+from fxweld.proof.subjects import SUBJECTS
 from fxweld.proof.values import run_poisoned
 from fxweld.weights.layouts import layout_for
 from tests.support import DTYPES, python, weight
@@ -23,10 +26,10 @@ sizes = st.integers(0, 70) | st.sampled_from([96, 257, 600])
 def laid_out(draw, values):
     """The same values with other strides, amid NaNs that no kernel may read."""
     order = draw(st.permutations(range(values.dim())))
-    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in order]
+    strides = [draw(st.sampled_from([1, 1, 1, 2])) for _ in order]
     margin = draw(st.integers(0, 3))
     values = values.permute(order)
-    spans = [slice(margin, margin + n * s, s) for n, s in zip(values.shape, steps, strict=True)]
+    spans = [slice(margin, margin + n * s, s) for n, s in zip(values.shape, strides, strict=True)]
     canvas = values.new_full([span.stop + margin for span in spans], math.nan)
     return canvas[tuple(spans)].copy_(values).movedim(list(range(len(order))), order)
 
@@ -117,6 +120,46 @@ def test_packed_linear(args, band):
 def test_gated_mlp(args, band):
     actual = run_poisoned(gated_mlp.OP, args, band)
     expect_like_reference(actual, gated_mlp.reference, *args)
+
+
+@seeded
+@given(st.data(), st.sampled_from(DTYPES[1:]), st.booleans(), st.integers(1, 3))
+def test_matmul_for_many_rows(data, dtype, wide, threads):
+    torch.manual_seed(0)
+    cpu.load()
+    m, k, n = (data.draw(sizes | st.just(401)) for _ in range(3))
+    a, b = (
+        data.draw(laid_out(weight(m, k, dtype))),
+        data.draw(laid_out(torch.randn(k, n).to(dtype))),
+    )
+    out = torch.full((m, n), math.nan, dtype=torch.float32 if wide else dtype)
+    addend = torch.randn(m, n).to(data.draw(st.sampled_from([dtype, torch.float32])))
+    addend = data.draw(st.none() | laid_out(addend))
+    steps.multiply(a, b, addend, torch.full((threads * cpu.PRODUCT_WORKSPACE,), math.nan), out)
+    exact = a.double() @ b.double() + (0 if addend is None else addend.double())
+    torch.testing.assert_close(out, exact.to(out.dtype))
+
+
+@pytest.mark.parametrize("name", [n for n in SUBJECTS if "ward" in n or "entropy" in n])
+@settings(seeded, max_examples=60)
+@given(
+    st.builds(
+        training_subjects.Size,
+        st.integers(0, 100),
+        st.integers(8, 100),
+        st.integers(8, 40),
+        st.sampled_from(["plain", "sliced", "transposed"]),
+        st.lists(st.sampled_from(["keep", "frozen", "LoRA", "narrow LoRA", "dropout", "cap"])),
+    ),
+    st.sampled_from(DTYPES),
+    st.sampled_from([17, 40, 1000]),
+)
+def test_chunked_ops(name, size, dtype, chunk):
+    torch.manual_seed(0)
+    subject = SUBJECTS[name]
+    args = subject.sample(size, dtype, torch.device("cpu"))
+    with training_subjects.chunking(chunk):
+        expect_like_reference(run_poisoned(subject.op, args), subject.reference, *args)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

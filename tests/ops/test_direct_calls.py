@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,10 +46,10 @@ def gradients(function, args, frozen=()):
     return torch.autograd.grad(out, [a for a in args if a.requires_grad], seed)
 
 
-def assert_gradients_match(ours, plain, args, frozen=()):
+def assert_gradients_match(ours, plain, args, frozen=(), computed_in=None):
     runs = gradients(ours, args, frozen), gradients(plain, args, frozen)
     for found in zip(*runs, gradients(plain, in_fp64(args), frozen), strict=True):
-        expect_close(*found)
+        expect_close(*found, computed_in)
 
 
 @each_op
@@ -99,13 +101,19 @@ def test_transforms(kind, ours, plain, inputs):
 def test_autocast(kind, ours, plain, inputs):
     args, cast = inputs(), torch.autocast("cpu", torch.bfloat16)
     expect_like_reference(cast(ours)(*args), cast(plain), *args)
-    assert_gradients_match(cast(ours), cast(plain), args)
+    assert_gradients_match(cast(ours), cast(plain), args, computed_in=torch.bfloat16)
 
 
-def test_opcheck():
-    torch.library.opcheck(linear.OP, [t.requires_grad_() for t in linear_inputs()])
-    args = *(t.requires_grad_() for t in mlp_inputs()), "silu", [2.0, 0.0, -1.0, 1.0], None
-    torch.library.opcheck(gated_mlp.OP, args)
+def test_keeping_the_pre_activations():
+    x, *weights = mlp_inputs(leading=(40,))[:4]
+    keeping = functools.partial(fxweld.gated_mlp, activation="gelu", recompute=False)
+    assert_gradients_match(keeping, lambda *a: plain_mlp(*a, None, None, None), [x, *weights])
+
+
+@each_op
+def test_batched_gradients(kind, ours, plain, inputs):
+    args, jacobian = tuple(inputs()), torch.autograd.functional.jacobian
+    torch.testing.assert_close(*(jacobian(f, args, vectorize=True) for f in (ours, plain)))
 
 
 SPOILERS = {

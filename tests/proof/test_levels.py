@@ -14,8 +14,9 @@ from tests.support import ROOT
 every_op = pytest.mark.parametrize("name", SUBJECTS)
 
 
-def test_every_op_is_listed():
-    assert {subject.op for subject in SUBJECTS.values()} == set(LOWERINGS)
+def test_every_op_with_gpu_kernels_is_listed():
+    listed = {subject.op for subject in SUBJECTS.values()}
+    assert listed == {op for op, lowering in LOWERINGS.items() if lowering.launch}
 
 
 def test_the_docs_have_every_op_and_target():

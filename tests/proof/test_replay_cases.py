@@ -15,5 +15,9 @@ def _on_the_templates(case):
         case(SimulatedGraphs(), simulation.CPU)
 
 
+def test_the_templates_in_a_captured_training_step(interpreter):
+    interpreter(_on_the_templates, replay_cases.a_captured_training_step)
+
+
 def test_the_templates_follow_a_mask_that_widens(interpreter):
     interpreter(_on_the_templates, replay_cases.a_mask_that_widens_in_place)

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import fxweld
+from fxweld.weights.twins import twin_of
 from tests import zoo
 from tests.support import profiled
 
@@ -178,3 +179,24 @@ def test_refusals(model, layers, message):
     with pytest.raises(ValueError, match=message):
         fxweld.prepack(model, layers=layers)
     assert not any("Prepacked" in type(layer).__name__ for layer in model)
+
+
+def test_parameters_that_torch_swaps():
+    model, other = (nn.Sequential(nn.Linear(8, 8)) for _ in range(2))
+    fxweld.prepack(model)
+    address = twin_of(model[0].weight).data_ptr()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict(other.state_dict())
+        assert twin_of(model[0].weight).data_ptr() == address
+        assert model.half()[0].weight.equal(other[0].weight.half())
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def test_a_saved_parameter_leaves_its_twin_behind(tmp_path):
+    model = nn.Sequential(nn.Linear(256, 256))
+    fxweld.prepack(model)
+    torch.save(model[0].weight, tmp_path / "weight.pt")
+    assert (tmp_path / "weight.pt").stat().st_size < 1.1 * model[0].weight.nbytes
+    assert torch.load(tmp_path / "weight.pt", weights_only=True).equal(model[0].weight)

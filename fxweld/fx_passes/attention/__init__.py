@@ -15,23 +15,31 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import proof
+from fxweld.fx_passes import autocast, editing, proof
 from fxweld.fx_passes.attention import chain, scores, sources
 from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
 from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
 from fxweld.fx_passes.calls import read, value
-from fxweld.fx_passes.proof import Candidate, Settings, require
+from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.ops import attention_forward
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in list(module.graph.nodes):
         if read(node).name == "scaled_dot_product_attention":
-            # With gradients, torch's own pair of kernels is the fastest there is.
-            if not value(node).requires_grad:
+            if not value(node).requires_grad or _trains_faster(node):
                 yield Candidate(node, functools.partial(_rewrite_sdpa, node))
         elif found := chain.through(node):
             yield Candidate(node, functools.partial(_rewrite_by_hand, found))
+
+
+def _trains_faster(node: Node) -> bool:
+    """Otherwise torch's own pair of kernels is the fastest there is, and stays."""
+    names = "query", "key", "value", "attn_mask"
+    return attention_forward.serves(
+        *(value(read(node).argument(*each)) for each in enumerate(names))
+    )
 
 
 def _rewrite_sdpa(node: Node) -> Node:
@@ -50,7 +58,9 @@ def _rewrite_sdpa(node: Node) -> Node:
 
     found = scores.Scores()
     if mask is not None:
-        found.operands, found.mask_steps = [mask], [lambda earlier: mask]
+        narrowed = value(mask).is_floating_point() and autocast.is_on(node, value(node).device)
+        dtype = value(node if narrowed else mask).dtype
+        found.operands, found.mask_steps = [mask], [lambda earlier: editing.cast(mask, dtype)]
     scale = call.argument(6, "scale")
     if scale is not None:
         number = torch_private.specialised(value(scale))
@@ -63,7 +73,13 @@ def _rewrite_sdpa(node: Node) -> Node:
     )
     axes = (*leading, TOKENS, KEYS), (*leading, TOKENS, VALUE_DEPTH)
     return Site(
-        {node}, *operands, *axes, found, default_scale=scale is None, causal=causal
+        {node},
+        *operands,
+        *axes,
+        found,
+        default_scale=scale is None,
+        causal=causal,
+        saves_result=value(node).requires_grad,
     ).rewrite()
 
 
@@ -71,7 +87,8 @@ def _rewrite_by_hand(found: Chain) -> Node:
     first, second, softmax = found.first, found.second, read(found.softmax.node)
     proof.require_plain(found.nodes)
     axis, rank = softmax.argument(1, "dim", "axis"), value(found.softmax.node).dim()
-    require(isinstance(axis, int), "its softmax names no axis")
+    require(isinstance(axis, int), "its softmax's axis is not a constant")
+    require(read(second.node).name != "baddbmm", "its second product adds to its result")
     axis = axis % rank - rank
     weights, values = second.left, second.right
     if weights.node is not found.weights:
@@ -109,17 +126,22 @@ def _rewrite_by_hand(found: Chain) -> Node:
     names = {old: roles.get(new, new) for old, new in names.items()} | {own[0]: VALUE_DEPTH}
     query, key, values = query.renamed(roles), key.renamed(roles), values.renamed(names)
     _require_true_transpose(key, values)
-    _require_one_dtype(found, query, key)
-    return Site(
+    is_widened = value(first.node).dtype != value(second.node).dtype != torch.float32
+    narrow_query = _narrow_source(found, query) if is_widened else sources.Source(query)
+    narrow_key = _narrow_source(found, key) if is_widened else sources.Source(key)
+    read_scores.scale *= narrow_query.scale * narrow_key.scale
+    fused = Site(
         {*found.nodes, *read_scores.inner_nodes},
-        query,
-        key,
+        narrow_query.operand,
+        narrow_key.operand,
         values,
         tuple(roles.get(each, each) for each in first.axes),
         tuple(names[each] for each in second.axes),
         read_scores,
         empty_is_nan=True,
     ).rewrite()
+    editing.prune([*narrow_query.passed, *narrow_key.passed])
+    return fused
 
 
 def _token_axis(query: Operand, axes: list[str]) -> str:
@@ -141,14 +163,9 @@ def _require_true_transpose(key: Operand, values: Operand) -> None:
     )
 
 
-def _require_one_dtype(found: Chain, *operands: Operand) -> None:
+def _narrow_source(found: Chain, operand: Operand) -> sources.Source:
     """Q and K may be widened for their product, but the op takes them in V's dtype."""
-    dtype = value(found.second.node).dtype
-    if value(found.first.node).dtype == dtype or dtype == torch.float32:
-        return
-    for operand in operands:
-        behind = sources.sources(operand, None, set(found.nodes), scales=True)
-        require(
-            any(value(each.operand.node).dtype == dtype for each in behind),
-            "its queries or keys are more precise than its values",
-        )
+    for source in sources.sources(operand, None, set(found.nodes), scales=True):
+        if value(source.operand.node).dtype == value(found.second.node).dtype:
+            return source
+    raise Declined("its queries or keys are more precise than its values")

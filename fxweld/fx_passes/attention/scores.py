@@ -34,7 +34,8 @@ class Scores:
     factors: list[tuple[Node, bool]] = field(default_factory=list)
     cap: float | None = None
     fills: list[float] = field(default_factory=list)
-    sums: list[torch.dtype] = field(default_factory=list)  # in which masks are added
+    # For each rounding to 16 bits of masked scores: the mask below which nothing of them is left.
+    absorbed: list[float] = field(default_factory=list)
     mask_steps: list[_MaskStep] = field(default_factory=list)
     kept: Callable[[], Node] | None = None  # the boolean mask, while that is the only one
     sinks: Node | None = None
@@ -46,9 +47,7 @@ class Scores:
         if self.kept:
             highest = self.fills[0]
         else:
-            # In fp32 the kernels' own addition rounds as eager's does.
-            rounded = [absorbing(dtype) for dtype in self.sums if dtype != torch.float32]
-            highest = max([*self.fills, *rounded], default=-math.inf)
+            highest = max([*self.fills, *self.absorbed], default=-math.inf)
         return None if highest == -math.inf else highest
 
     def add_mask(self) -> Node | None:
@@ -62,7 +61,7 @@ class Scores:
 
 def recognise(chain: Chain, key_axis: int) -> Scores:
     """`key_axis` counts from the right."""
-    reader = _Reader(chain.first.node, key_axis)
+    reader = _Reader(chain.first.node, key_axis, value(chain.second.node).dtype)
     for step in chain.before:
         reader.before_softmax(step, read(step.node))
     trimmed = [reader.after_softmax(step, read(step.node)) for step in chain.after]
@@ -97,13 +96,13 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
 
 
 class _Reader:
-    def __init__(self, product: Node, key_axis: int) -> None:
-        self.product, self.key_axis = product, key_axis
-        self.scores = Scores()
+    def __init__(self, product: Node, key_axis: int, dtype: torch.dtype) -> None:
+        self.product, self.key_axis, self.dtype = product, key_axis, dtype
+        self.scores, self.centred = Scores(), False
         call = read(product)
         if call.name == "baddbmm":
             self._scale(product, call.kwargs.get("alpha", 1), divides=False)
-            beta = constant(call.kwargs.get("beta", 1))
+            beta = torch_private.specialised(value(call.kwargs.get("beta", 1)))
             require(beta in (0, 1), "baddbmm scales its mask by beta")
             if beta:
                 self._add(product, call.input)
@@ -113,8 +112,12 @@ class _Reader:
         other = call.other if leads else call.input
         plain = gating.is_plain_arithmetic(call)
         if self._keeps_values(step, call):
+            self._round(value(step.operand).dtype, value(node).dtype)
             return
+        require(leads or not call.in_place, f"{label(node)} writes its scores into another tensor")
+        require(not self.centred, f"{label(node)} changes its scores after their maximum is taken")
         if call.name == "sub" and leads and plain and self._is_row_maximum(other, step.operand):
+            self.centred = True
             return
         require(self.scores.sinks is None, f"{label(node)} changes its scores after the sink joins")
         if plain and (call.name == "mul" or (call.name == "div" and leads)):
@@ -164,6 +167,13 @@ class _Reader:
         )
         return True
 
+    def _round(self, before: torch.dtype, after: torch.dtype) -> None:
+        s = self.scores
+        if s.mask_steps and after not in (before, torch.float32):
+            s.fills = [_rounded(fill, after) for fill in s.fills]
+            s.absorbed.append(absorbing(after))
+            s.mask_steps.append(lambda mask: editing.cast(mask, after))
+
     def _is_row_maximum(self, node: Any, scores: Node) -> bool:
         """Subtracting that changes no softmax."""
         path = []
@@ -193,7 +203,9 @@ class _Reader:
 
     def _scale(self, node: Node, factor: Any, divides: bool) -> None:
         s, found = self.scores, number(factor, node)
-        if found is None and s.cap is None and not s.mask_steps:
+        # Multiplied into a 16-bit query, a factor would lose what a wider step keeps.
+        foldable = value(node).dtype == self.dtype and s.cap is None and not s.mask_steps
+        if found is None and foldable:
             require(
                 not is_tensor(factor) or known(value(factor).numel() == 1),
                 f"{label(node)} scales its scores by a tensor that is not one number",
@@ -204,7 +216,7 @@ class _Reader:
         if found is None and not is_tensor(factor):
             found = torch_private.specialised(value(factor))
         if found is None:
-            raise Declined(f"{label(node)} scales capped or masked scores by a run-time number")
+            raise Declined(f"{label(node)} scales capped, masked or wide scores by a tensor")
         require(found and math.isfinite(found), f"{label(node)} scales its scores by {found}")
         multiplier = 1 / found if divides else found
         if s.cap is None:
@@ -213,8 +225,12 @@ class _Reader:
             s.cap *= multiplier
         if s.mask_steps and multiplier != 1:
             require(multiplier > 0, f"{label(node)} turns its mask's sign")
-            s.fills = [_rounded(fill * multiplier, value(node).dtype) for fill in s.fills]
-            s.mask_steps.append(lambda mask: mask and editing.add_call("mul", mask, multiplier))
+            dtype = value(node).dtype
+            s.fills = [_rounded(fill * multiplier, dtype) for fill in s.fills]
+            s.absorbed = [level * multiplier for level in s.absorbed]
+            s.mask_steps.append(
+                lambda mask: mask and editing.add_call("mul", editing.cast(mask, dtype), multiplier)
+            )
             # The filled entries must stay at or below the fill, however the product rounds.
             s.fills = s.fills if s.kept else [fill / 2 for fill in s.fills]
 
@@ -248,12 +264,15 @@ class _Reader:
 
         def add(earlier: Node | None) -> Node:
             own = self._add_like_product(mask, node)
-            own = own if value(own).dtype == torch.float32 else editing.cast(own, dtype)
+            # Autocast narrows baddbmm's mask; an addition in place takes a wide one as it is.
+            stays_wide = value(own).dtype == torch.float32 and node is not self.product
+            own = own if stays_wide else editing.cast(own, dtype)
             own = editing.add_call("neg", own) if negated else own
             return own if earlier is None else editing.add_call("add", earlier, own)
 
         self.scores.kept = None
-        self.scores.sums.append(dtype)
+        if dtype != torch.float32:  # there, the kernels' own addition rounds as eager's does
+            self.scores.absorbed.append(absorbing(dtype))
         self.scores.mask_steps.append(add)
 
     def _where(self, step: Step, call: Call) -> None:
@@ -296,6 +315,7 @@ class _Reader:
         require(
             len(parts) == 2
             and parts[0] is step.operand
+            and isinstance(axis, int)
             and axis % rank == self.key_axis % rank
             and value(parts[1]).dim() == rank
             and same_size(value(parts[1]).shape[axis], 1)

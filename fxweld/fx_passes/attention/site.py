@@ -1,6 +1,7 @@
 """What both spellings come to: operands with named axes. Proves them, and builds the op."""
 
 import itertools
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +15,8 @@ from fxweld.fx_passes.attention.scores import Scores
 from fxweld.fx_passes.attention.sources import Source
 from fxweld.fx_passes.calls import is_tensor, read, reshapes_in_place, value
 from fxweld.fx_passes.proof import Declined, require
-from fxweld.ops import attention
-from fxweld.torch_private import hint, known, same_size
+from fxweld.ops import attention, attention_forward
+from fxweld.torch_private import depends_on_data, hint, known, same_size, share_storage
 
 TOKENS, KEYS, DEPTH, VALUE_DEPTH = "tokens", "keys", "depth", "value depth"
 
@@ -32,6 +33,7 @@ class Site:
     default_scale: bool = False
     causal: bool = False
     empty_is_nan: bool = False
+    saves_result: bool = False  # for torch's backward kernel
 
     @property
     def result(self) -> Node:
@@ -39,15 +41,20 @@ class Site:
 
     def rewrite(self) -> Node:
         batch, heads = self._leading_axes()
+        require(
+            not any(depends_on_data(self.query.size(axis)) for axis in heads),
+            "its number of heads depends on data",
+        )
         key, values = self._sources(heads[0] if heads else None)
         self._prove(key.operand, values.operand)
         result, tokens_first = self.result, self._lays_tokens_first(heads)
         with result.graph.inserting_before(result):
             args = self._add_arguments(batch, heads, key, values)
-            fused = editing.add_op(
-                attention.OP, (*args, self.causal, self.empty_is_nan, tokens_first), result
-            )
-            restored = self._add_restored(fused, batch, heads, tokens_first)
+            args += self.causal, self.empty_is_nan, tokens_first
+            op = attention_forward.OP if self.saves_result else attention.OP
+            fused = editing.add_op(op, tuple(args), result)
+            first = editing.add_call(operator.getitem, fused, 0) if self.saves_result else fused
+            restored = self._add_restored(first, batch, heads, tokens_first)
         editing.substitute(self.nodes, restored)
         editing.prune([*key.passed, *values.passed])
         return fused
@@ -125,10 +132,11 @@ class Site:
         users = list(self.result.users)
         return (
             len(users) == 1
+            and not self.saves_result  # a copy may be overwritten, and what is saved may not
             and is_tensor(users[0])
             and self.result_axes[-2:] == (TOKENS, VALUE_DEPTH)
             and sources.permutation(users[0]) == [0, 2, 1, 3]
-            and all(read(user).name in ("contiguous", "reshape") for user in users[0].users)
+            and all(map(_copies, users[0].users))
         )
 
     def _sizes(self) -> dict[str, Any]:
@@ -188,3 +196,10 @@ class Site:
         order = proof.memory_order(value(self.result))
         node = editing.add_call("contiguous", products.add_permuted(node, order))
         return products.add_permuted(node, [order.index(axis) for axis in range(len(order))])
+
+
+def _copies(node: Node) -> bool:
+    """A reshape that is a view keeps the strides that it was given."""
+    call = read(node)
+    is_reshape = call.name in ("contiguous", "reshape")
+    return is_reshape and not share_storage(value(node), value(call.input))

@@ -55,12 +55,14 @@ def permutation(node: Node) -> list[int] | None:
     if call.name == "permute":
         axes = call.args[1:] or [call.kwargs["dims"]]
         axes = axes[0] if isinstance(axes[0], list | tuple) else axes
-        return [axis % rank for axis in axes]
+        return [a % rank for a in axes] if all(isinstance(a, int) for a in axes) else None
     if call.name == "transpose":
         a, b = call.argument(1, "dim0", "axis0"), call.argument(2, "dim1", "axis1")
     elif call.name == "mT" or (call.name in ("t", "T") and rank == 2):
         a, b = -2, -1
     else:
+        return None
+    if not (isinstance(a, int) and isinstance(b, int)):
         return None
     order[a], order[b] = order[b], order[a]
     return order

@@ -55,6 +55,10 @@ void finish(const Attention& a, float* parts, int64_t count, int64_t batch, int6
   if (sink != -kInfinity) weight += decay(splat(sink - most))[0];
   const bool is_zero = weight == 0 && !(a.empty_is_nan && a.key.size[2] > 0);
   const float inverse = is_zero ? 0.f : 1 / weight;
+  if (a.logsumexp) {
+    const int64_t row = (batch * a.query.size[2] + token) * a.query.size[1] + head;
+    a.logsumexp[row] = is_zero ? 0.f : most + std::log(weight);
+  }
 
   T* out = a.out.at<T>(batch, head, token);
   for (int64_t d = 0; d < depth; d += kLanes) {

@@ -39,6 +39,7 @@ struct Attention {
   Scores mask, sinks;
   float scale, fill;
   std::optional<float> cap;
+  float* logsumexp = nullptr;  // [batch, tokens, heads], if it is wanted; 0 for an empty row
 };
 
 // Floats of one query row's running result: its values, then its sums and its maximum.

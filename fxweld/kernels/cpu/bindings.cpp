@@ -143,11 +143,13 @@ Array array_of(const Tensor& tensor, const char* name, ScalarType type, Shape ex
   return array;
 }
 
+// `Out` is the result, or for attention_forward a list of the result and its logsumexp.
+template <typename Out>
 void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
                    const MaybeTensor& mask, const MaybeTensor& sinks, std::optional<double> scale,
                    std::optional<double> cap, std::optional<double> fill, bool causal,
                    bool empty_is_nan, bool tokens_first, const Tensor& workspace,
-                   const Tensor& partials, const Tensor& out) {
+                   const Tensor& partials, const Out& results) {
   const ScalarType type = query.scalar_type();
   Attention a{.dtype = dtype_of(query, "query"), .causal = causal, .empty_is_nan = empty_is_nan};
   a.query = array_of(query, "query", type, {kAny, kAny, kAny, kAny});
@@ -172,6 +174,19 @@ void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
   a.fill = fill.value_or(-std::numeric_limits<double>::infinity());
   require(!fill || *fill < 0, "fill", "must be negative");
 
+  const Tensor* first;
+  if constexpr (std::is_same_v<Out, Tensor>) {
+    first = &results;
+  } else {
+    require(results.size() == 2, "out", "must have two tensors");
+    first = &results[0];
+    const Tensor& rows = results[1];
+    require(rows.is_cpu() && rows.scalar_type() == ScalarType::Float && rows.is_contiguous() &&
+                rows.numel() == batch * tokens * heads,
+            "out", "must end with a float32 for each row");
+    a.logsumexp = static_cast<float*>(rows.mutable_data_ptr());
+  }
+  const Tensor& out = *first;
   a.out = array_of(out, "out", type, tokens_first ? Shape{batch, tokens, heads, width}
                                                   : Shape{batch, heads, tokens, width});
   require(out.is_contiguous(), "out", "must be contiguous");
@@ -188,7 +203,8 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("linear_out", TORCH_BOX(&linear_out));
   m.impl("packed_linear_out", TORCH_BOX(&packed_linear_out));
   m.impl("gated_mlp_out", TORCH_BOX(&gated_mlp_out));
-  m.impl("attention_out", TORCH_BOX(&attention_out));
+  m.impl("attention_out", TORCH_BOX(&attention_out<Tensor>));
+  m.impl("attention_forward_out", TORCH_BOX(&attention_out<std::vector<Tensor>>));
   m.impl("multiply_step", TORCH_BOX(&multiply_step));
   m.impl("gate_step", TORCH_BOX(&gate_step));
   m.impl("gate_backward_step", TORCH_BOX(&gate_backward_step));

@@ -108,14 +108,27 @@ C10_NOINLINE void multiply_tile(const float* a, const float* b, int64_t steps, b
   }
 }
 
-// `sums` is [panel of kWidth columns][kProductBlock rows][kWidth].
+// The rows and columns of the result that a tile holds.
+struct Corner {
+  int64_t row, rows, column, columns;
+
+  C10_ALWAYS_INLINE void prefetch_from(const Sums& sums) const {
+    const int64_t size = sums.wide ? 4 : 2;
+    for (int64_t r = 0; sums.data && r < rows; ++r) {
+      const int64_t start = ((row + r) * sums.row_stride + column * sums.column_stride) * size;
+      for (int64_t i = 0; i < columns * size; i += kCacheLine) prefetch(sums.data, start + i);
+      prefetch(sums.data, start + columns * size - 1);
+    }
+  }
+};
+
 template <typename T>
-C10_NOINLINE void finish(const float* sums, const Sums addend, const Sums out, int64_t row,
-                         int64_t rows, int64_t column, int64_t columns) {
-  for (int64_t r = 0; r < rows; ++r) {
-    for (int64_t c = 0; c < columns; c += kLanes) {
-      const int64_t m = row + r, n = column + c, lanes = std::min<int64_t>(kLanes, columns - c);
-      Vec sum = Vec::loadu(sums + (c / kWidth * kProductBlock + r) * kWidth + c % kWidth);
+C10_NOINLINE void finish(const float* sums, const Sums addend, const Sums out, const Corner tile) {
+  for (int64_t r = 0; r < tile.rows; ++r) {
+    for (int64_t c = 0; c < tile.columns; c += kLanes) {
+      const int64_t m = tile.row + r, n = tile.column + c;
+      const int64_t lanes = std::min<int64_t>(kLanes, tile.columns - c);
+      Vec sum = Vec::loadu(sums + r * kWidth + c);
       if (addend.data) {
         sum += addend.wide ? widen(addend.at<float>(m, n), lanes, addend.column_stride)
                            : widen(addend.at<T>(m, n), lanes, addend.column_stride);
@@ -144,25 +157,33 @@ struct Grid {
 template <typename T>
 void multiply_block(const Matrix& a, const Matrix& b, const Sums& addend, const Sums& out,
                     const Grid& grid, int64_t block, float* workspace) {
-  constexpr int64_t kDepth = kProductSteps * kPacked<T>;
+  // Even stretches of K, in whole squares.
+  constexpr int64_t kSquare = kLanes * kPacked<T>;
+  const int64_t stretches = std::max<int64_t>(ceil_div(a.columns, kProductSteps * kPacked<T>), 1);
+  const int64_t depth = std::max<int64_t>(ceil_div(a.columns, stretches * kSquare), 1) * kSquare;
   const int64_t row = block / grid.across * grid.height, column = block % grid.across * grid.width;
   const int64_t rows = std::min(grid.height, out.rows - row);
   const int64_t columns = std::min(grid.width, out.columns - column);
   float *staged_a = workspace, *staged_b = staged_a + kProductBlock * kProductSteps;
   float* sums = staged_b + kProductBlock * kProductSteps;
-  for (int64_t k = 0; k == 0 || k < a.columns; k += kDepth) {
-    stage<T>(part_of<T>(a, row, rows, k, kDepth), kRowUnit, staged_a);
-    stage<T>(part_of<T>(transposed(b), column, columns, k, kDepth), kWidth, staged_b);
-    const int64_t steps = ceil_div(std::min(kDepth, a.columns - k), kPacked<T>);
+  for (int64_t k = 0; k == 0 || k < a.columns; k += depth) {
+    stage<T>(part_of<T>(a, row, rows, k, depth), kRowUnit, staged_a);
+    stage<T>(part_of<T>(transposed(b), column, columns, k, depth), kWidth, staged_b);
+    const int64_t steps = ceil_div(std::min(depth, a.columns - k), kPacked<T>);
+    const bool is_last = k + depth >= a.columns;
     for (int64_t c = 0; c < columns; c += kWidth) {
       for (int64_t r = 0; r < rows; r += kHeight) {
+        const Corner tile{row + r, std::min<int64_t>(kHeight, rows - r), column + c,
+                          std::min<int64_t>(kWidth, columns - c)};
+        // The result's lines arrive while the tile is multiplied.
+        if (is_last) tile.prefetch_from(addend), tile.prefetch_from(out);
+        float* own = sums + c * kProductBlock + r * kWidth;
         multiply_tile<Staged<T>>(staged_a + r / kLanes * kStripSize + r % kLanes,
-                                 staged_b + c * kProductSteps, steps, k > 0,
-                                 sums + c * kProductBlock + r * kWidth);
+                                 staged_b + c * kProductSteps, steps, k > 0, own);
+        if (is_last) finish<T>(own, addend, out, tile);
       }
     }
   }
-  finish<T>(sums, addend, out, row, rows, column, columns);
 }
 
 }  // namespace fxweld::matmul

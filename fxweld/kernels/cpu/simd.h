@@ -114,6 +114,10 @@ template <typename T>
 C10_ALWAYS_INLINE void narrow(Vec values, T* to, int64_t count) {
   if constexpr (std::is_same_v<T, float>) {
     values.store(to, count);
+#if defined(__AVX512BF16__)
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    _mm256_mask_storeu_epi16(to, (1u << count) - 1, (__m256i)_mm512_cvtneps_pbh(values));
+#endif
   } else {
     T rounded[2 * kLanes];
     at::vec::convert_from_float<T>(values, values).store(rounded);

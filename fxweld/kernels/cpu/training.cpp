@@ -1,6 +1,8 @@
 // Shares the steps of the chunked ops out among the threads.
 #include "training.h"
 
+#include <atomic>
+
 #include "epilogue.h"
 #include "losses.h"
 #include "matmul.h"
@@ -51,9 +53,10 @@ void multiply(Dtype dtype, const Matrix& a, const Matrix& b, const Sums& addend,
   const int64_t blocks = grid.down * grid.across, workers = std::min(threads, blocks);
   const auto run =
       dtype == Dtype::BFloat16 ? matmul::multiply_block<BFloat16> : matmul::multiply_block<Half>;
-  parallel_for(workers, 1, [&](int64_t begin, int64_t end) {
-    for (int64_t block = begin * blocks / workers; block < end * blocks / workers; ++block) {
-      run(a, b, addend, out, grid, block, &workspace[begin * kProductWorkspace]);
+  std::atomic<int64_t> next = 0;
+  parallel_for(workers, 1, [&](int64_t worker, int64_t) {
+    for (int64_t block; (block = next++) < blocks;) {
+      run(a, b, addend, out, grid, block, &workspace[worker * kProductWorkspace]);
     }
   });
 }

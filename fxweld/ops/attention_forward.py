@@ -1,0 +1,81 @@
+"""attention_forward: SDPA in training on the CPU. Our kernel goes forward, and torch's backward.
+
+It takes attention's arguments, and returns its result and each row's logsumexp, as
+[batch, tokens, heads]. On a GPU, torch's own pair of kernels is left in place.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu import targets
+from fxweld.ops import attention, library
+from fxweld.ops.attention import Arguments
+from fxweld.torch_private import known
+
+OP, OUT_OP = library.define(
+    "attention_forward", attention.INPUTS, ("workspace", "partials"), (), several=True
+)
+
+
+def serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether our kernel is the faster one here, and torch's backward kernel can follow it."""
+    return (
+        query.device.type == "cpu"
+        and targets.simulated is None
+        and not cpu.has_matrix_unit(query.dtype)
+        and known(query.shape[-1] == value.shape[-1])
+        and all(known(t.numel() > 0) for t in (query, key))
+        and (mask is None or not mask.requires_grad)
+    )
+
+
+def check(*args: Any) -> None:
+    attention.check(*args)
+    a = Arguments(*args)
+    if not (a.is_sdpa and a.query.device.type == "cpu" and a.query.shape[3] == a.value.shape[3]):
+        raise ValueError("attention_forward takes plain SDPA of one depth, on the CPU")
+
+
+def results(a: Arguments) -> list[tuple[tuple[Any, ...], torch.dtype]]:
+    batch, heads, tokens, _ = a.query.shape
+    return [(a.result_shape, a.query.dtype), ((batch, tokens, heads), torch.float32)]
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(*args: Any) -> list[Tensor]:
+    check(*args)
+    return [args[0].new_empty(shape, dtype=dtype) for shape, dtype in results(Arguments(*args))]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.meaning = inputs[5:]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+    *tensors, result, logsumexp = ctx.saved_tensors
+    a, needed, grad = Arguments(*tensors, *ctx.meaning), ctx.needs_input_grad, grads[0]
+    if library.needs_plain_backward(grad) or needed[3]:
+        found = library.differentiate(lambda *args: [attention.reference(*args)], a, needed, [grad])
+        return tuple(library.in_places(found, needed))
+    if a.tokens_first:
+        grad, result = grad.transpose(1, 2), result.transpose(1, 2)
+    mask = a.mask
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=a.query.dtype).where(mask, -math.inf)
+    # That kernel assumes, and does not check, that each row is dense.
+    operands = [t if known(t.stride(3) == 1) else t.contiguous() for t in a[:3]]
+    with library.without_autocast(grad):
+        found = torch_private.cpu_attention_backward(
+            grad, *operands, result, logsumexp.mT, 0.0, a.causal, attn_mask=mask, scale=a.scale
+        )
+    return *found, *[None] * (len(a) - 3)
+
+
+torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)

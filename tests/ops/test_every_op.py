@@ -1,0 +1,39 @@
+import pytest
+import torch
+
+from fxweld.ops import (
+    attention,
+    attention_forward,
+    gated_mlp_backward,
+    linear_cross_entropy,
+    packed_linear,
+)
+from fxweld.proof.subjects import SUBJECTS
+
+CPU = torch.device("cpu")
+WITHOUT_GRADIENT = packed_linear.OP, gated_mlp_backward.OP, linear_cross_entropy.BACKWARD_OP
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_opcheck(name):
+    subject = SUBJECTS[name]
+    trials = list(subject.trials(CPU, True))
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    # This one compares the inputs before and after, and a twin's dtype has no comparison.
+    checks += ["test_schema"] * (subject.op is not packed_linear.OP)
+    for trial in (trials[0], trials[3]):
+        args = [
+            arg.detach().requires_grad_(subject.op not in WITHOUT_GRADIENT)
+            if isinstance(arg, torch.Tensor) and arg.is_floating_point()
+            else arg
+            for arg in subject.sample(trial.size, torch.float32, CPU)
+        ]
+        assert set(torch.library.opcheck(subject.op, args, test_utils=checks).values()) == {
+            "SUCCESS"
+        }
+
+
+def test_opcheck_of_the_op_for_the_cpu_alone():
+    operands = (torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2, 2))
+    args = attention.Arguments(*operands, causal=True, tokens_first=True)
+    assert set(torch.library.opcheck(attention_forward.OP, tuple(args)).values()) == {"SUCCESS"}
