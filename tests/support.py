@@ -132,7 +132,8 @@ def _listing(module):
         elif node.op != "output":
             names[node] = f"t{len(lines)}"
             arguments = ", ".join(
-                names.get(a) if isinstance(a, torch.fx.Node) else repr(a) for a in node.args
+                names.get(a) if isinstance(a, torch.fx.Node) else repr(a)
+                for a in read(node).args or node.args
             )
             lines.append(f"{names[node]} = {read(node).name}({arguments})")
     return "\n".join(lines)

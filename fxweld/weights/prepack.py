@@ -61,6 +61,8 @@ def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
     added = {id(layer.weight): twins.repack(layer.weight).nbytes for layer in chosen.values()}
     for layer in chosen.values():
         layer.__class__ = PrepackedLinear
+        # torch 2.11 skips the guard on a module's type while its attributes stay as they were.
+        vars(layer)["_is_prepacked"] = True
     return Prepacked(tuple(chosen), sum(added.values()))
 
 
