@@ -16,7 +16,9 @@ from fxweld.lowerings import LOWERINGS
 from fxweld.report import GraphBreak, Report, Site
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_ROOT_AND_NOISE = re.compile(r"getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)")
+_ROOT_AND_NOISE = re.compile(
+    r".*\.cell_contents|getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)"
+)
 _LIBRARY_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 

@@ -79,6 +79,7 @@ def test_generate(name, cache, attention, inner):
 def test_family_trains(name, attention):
     family, inputs = zoo.FAMILIES[name], left_padded()
     model = zoo.build(family, attention=attention).requires_grad_()
+    model.loss_type = "ForCausalLM"  # GPT-2 names none, and the warning would break the graph
     labels = inputs["input_ids"].where(inputs["attention_mask"].roll(1, 1).bool(), -100)
     labels[1, :4] = -100
 

@@ -125,7 +125,7 @@ class DownAdapter:
         return cls(adapter.a, (*nodes, *adapter.a.nodes), rate or 0.0)
 
     def add_mask(self, x: Node, gate_weight: Node) -> Node | None:
-        """Draws what eager draws: a dropout of the product's shape, in the same dtype."""
+        """A dropout of the product's shape and dtype, so that it draws as eager's does."""
         if not self.dropout:
             return None
         dtype = next(value(n).dtype for n in self.nodes if read(n).name == "dropout")

@@ -79,11 +79,23 @@ def _rewrite(
     if down is None:
         raise Declined("its product does not feed a down projection")
     match = _prove(branches, product, down)
-    last, results = max(match.nodes), [match.down.result]
-    results += [match.down_adapter.a.result] if match.down_adapter else []
+    ends = [match.down, match.down_adapter.a] if match.down_adapter else [match.down]
+    results = [end.result for end in ends]
+    # One result may be read before the other is made.
+    place = min(
+        max(match.nodes),
+        *(user for result in results for user in result.users),
+        product.graph.output_node(),
+    )
+    require(
+        all(operand < place for end in ends for operand in end.operands[1:]),
+        "one of its weights is made after its LoRA's result is read",
+    )
     trained = [result for result in results if value(result).requires_grad]
-    with product.graph.inserting_before(last):
-        args = _add_arguments(match)._replace(keep=bool(trained) and not settings.recompute)
+    with product.graph.inserting_before(place):
+        args = _add_arguments(match, bool(trained))._replace(
+            keep=bool(trained) and not settings.recompute
+        )
         if not (trained or match.adapted):
             return editing.replace(match.nodes, gated_mlp.OP, args.plain)
         remarks = {
@@ -153,11 +165,11 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     return match
 
 
-def _add_arguments(match: _Match) -> Any:
+def _add_arguments(match: _Match, for_backward: bool) -> Any:
     """gated_mlp_forward's arguments, as nodes."""
     found = match.gating
     args: dict[str, Any] = {"activation": found.activation}
-    args["x"] = editing.cast(match.branches[0][0].x, value(match.down.result).dtype)
+    args["x"] = match.branches[0][0].add_x(for_backward)
     layers = {p: p.add_weight_and_bias() for p in dict.fromkeys(b[0] for b in match.branches)}
     for name, ramp, (projection, adapter, half) in zip(
         ("gate", "up"), (found.gate_ramp, found.up_ramp), match.branches, strict=True

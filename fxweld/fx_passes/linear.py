@@ -28,7 +28,7 @@ def _rewrite(projection: projections.Projection) -> Node:
     projection.prove()
     result = projection.result
     with result.graph.inserting_before(result):
-        x = editing.cast(projection.x, value(result).dtype)
+        x = projection.add_x()
         layer = projection.add_weight_and_bias()
     if not twins.is_requested(projection):
         return editing.replace(projection.nodes, linear.OP, (x, *layer))

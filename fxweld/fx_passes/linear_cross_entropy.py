@@ -122,7 +122,8 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
     proof.require_plain([*match, target])
     require(
         not any(user.op == "output" for node in match[:-1] for user in node.users),
-        "its logits are returned as well; compile a function that returns only the loss",
+        "its logits are returned as well: compile a function that returns only the loss, "
+        "and that has no graph break",
     )
     proof.require_private(match, loss)
     proof.require_no_writes(match)
@@ -146,7 +147,7 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
         logits.follow(step, earlier)
 
     with loss.graph.inserting_before(loss):
-        x = editing.cast(head.x, value(head.result).dtype)
+        x = head.add_x(for_backward=value(loss).requires_grad)
         for selection in logits.selections:
             x = editing.add_call(operator.getitem, x, selection)
         x = editing.add_call("flatten", editing.add_call("unsqueeze", x, 0), 0, -2)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from fxweld.fx_passes import editing, proof
 from fxweld.fx_passes.calls import Call, is_tensor, read, reshapes_in_place, value
 from fxweld.fx_passes.proof import require
-from fxweld.ops import library
+from fxweld.ops import library, snapshot
 from fxweld.torch_private import known, same_size
 
 # Between a graph input and a matmul, these leave it a weight.
@@ -58,6 +58,12 @@ class Projection:
         require(all(t.device == out.device for t in operands), "its operands' devices differ")
         require(all(t.dtype in library.DTYPES for t in operands), "its operands' dtypes differ")
         require(_is_dense(self.result), "its result is not contiguous")
+
+    def add_x(self, for_backward: bool = False) -> Node:
+        """x in the result's dtype: a snapshot where eager, under a frozen weight, saves none."""
+        x = editing.cast(self.x, value(self.result).dtype)
+        unsaved = for_backward and not value(self.weight).requires_grad
+        return editing.add_call(snapshot.OP, x) if unsaved and proof.is_exposed(self.x) else x
 
     def add_weight_and_bias(self) -> tuple[Node, Node | None]:
         """Nodes for the [N, K] weight and the bias, in the result's dtype."""

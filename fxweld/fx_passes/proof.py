@@ -106,3 +106,11 @@ def _writes(tensor: Node, node: Node, end: Node) -> bool:
             return True
         node = node.next
     return False
+
+
+def is_exposed(tensor: Node) -> bool:
+    """Whether code outside the graph can reach the tensor's memory."""
+    graph = tensor.graph
+    ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
+    plain = (value(end) for end in ends if is_tensor(end) and torch_private.is_plain(value(end)))
+    return any(torch_private.share_storage(each, value(tensor)) for each in plain)

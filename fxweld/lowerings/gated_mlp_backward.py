@@ -26,6 +26,16 @@ from fxweld.torch_private import known
 _BY_TOKEN = ("x", "gate_low", "up_low")
 
 
+def _clamp_has_flat_corners() -> bool:
+    """Whether clamp has no slope just at a bound. That differs between versions of torch."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones((), device="cpu", requires_grad=True)
+        return not x.clamp(max=1).grad_fn(x.detach())  # type: ignore[misc, operator]
+
+
+_FLAT_CORNERS = _clamp_has_flat_corners()
+
+
 def plan(*args: Any) -> Plan:
     b = Arguments.of(*args)
     x, summed = b.forward.x, [t for name, t in b.wanted.items() if name not in _BY_TOKEN]
@@ -71,7 +81,7 @@ def _through_gating(
         if by_adapter is not hidden:
             hidden.copy_(by_adapter if chunk.mask is None else by_adapter.mul_(chunk.mask))
         chunk.multiply(chunk.of(b.grad), a.down_weight, hidden, hidden)
-    steps.gate_backward(*chunk.gating, gate, up, d_gate, d_up, hidden)
+    steps.gate_backward(*chunk.gating, gate, up, d_gate, d_up, hidden, flat_corners=_FLAT_CORNERS)
 
 
 def _add_down_gradients(

@@ -194,7 +194,8 @@ def reference(*args: Any) -> Tensor:
     if a.mask is not None and a.mask.dtype == torch.bool:
         scores = scores.where(a.mask, fill)
     elif a.mask is not None:
-        scores = scores.where(a.mask.to(wide) > fill, 0) + a.mask
+        # The addition rounds the score away, and still passes its gradient.
+        scores = scores.where(a.mask.to(wide) > fill, scores - scores.detach()) + a.mask
     if a.causal:
         seen = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).tril()
         scores = scores.where(seen, -math.inf)

@@ -15,22 +15,30 @@ from fxweld.kernels import cpu
 from fxweld.kernels.gpu import targets
 from fxweld.ops import attention, library
 from fxweld.ops.attention import Arguments
-from fxweld.torch_private import known
+from fxweld.torch_private import known, same_size
 
 OP, OUT_OP = library.define(
     "attention_forward", attention.INPUTS, ("workspace", "partials"), (), several=True
 )
 
 
-def serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether our kernel is the faster one here, and torch's backward kernel can follow it."""
+def serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    """Whether eager runs its flash kernel here, and ours is the faster one.
+
+    Elsewhere eager saves no result, and has other gradients for a row that a finite mask hides.
+    """
+    operands = query, key, value
+    if query.device.type != "cpu" or targets.simulated or cpu.has_matrix_unit(query.dtype):
+        return False
     return (
-        query.device.type == "cpu"
-        and targets.simulated is None
-        and not cpu.has_matrix_unit(query.dtype)
-        and known(query.shape[-1] == value.shape[-1])
-        and all(known(t.numel() > 0) for t in (query, key))
-        and (mask is None or not mask.requires_grad)
+        torch.backends.cuda.flash_sdp_enabled()
+        and all(t.dim() == 4 and known(t.stride(3) == 1) and known(t.numel() > 0) for t in operands)
+        and all(
+            same_size(t.shape[axis], query.shape[axis])
+            for t in operands
+            for axis in ((0, 3) if grouped else (0, 1, 3))
+        )
+        and (mask is None or (mask.dim() in (2, 4) and not mask.requires_grad))
     )
 
 

@@ -38,18 +38,19 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
+    (x, weight, _), needed = inputs, ctx.needs_input_grad
+    ctx.save_for_backward(x if needed[1] else None, weight if needed[0] else None)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    rows, needed = library.row_count(x), ctx.needs_input_grad
-    flat = grad.reshape(rows, weight.shape[0])
+    rows = library.row_count(grad)
+    flat = grad.reshape(rows, grad.shape[-1])
     with library.without_autocast(grad):
         return (
-            grad @ weight if needed[0] else None,
-            flat.t() @ x.reshape(rows, weight.shape[1]) if needed[1] else None,
-            flat.sum(0) if needed[2] else None,
+            None if weight is None else grad @ weight,
+            None if x is None else flat.t() @ x.reshape(rows, x.shape[-1]),
+            flat.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
 

@@ -226,3 +226,38 @@ def test_lora_by_hand(change):
 )
 def test_what_only_looks_like_lora(change):
     assert reasons(assert_trains(*adapted(change)), "gated_mlp")
+
+
+def test_lora_on_down_that_is_written_first():
+    def mlp(x, wg, wu, wd, a, b):
+        hidden = F.silu(F.linear(x, wg)) * F.linear(x, wu)
+        return F.linear(F.linear(hidden, a), b) * 2 + F.linear(hidden, wd)
+
+    assert_trains(mlp, *inputs(), weight(4, 56).requires_grad_(), weight(16, 4), gated_mlp=1)
+
+
+def test_a_value_just_at_a_clamps_bound():
+    x, *weights = (t.detach().mul(4).round().requires_grad_() for t in inputs(leading=(40,)))
+    mlp = mlp_with(lambda g, u: F.silu(g.clamp(max=3)) * u.clamp(-2, 2))
+    assert F.linear(x, weights[0]).eq(3).any()
+    assert_trains(mlp, x, *weights, gated_mlp=1)
+
+
+def _head_loss(x, w, *unused):
+    return F.cross_entropy(F.linear(x, w), torch.arange(40), reduction="none")[:, None]
+
+
+@pytest.mark.parametrize(
+    "function", [silu_mlp, _head_loss, lambda x, w, *_: x[:4] @ w[:16].T[:, :1]]
+)
+def test_the_caller_may_overwrite_the_input_of_frozen_layers(function):
+    def gradient(forward):
+        hidden = x * 2
+        hidden += forward(hidden, *(w.detach() for w in weights)).mean(0)
+        return torch.autograd.grad(hidden.square().sum(), x)
+
+    (x, *weights), backend = inputs(leading=(40,)), fxweld.Backend(strict=True)
+    torch.testing.assert_close(
+        gradient(torch.compile(function, backend=backend)), gradient(function)
+    )
+    assert backend.reports[0].sites

@@ -7,6 +7,7 @@ from fxweld.ops import (
     gated_mlp_backward,
     linear_cross_entropy,
     packed_linear,
+    snapshot,
 )
 from fxweld.proof.subjects import SUBJECTS
 
@@ -31,6 +32,11 @@ def test_opcheck(name):
         assert set(torch.library.opcheck(subject.op, args, test_utils=checks).values()) == {
             "SUCCESS"
         }
+
+
+def test_opcheck_of_a_snapshot():
+    checks = torch.library.opcheck(snapshot.OP, (torch.randn(3, 4, requires_grad=True).t(),))
+    assert set(checks.values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_the_op_for_the_cpu_alone():

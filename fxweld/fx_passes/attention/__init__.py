@@ -20,7 +20,7 @@ from fxweld.fx_passes.attention import chain, scores, sources
 from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
 from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
-from fxweld.fx_passes.calls import read, value
+from fxweld.fx_passes.calls import label, read, value
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 from fxweld.ops import attention_forward
 
@@ -36,10 +36,11 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
 
 def _trains_faster(node: Node) -> bool:
     """Otherwise torch's own pair of kernels is the fastest there is, and stays."""
-    names = "query", "key", "value", "attn_mask"
-    return attention_forward.serves(
-        *(value(read(node).argument(*each)) for each in enumerate(names))
-    )
+    call, names = read(node), ("query", "key", "value", "attn_mask")
+    query, key, values, mask = (value(call.argument(*each)) for each in enumerate(names))
+    grouped = call.argument(7, "enable_gqa") is True
+    chooses_kernels = any("sdpa_kernel" in label(each) for each in node.graph.nodes)
+    return not chooses_kernels and attention_forward.serves(query, key, values, mask, grouped)
 
 
 def _rewrite_sdpa(node: Node) -> Node:

@@ -72,6 +72,12 @@ def recognise(chain: Chain, key_axis: int) -> Scores:
         or all(fill <= absorbing(value(chain.first.node).dtype) for fill in scores.fills),
         "it has several masks, and one of them fills with a value that is not low enough to hide",
     )
+    require(
+        scores.kept
+        or not value(chain.second.node).requires_grad
+        or all(fill == -math.inf for fill in scores.fills),
+        "it needs gradients, which a finite fill stops and its other masks let through",
+    )
     return scores
 
 

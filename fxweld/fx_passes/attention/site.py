@@ -15,7 +15,7 @@ from fxweld.fx_passes.attention.scores import Scores
 from fxweld.fx_passes.attention.sources import Source
 from fxweld.fx_passes.calls import is_tensor, read, reshapes_in_place, value
 from fxweld.fx_passes.proof import Declined, require
-from fxweld.ops import attention, attention_forward
+from fxweld.ops import attention, attention_forward, snapshot
 from fxweld.torch_private import depends_on_data, hint, known, same_size, share_storage
 
 TOKENS, KEYS, DEPTH, VALUE_DEPTH = "tokens", "keys", "depth", "value depth"
@@ -167,6 +167,8 @@ class Site:
                 return None
             rank = value(node).dim()
             operand = Operand(node, self.score_axes[len(self.score_axes) - rank :])
+            if value(self.result).requires_grad:
+                operand = Operand(editing.add_call(snapshot.OP, node), operand.axes)
             node = operand.add_arranged([batch, heads, (TOKENS,), (KEYS,)], sizes)
             allowed = value(node).dtype in (torch.bool, torch.float32, dtype)
             return node if allowed else editing.add_call("float", node)

@@ -19,7 +19,8 @@ multiply = _step(
 )
 gate = _step("gate", f"{_GATING}, Tensor(a!) hidden")
 gate_backward = _step(
-    "gate_backward", f"{_GATING}, Tensor(a!) d_gate, Tensor(b!) d_up, Tensor(c!) hidden"
+    "gate_backward",
+    f"{_GATING}, Tensor(a!) d_gate, Tensor(b!) d_up, Tensor(c!) hidden, bool flat_corners",
 )
 loss = _step("loss", f"{_LOGITS}, int vocabulary, Tensor(b!) statistics, Tensor(c!) losses")
 loss_backward = _step("loss_backward", f"{_LOGITS}, Tensor statistics, Tensor grad")

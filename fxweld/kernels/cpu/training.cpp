@@ -13,10 +13,11 @@ namespace {
 // Fewer elements than this do not repay waking a thread.
 constexpr int64_t kGrain = 4096;
 
-// A ramp's slope counts at its corners too, as torch.clamp's does.
-Vec through(const Ramp& ramp, Vec v, Vec gradient) {
+Vec through(const Ramp& ramp, bool flat_corners, Vec v, Vec gradient) {
   v = at::vec::fmadd(v, Vec(ramp.scale), Vec(ramp.shift));
-  return Vec::blendv(gradient * Vec(ramp.scale), Vec(0.f), (v < Vec(ramp.low)) | (v > Vec(ramp.high)));
+  const Vec low(ramp.low), high(ramp.high);
+  const Vec flat = flat_corners ? (v <= low) | (v >= high) : (v < low) | (v > high);
+  return Vec::blendv(gradient * Vec(ramp.scale), Vec(0.f), flat);
 }
 
 // activation(v) = v * share(v). Returns the share and its slope.
@@ -71,8 +72,9 @@ void gate_backward(Dtype dtype, const Gating& gating, const GatingGradients& arr
         const Vec v = apply(gating.gate_ramp, gate), factor = apply(gating.up_ramp, up);
         const auto [share, slope] = share_and_slope(gating.activation, v);
         const Vec d_v = d_hidden * factor * at::vec::fmadd(v, slope, share);
-        narrow(through(gating.gate_ramp, gate, d_v), (T*)arrays.d_gate + i, lanes);
-        narrow(through(gating.up_ramp, up, d_hidden * (v * share)), (T*)arrays.d_up + i, lanes);
+        const bool flat = arrays.flat_corners;
+        narrow(through(gating.gate_ramp, flat, gate, d_v), (T*)arrays.d_gate + i, lanes);
+        narrow(through(gating.up_ramp, flat, up, d_hidden * (v * share)), (T*)arrays.d_up + i, lanes);
         narrow(v * share * factor, (T*)arrays.hidden + i, lanes);
       }
     });

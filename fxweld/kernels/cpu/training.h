@@ -26,6 +26,7 @@ struct GatingGradients {
   const void *gate, *up;
   void *d_gate, *d_up;
   void* hidden;  // holds its own gradient on entry
+  bool flat_corners;  // a ramp has no slope just at its bounds
 };
 void gate_backward(Dtype, const Gating&, const GatingGradients&, int64_t count);
 

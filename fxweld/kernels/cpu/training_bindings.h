@@ -46,13 +46,16 @@ inline void gate_step(const std::string& activation, const MaybeRamp& gate_ramp,
 
 inline void gate_backward_step(const std::string& activation, const MaybeRamp& gate_ramp,
                                const MaybeRamp& up_ramp, const Tensor& gate, const Tensor& up,
-                               const Tensor& d_gate, const Tensor& d_up, const Tensor& hidden) {
+                               const Tensor& d_gate, const Tensor& d_up, const Tensor& hidden,
+                               bool flat_corners) {
   const ScalarType type = gate.scalar_type();
   const Operand out = output(hidden, "hidden", type, kAny, kAny);
   const GatingGradients arrays{input(gate, "gate", type, out.rows, out.columns),
                                input(up, "up", type, out.rows, out.columns),
                                output(d_gate, "d_gate", type, out.rows, out.columns).data,
-                               output(d_up, "d_up", type, out.rows, out.columns).data, out.data};
+                               output(d_up, "d_up", type, out.rows, out.columns).data,
+                               out.data,
+                               flat_corners};
   gate_backward(dtype_of(gate, "gate"), gating_of(activation, gate_ramp, up_ramp), arrays,
                 hidden.numel());
 }

@@ -13,11 +13,15 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def _through(ramp: tl.tuple, values: tl.tensor, gradient: tl.tensor) -> tl.tensor:
-    """A ramp's slope counts at its corners too, as torch.clamp's does."""
+def _through(
+    ramp: tl.tuple, values: tl.tensor, gradient: tl.tensor, FLAT_CORNERS: tl.constexpr
+) -> tl.tensor:
     if ramp is not None:
         values = values * ramp[0] + ramp[1]
-        gradient = tl.where((values < ramp[2]) | (values > ramp[3]), 0.0, gradient * ramp[0])
+        flat = (values < ramp[2]) | (values > ramp[3])
+        if FLAT_CORNERS:
+            flat |= (values == ramp[2]) | (values == ramp[3])
+        gradient = tl.where(flat, 0.0, gradient * ramp[0])
     return gradient
 
 
@@ -32,6 +36,7 @@ def gate_backward(
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
     ACTIVATION: tl.constexpr,
+    FLAT_CORNERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """`hidden` holds its own gradient on entry. d_gate and d_up may lie where gate and up do."""
@@ -47,8 +52,8 @@ def gate_backward(
         slope = share * (1.0 - share) * 1.5957691216057308 * (1.0 + 0.134145 * v * v)
     else:
         slope = share * (1.0 - share)
-    d_gates = _through(gate_ramp, gates, d_hidden * factor * (share + v * slope))
-    d_ups = _through(up_ramp, ups, d_hidden * (v * share))
+    d_gates = _through(gate_ramp, gates, d_hidden * factor * (share + v * slope), FLAT_CORNERS)
+    d_ups = _through(up_ramp, ups, d_hidden * (v * share), FLAT_CORNERS)
     tl.store(d_gate + i, d_gates.to(gate.dtype.element_ty), mask=i < count)
     tl.store(d_up + i, d_ups.to(gate.dtype.element_ty), mask=i < count)
     tl.store(hidden + i, (v * share * factor).to(gate.dtype.element_ty), mask=i < count)

@@ -12,20 +12,21 @@ _BLOCK = 1024
 _Ramp = Sequence[float] | None
 
 
-def _elementwise(template: Any, gating: launch.Gating, *tensors: Tensor) -> None:
+def _elementwise(template: Any, gating: launch.Gating, *tensors: Tensor, **constants: Any) -> None:
     if count := tensors[0].numel():
-        template[(cdiv(count, _BLOCK),)](
-            *tensors, count, **launch.gating_arguments(gating), BLOCK=_BLOCK
-        )
+        constants |= launch.gating_arguments(gating)
+        template[(cdiv(count, _BLOCK),)](*tensors, count, **constants, BLOCK=_BLOCK)
 
 
 def gate(activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor) -> None:
     _elementwise(templates.apply_gating, launch.Gating(activation, gate_ramp, up_ramp), *tensors)
 
 
-def gate_backward(activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor) -> None:
+def gate_backward(
+    activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor, flat_corners: bool
+) -> None:
     gating = launch.Gating(activation, gate_ramp, up_ramp)
-    _elementwise(step_templates.gate_backward, gating, *tensors)
+    _elementwise(step_templates.gate_backward, gating, *tensors, FLAT_CORNERS=flat_corners)
 
 
 def loss(chunk: Tensor, *rest: Any) -> None:
