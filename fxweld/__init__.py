@@ -8,7 +8,10 @@ from fxweld.ops.gated_mlp_autograd import gated_mlp
 from fxweld.ops.linear import linear
 from fxweld.report import Report, Site
 from fxweld.tracing import explain
+from fxweld.weights.checkpoints.loading import load
+from fxweld.weights.checkpoints.saving import save
 from fxweld.weights.prepack import prepack, refresh
+from fxweld.weights.rounding import quantize
 
 __all__ = [
     "Backend",
@@ -21,8 +24,11 @@ __all__ = [
     "explain",
     "gated_mlp",
     "linear",
+    "load",
     "prepack",
+    "quantize",
     "refresh",
+    "save",
 ]
 
 accelerate_names.register()

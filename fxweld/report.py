@@ -55,7 +55,7 @@ class Report:
         if not self.sites:
             lines.append(
                 "no candidates: no attention, gated MLP, head with a loss, "
-                "or projection of at most 32 rows"
+                "quantized matmul, or projection of at most 32 rows"
             )
         lines += (f"{kind}: disabled" for kind in self.disabled)
         lines += (f"graph break: {b.reason} ({b.source})" for b in self.graph_breaks)

@@ -209,7 +209,7 @@ def reset_cuda_graphs() -> None:
 
 
 def register_inductor_lowering(
-    op: OpOverload, out_op: OpOverload, plan: Callable[..., Any]
+    op: OpOverload, out_op: OpOverload, plan: Callable[..., Any], keeps_strides: bool
 ) -> None:
     """Lowers `op(x, *rest)` to empty buffers of the graph and `out_op(x, *rest, *buffers)`.
 
@@ -218,6 +218,9 @@ def register_inductor_lowering(
     from torch._inductor import config, lowering
     from torch._inductor.utils import convert_shape_to_inductor, sympy_product
     from torch._inductor.virtualized import V
+
+    if keeps_strides:
+        lowering.add_layout_constraint(op, lowering.constrain_to_fx_strides)
 
     @lowering.register_lowering(op, type_promotion_kind=None)
     def lower(x: Any, *rest: Any) -> Any:

@@ -6,3 +6,9 @@ import torch
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield

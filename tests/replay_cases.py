@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxweld
+from fxweld.kernels.gpu import targets
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.training_subjects import chunking
 from fxweld.weights.twins import twin_of
@@ -103,7 +104,22 @@ def a_captured_training_step(graphs, device):
     assert sentinels_intact()
 
 
+def int4_graphs_in_one_pool(graphs, device):
+    model, rng = nn.Sequential(nn.Linear(4096, 256)).to(device, torch.bfloat16), random.Random(0)
+    fxweld.quantize(model.requires_grad_(False), "int4", activations="int8")
+    forward = compiled(model, device, "quant_linear")
+    inputs = [torch.randn(rows, 4096, device=device).bfloat16() for rows in (1, 4, 8, 4, 4)]
+    captured = [graphs.capture(forward, x, own_pool=i > 2) for i, x in enumerate(inputs)]
+    # The interpreter takes seconds for each.
+    for which in (2, *rng.choices(range(3), k=2 if targets.simulated else 99)):
+        inputs[which].normal_()
+        assert torch.equal(captured[which].replay().clone(), forward(inputs[which]))
+    for x, replayed in zip(inputs[3:], graphs.replay_on_two_streams(*captured[3:]), strict=True):
+        assert torch.equal(replayed, forward(x))
+
+
 CASES = (
+    int4_graphs_in_one_pool,
     a_captured_training_step,
     new_weights_after_a_refresh,
     a_larger_call_between_capture_and_replay,

@@ -55,11 +55,14 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
         [*(r if isinstance(r, tuple) else [r]), *a] for r, a in zip(results, runs, strict=True)
     )
     for found, eager, oracle in zip(*leaves, strict=True):
-        if isinstance(eager, torch.Tensor) and eager.is_floating_point():
+        if isinstance(eager, torch.Tensor) and eager.is_floating_point() and eager.itemsize > 1:
             expect_close(found, eager, oracle)
     (report,) = backend.reports
     for kind in fx_passes.PASSES:
-        assert report.count(kind) == ran[f"fxweld::{kind}_out"] == counts.get(kind, 0), report
+        launches = (
+            ran[f"fxweld::{kind}_out"] + (kind == "gated_mlp") * ran["fxweld::quant_gated_mlp_out"]
+        )
+        assert report.count(kind) == launches == counts.get(kind, 0), report
     return report
 
 

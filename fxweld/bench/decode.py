@@ -13,12 +13,14 @@ from fxweld.weights.traffic import bytes_a_token
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 128
 _WARM_UP = 4
+TIMED_STEPS = NEW_TOKENS - _WARM_UP - 1
 _FIELDS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
     *("num_attention_heads", "num_key_value_heads", "tie_word_embeddings"),
 )
 SHAPES = {
     "SmolLM2-135M": (49152, 576, 1536, 30, 9, 3, True),
+    "SmolLM2-360M": (49152, 960, 2560, 32, 15, 5, True),
     "Llama-3 1B": (128256, 2048, 8192, 16, 32, 8, True),
     "Llama-3 8B": (128256, 4096, 14336, 32, 32, 8, False),
 }
@@ -39,15 +41,18 @@ def compiled(model: Any, backend: Any) -> Any:
     return torch.compile(model, backend=backend, mode=mode, dynamic=False, fullgraph=True)
 
 
+def cache_keyword(model: Any) -> str:
+    """transformers 5.27 renamed the argument."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
 def stepper(model: Any, forward: Callable[..., Any], batch: int) -> timing.Work:
     """Fills a cache of its own with a prompt, and returns a call that decodes one more token."""
     from transformers import StaticCache
 
-    # transformers 5.27 renamed the argument.
-    keyword = (
-        "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    )
-    cache = {keyword: StaticCache(model.config, max_cache_len=PROMPT_TOKENS + NEW_TOKENS)}
+    cache = {
+        cache_keyword(model): StaticCache(model.config, max_cache_len=PROMPT_TOKENS + NEW_TOKENS)
+    }
     ids = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
     model(ids, **cache, logits_to_keep=1)
     token = ids[:, -1:].clone()
@@ -78,7 +83,7 @@ def _row(name: str, model: Any, batch: int, device: torch.device) -> Row:
     peers = {peer: stepper(model, forward, batch) for peer, forward in forwards.items()}
     if device.type == "cpu":
         peers["floor"] = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
-    ms = timing.wall_clock(peers, NEW_TOKENS - _WARM_UP - 1, device)
+    ms = timing.wall_clock(peers, TIMED_STEPS, device)
     if device.type == "cuda":
         ms["floor"] = bytes_a_token(model) / timing.copy_bandwidth(device)
     target = _CPU_TARGETS[batch] if device.type == "cpu" else None

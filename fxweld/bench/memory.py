@@ -36,7 +36,11 @@ def _peak(name: str, peer: str, device: torch.device) -> float:
             step()
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved() / 2**20
-    # Not getrusage, whose peak a process inherits from its parent.
+    return peak_resident()
+
+
+def peak_resident() -> float:
+    """In MiB. Not from getrusage, whose peak a process inherits from its parent."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
 
 

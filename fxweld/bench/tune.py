@@ -12,6 +12,8 @@ from fxweld.bench.results import Ratio, Row
 from fxweld.kernels.gpu import tiles
 from fxweld.kernels.gpu.targets import Target
 from fxweld.ops.library import BAND
+from fxweld.proof import quant_subjects
+from fxweld.proof.subject import Maker
 from fxweld.weights.layouts import layout_for
 
 Measure = Callable[[dict[str, timing.Work]], dict[str, float]]
@@ -29,6 +31,12 @@ def model_shapes() -> list[tiles.Shape]:
             ("plain", hidden, hidden),
             ("plain", hidden // heads * kv_heads, hidden),
         ]
+    passes += [
+        (tiles.quantized_form(encoding, gated=form == "gated"), n, k)
+        for encoding in ("uint4", "uint8")
+        for form, n, k in [("plain", 8192, 8192), *passes]
+        if form != "packed"
+    ]
     combinations = itertools.product((torch.bfloat16, torch.float16), passes, tiles.ROW_BLOCKS)
     return [tiles.Shape(form, dtype, rows, n, k) for dtype, (form, n, k), rows in combinations]
 
@@ -46,7 +54,9 @@ def tune(
             for tile in (replace(candidate, splits=splits) for splits in tiles.SPLITS)
             if (tile.splits - 1) * tile.step_bytes < shape.depth * shape.dtype.itemsize
         }
-        ms = measure(_peers(target, shape, choices, device))
+        ms = measure(
+            (_quantized_peers if shape.is_quantized else _peers)(target, shape, choices, device)
+        )
         best = min(choices, key=ms.__getitem__)
         entry = tiles.Entry(choices[best], library_wins=ms["library"] < ms[best])
         tiles.record(target, shape, entry)
@@ -85,3 +95,28 @@ def _peers(
         name: functools.partial(ours, fragments=fragments, tile=tile)
         for name, tile in choices.items()
     }
+
+
+def _quantized_peers(
+    target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
+) -> dict[str, timing.Work]:
+    from fxweld.kernels.gpu import launch, quant_launch, steps
+
+    make, rows = Maker(shape.dtype, device, "plain"), shape.block_m // 2 + 1
+    encoding = "uint4" if shape.form.endswith("4-bit") else "uint8"
+    size = quant_subjects.Size(rows, shape.features, shape.depth, encoding)
+    layers = [quant_subjects.random_layer(size, make) for _ in range(shape.weight_count)]
+    x, outs = make.matrix(rows, shape.depth), [make.matrix(rows, shape.features) for _ in layers]
+    gating = launch.Gating("silu", None, None) if len(layers) == 2 else None
+    floats = max(tiles.partials_size(tile, shape) for tile in choices.values())
+    scratch = torch.empty(floats + 2 * tiles.prepared_size(rows, shape.depth), device=device)
+    dense = x.new_empty(shape.features * shape.depth)
+
+    def library() -> None:
+        for layer, out in zip(layers, outs, strict=True):
+            quant_launch.by_library(x, layer, dense, out)
+        if gating:
+            steps.gate(*gating, outs[0], outs[1], outs[0])
+
+    ours = functools.partial(quant_launch.stream, target, x, layers, gating, scratch, outs[0])
+    return {"library": library} | {n: functools.partial(ours, tile=t) for n, t in choices.items()}

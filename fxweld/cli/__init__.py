@@ -10,6 +10,7 @@ from fxweld.errors import BuildError, UsageError
 SUITES = (
     *("head", "mlp", "attention-decode", "attention-static-cache", "attention-prefill"),
     *("attention-memory", "decode", "memory", "train-mlp", "train-step", "train-lora"),
+    *("quant-matmul", "quant-decode", "quant-memory", "quant-quality"),
 )
 
 
@@ -29,6 +30,18 @@ def _parser() -> argparse.ArgumentParser:
     model.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, or a folder")
     model.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), help="default: the checkpoint's"
+    )
+    model.add_argument(
+        "--quantize", choices=("int4", "int8", "fp8"), help="round the weights first"
+    )
+    model.add_argument(
+        "--group-size", type=int, choices=(32, 64, 128), default=128, help="the largest group"
+    )
+    model.add_argument(
+        "--activations",
+        choices=("auto", "none", "int8", "fp8"),
+        default="auto",
+        help="round them beside quantized weights; auto: to int8, with --quantize on a CPU",
     )
 
     generate = commands.add_parser("generate", parents=[model], help="generate text, greedily")

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from fxweld.bench import attention, decode, memory, ops, results, timing, training, tune
+from fxweld.bench import attention, decode, memory, ops, quant, results, timing, training, tune
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu import targets, tiles
@@ -29,7 +29,29 @@ SUITES = {
     "train-mlp": training.mlp,
     "train-step": training.steps,
     "train-lora": training.lora_steps,
+    "quant-matmul": quant.matmul,
+    "quant-decode": quant.steps,
+    "quant-memory": quant.footprint,
+    "quant-quality": quant.quality,
 }
+_OF_MODELS = {
+    *("decode", "memory", "train-step", "train-lora"),
+    *("quant-decode", "quant-memory", "quant-quality"),
+}
+
+
+def _lack(name: str) -> str | None:
+    """What a suite needs that a machine with transformers may still not have."""
+    if name == "train-lora" and importlib.util.find_spec("peft") is None:
+        return "peft, which is not installed"
+    if name == "quant-quality":
+        from transformers import AutoConfig
+
+        try:
+            AutoConfig.from_pretrained(quant.TRAINED_MODEL)
+        except OSError:
+            return f"{quant.TRAINED_MODEL}, which cannot be downloaded"
+    return None
 
 
 def _tune(device: torch.device) -> Iterator[results.Row]:
@@ -45,13 +67,14 @@ def _tune(device: torch.device) -> Iterator[results.Row]:
 def run(args: argparse.Namespace) -> int:
     device = loading.device(args)
     names = ["tune", *(args.only or [])] if args.tune else args.only or list(SUITES)
-    if {"decode", "memory", "train-step", "train-lora"} & set(names):
+    if _OF_MODELS & set(names):
         loading.require_transformers()
-    if "train-lora" in names and importlib.util.find_spec("peft") is None:
-        if args.only:
-            raise UsageError("train-lora needs peft, which is not installed.")
-        print("train-lora is left out: it needs peft, which is not installed.")
-        names.remove("train-lora")
+    for name in list(names):
+        if lack := _lack(name):
+            if args.only:
+                raise UsageError(f"{name} needs {lack}.")
+            print(f"{name} is left out: it needs {lack}.")
+            names.remove(name)
     if args.json and (Path(args.json).is_dir() or not Path(args.json).parent.is_dir()):
         raise UsageError(f"cannot write a file at {args.json!r}.")
 

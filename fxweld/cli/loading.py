@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from fxweld.errors import UsageError
+from fxweld.weights.checkpoints.loading import load
+from fxweld.weights.rounding import quantize
 
 
 def device(args: argparse.Namespace) -> torch.device:
@@ -38,19 +40,30 @@ def _opening(name: str, what: str) -> Iterator[None]:
 def model(args: argparse.Namespace) -> Any:
     target = device(args)
     with _opening(args.model, "model"):
-        from transformers import AutoConfig, AutoModelForCausalLM
+        from transformers import AutoConfig
 
         try:
-            config = AutoConfig.from_pretrained(args.model, trust_remote_code=False)
+            AutoConfig.from_pretrained(args.model, trust_remote_code=False)
         except OSError as error:
             if Path(args.model).exists():
                 raise
             raise UsageError(
                 f"{args.model!r} is neither a folder nor a model that the hub serves to you."
             ) from error
-        loaded = AutoModelForCausalLM.from_pretrained(
-            args.model, config=config, dtype=args.dtype or "auto", trust_remote_code=False
+        rounding = {"auto": None, "none": None}.get(args.activations, args.activations)
+        loaded = load(args.model, dtype=args.dtype or "auto", activations=rounding)
+    if not loaded.can_generate() or loaded.config.is_encoder_decoder:
+        raise UsageError(
+            f"{args.model!r} is a {type(loaded).__name__}, not a causal language model."
         )
+    if args.quantize:
+        rounding = "auto" if (args.activations, target.type) == ("auto", "cpu") else rounding
+        try:
+            quantize(loaded, args.quantize, group_size=args.group_size, activations=rounding)
+        except ValueError as error:
+            raise UsageError(
+                f"cannot quantize {args.model!r}: {str(error).rstrip('.')}."
+            ) from error
     return loaded.to(target).eval()
 
 

@@ -6,12 +6,20 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import attention, autocast, gated_mlp, linear, linear_cross_entropy
+from fxweld.fx_passes import (
+    attention,
+    autocast,
+    gated_mlp,
+    linear,
+    linear_cross_entropy,
+    quant_linear,
+)
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 
 # A pass yields candidates, each of which is rewritten or declined before the next is asked for.
 PASSES: dict[str, Callable[[GraphModule, Settings], Iterator[Candidate]]] = {
     "attention": attention.candidates,
+    "quant_linear": quant_linear.candidates,
     "gated_mlp": gated_mlp.candidates,
     "linear_cross_entropy": linear_cross_entropy.candidates,
     "linear": linear.candidates,
@@ -36,7 +44,11 @@ def rewrite(
     module = torch_private.copy_graph(module)
     obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
     autocast.mark(module, None)
-    return module, list(_rewrite(module, settings, obstacle))
+    outcomes = list(_rewrite(module, settings, obstacle))
+    # A later pass may have taken an earlier one's op into its own.
+    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
+    alive = {None, *(node for graph in graphs for node in graph.nodes)}
+    return module, [outcome for outcome in outcomes if outcome.op in alive]
 
 
 def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> Iterator[Outcome]:

@@ -6,7 +6,8 @@
         ->      y = fxweld.gated_mlp(x, wg, wu, wd, ...)
 
 A product of two projections nominates it. gating.py recognises the activation, and adapters.py
-LoRA. With that, or with gradients, the op is gated_mlp_forward.
+LoRA. With that, or with gradients, the op is gated_mlp_forward. Over three calls of quant_linear,
+it is quant_gated_mlp.
 """
 
 import functools
@@ -22,9 +23,9 @@ from fxweld.fx_passes import adapters, editing, gating, projections, proof, twin
 from fxweld.fx_passes.adapters import Adapter, DownAdapter
 from fxweld.fx_passes.branches import Branch, Branches
 from fxweld.fx_passes.calls import label, read, reshapes_in_place, value
-from fxweld.fx_passes.projections import Projection
+from fxweld.fx_passes.projections import Projection, QuantProjection
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
-from fxweld.ops import gated_mlp, gated_mlp_forward
+from fxweld.ops import gated_mlp, gated_mlp_forward, quant_gated_mlp
 from fxweld.ops.gated_mlp import Ramp
 from fxweld.torch_private import known, same_size
 
@@ -79,6 +80,10 @@ def _rewrite(
     if down is None:
         raise Declined("its product does not feed a down projection")
     match = _prove(branches, product, down)
+    if isinstance(match.down, QuantProjection):
+        with product.graph.inserting_before(match.down.result):
+            flat = _add_quantized_arguments(match)
+        return editing.replace(match.nodes, quant_gated_mlp.OP, flat)
     ends = [match.down, match.down_adapter.a] if match.down_adapter else [match.down]
     results = [end.result for end in ends]
     # One result may be read before the other is made.
@@ -119,7 +124,13 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     # Read again, because an earlier MLP's op may since have become their input.
     first, second, down = (_reread(p) for p in (pair[0].projection, pair[1].projection, down))
     out = value(down.result)
-    for projection in (first, second, down):
+    quantized = [isinstance(each, QuantProjection) for each in (first, second, down)]
+    if any(quantized):
+        require(all(quantized), "only some of its projections are quantized")
+        require(not out.requires_grad, "it is quantized, and needs gradients")
+        require(not any(map(adapters.find, (first, second))), "it is quantized, and has a LoRA")
+        proof.require_plain(n for p in (first, second, down) for n in p.result.all_input_nodes)
+    for projection in () if any(quantized) else (first, second, down):
         projection.prove()
         prepacked = twins.is_requested(projection) and not out.requires_grad
         require(not prepacked, "its layers are prepacked, and stream apart")
@@ -133,7 +144,7 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
             adapter.prove()
             require(value(projection.result).dtype == out.dtype, "its projections' dtypes differ")
             nodes.update(adapter.nodes)
-    down_adapter = DownAdapter.of(on_down, down.x) if on_down else None
+    down_adapter = DownAdapter.of(on_down, down.x) if on_down and not any(quantized) else None
     last = [down, down_adapter.a] if down_adapter else [down]
     nodes.update(down_adapter.nodes if down_adapter else ())
 
@@ -184,6 +195,18 @@ def _add_arguments(match: _Match, for_backward: bool) -> Any:
         args["down_a"] = match.down_adapter.a.add_weight_and_bias()[0]
         args["down_mask"] = match.down_adapter.add_mask(args["x"], args["gate_weight"])
     return gated_mlp_forward.Arguments(**args)
+
+
+def _add_quantized_arguments(match: _Match) -> tuple[Any, ...]:
+    layers = []
+    projection: Any
+    for projection, _, half in (*match.branches, (match.down, None, None)):
+        layer, by_row = projection.layer, ("codes", "scales", "zeros", "bias")
+        layers.append(layer._replace(**{n: _half(getattr(layer, n), half) for n in by_row}))
+    found = match.gating
+    ramps = [None if ramp == Ramp() else list(ramp) for ramp in (found.gate_ramp, found.up_ramp)]
+    x: Any = match.branches[0][0].x
+    return x, *(field for layer in layers for field in layer), found.activation, *ramps
 
 
 def _reread(projection: Projection) -> Projection:

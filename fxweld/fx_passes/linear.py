@@ -20,7 +20,9 @@ from fxweld.torch_private import known
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in module.graph.nodes:
         projection = projections.find(node)
-        if projection and not known(library.row_count(value(projection.x)) > library.BAND):
+        if not projection or isinstance(projection, projections.QuantProjection):
+            continue
+        if not known(library.row_count(value(projection.x)) > library.BAND):
             yield Candidate(node, functools.partial(_rewrite, projection))
 
 

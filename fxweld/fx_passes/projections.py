@@ -6,7 +6,9 @@ and each of the last three with a weight that is stored [K, N], as GPT-2's are.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -14,7 +16,7 @@ from torch.fx import Node
 from fxweld.fx_passes import editing, proof
 from fxweld.fx_passes.calls import Call, is_tensor, read, reshapes_in_place, value
 from fxweld.fx_passes.proof import require
-from fxweld.ops import library, snapshot
+from fxweld.ops import library, quant_linear, snapshot
 from fxweld.torch_private import known, same_size
 
 # Between a graph input and a matmul, these leave it a weight.
@@ -42,9 +44,9 @@ class Projection:
     def operands(self) -> list[Node]:
         return [node for node in (self.x, self.weight, self.bias) if node is not None]
 
-    def prove(self) -> None:
+    def prove(self, plain_weight: bool = True) -> None:
         tensors = [*self.operands, *self.nodes]
-        proof.require_plain(tensors)
+        proof.require_plain(node for node in tensors if plain_weight or node is not self.weight)
         out = value(self.result)
         proof.require_kernels_for(out)
         require(not self.scaled, "addmm scales it by alpha or beta")
@@ -72,20 +74,44 @@ class Projection:
         return editing.cast(weight, dtype), editing.cast(self.bias, dtype)
 
 
-def find(node: Node) -> Projection | None:
-    """The projection whose matmul is this node."""
+class QuantProjection(Projection):
+    """A call of quant_linear. Its `weight` is the codes, which no dense op may take."""
+
+    @property
+    def layer(self) -> Any:
+        return quant_linear.Layer._make(self.result.args[1:])
+
+    def prove(self, plain_weight: bool = True) -> None:
+        raise proof.Declined("its weight is quantized")
+
+
+def is_input(node: object) -> bool:
+    """It comes from outside the graph, through views and casts alone."""
+    while isinstance(node, Node) and read(node).name in _VIEWS_AND_CASTS:
+        node = read(node).input
+    return isinstance(node, Node) and node.op in ("placeholder", "get_attr")
+
+
+def find(node: Node, may_be_weight: Callable[[object], bool] = is_input) -> Projection | None:
+    """The projection whose matmul is this node. A product of two activations is none."""
     call = read(node)
     if call.in_place or not is_tensor(node):
         return None
+
+    def is_weight(operand: object) -> bool:
+        return is_tensor(operand) and value(operand).dim() == 2 and may_be_weight(operand)
+
+    if node.target is quant_linear.OP and not node.kwargs:
+        return QuantProjection((node,), call.input, call.other, False)
     if call.name == "linear":
         weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
         found = Projection((node,), call.input, weight, False, bias)
-    elif call.name == "matmul" and _is_weight(call.other):
+    elif call.name == "matmul" and is_weight(call.other):
         found = Projection((node,), call.input, call.other, True)
-    elif call.name == "addmm" and _is_weight(weight := call.argument(2, "mat2")):
+    elif call.name == "addmm" and is_weight(weight := call.argument(2, "mat2")):
         scaled = any(call.kwargs.get(key, 1) != 1 for key in ("alpha", "beta"))
         found = Projection((node,), call.argument(1, "mat1"), weight, True, call.input, scaled)
-    elif call.name == "einsum" and (as_einsum := _from_einsum(node, call)):
+    elif call.name == "einsum" and (as_einsum := _from_einsum(node, call, is_weight)):
         found = as_einsum
     else:
         return None
@@ -94,21 +120,12 @@ def find(node: Node) -> Projection | None:
     return _with_bias(_without_transpose(found))
 
 
-def _is_weight(node: object) -> bool:
-    """A matrix that comes from outside the graph; a product of two activations has none."""
-    if not is_tensor(node) or value(node).dim() != 2:
-        return False
-    while isinstance(node, Node) and read(node).name in _VIEWS_AND_CASTS:
-        node = read(node).input
-    return isinstance(node, Node) and node.op in ("placeholder", "get_attr")
-
-
-def _from_einsum(node: Node, call: Call) -> Projection | None:
+def _from_einsum(node: Node, call: Call, is_weight: Callable[[object], bool]) -> Projection | None:
     equation, *operands = call.args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = list(operands[0])
     parts = isinstance(equation, str) and _EINSUM.fullmatch(equation.replace(" ", ""))
-    if not parts or not _is_weight(operands[1]):
+    if not parts or not is_weight(operands[1]):
         return None
     leading, k, *weight_axes, n = parts.groups()
     axes = leading.lstrip(".") + k + n

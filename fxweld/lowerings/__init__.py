@@ -11,6 +11,8 @@ from fxweld.lowerings import (
     linear,
     linear_cross_entropy,
     packed_linear,
+    quant_gated_mlp,
+    quant_linear,
 )
 
 LOWERINGS = {
@@ -18,7 +20,9 @@ LOWERINGS = {
     for lowering in (
         linear.LOWERING,
         packed_linear.LOWERING,
+        quant_linear.LOWERING,
         gated_mlp.LOWERING,
+        quant_gated_mlp.LOWERING,
         gated_mlp_forward.LOWERING,
         gated_mlp_backward.LOWERING,
         attention.LOWERING,
@@ -35,4 +39,6 @@ for _lowering in LOWERINGS.values():
 @functools.cache
 def register_with_inductor() -> None:
     for lowering in LOWERINGS.values():
-        torch_private.register_inductor_lowering(lowering.op, lowering.out_op, lowering.plan)
+        torch_private.register_inductor_lowering(
+            lowering.op, lowering.out_op, lowering.plan, lowering.keeps_strides
+        )

@@ -46,6 +46,8 @@ class Lowering:
     launch: Callable[..., None] | None
     # It takes None for a target, too. Otherwise C++ implements the out variant on the CPU.
     serves_cpu: bool = False
+    # Its kernels need contiguous rows, so Inductor may not lay its operands out anew.
+    keeps_strides: bool = False
 
     def register(self) -> None:
         library.LIBRARY.impl(self.op, self._run, "CompositeExplicitAutograd")

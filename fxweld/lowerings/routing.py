@@ -11,6 +11,7 @@ from fxweld.kernels import cpu
 from fxweld.kernels.gpu import targets, tiles
 from fxweld.lowerings.lowering import Buffer
 from fxweld.ops.library import BAND, row_count
+from fxweld.ops.quant_linear import Layer
 from fxweld.torch_private import known
 
 EVERY_ROW_COUNT = 2**62
@@ -20,6 +21,7 @@ class Route(NamedTuple):
     scratch: Any  # floats: the shuffled activation on a CPU, split-K partial sums on a GPU
     band: int
     untuned: str | None = None  # the GPU's name, if its table lacks the shape
+    activations: str | None = None  # what x is rounded to
 
 
 _library_is_native = functools.cache(torch_private.library_is_native)
@@ -29,25 +31,47 @@ def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain") -> Route:
     target = targets.target_of(x.device)
     rows = row_count(x)
     if target is not None:
-        return _on_gpu(target, rows, weight, form)
+        return _on_gpu(target, rows, form, weight.dtype, *weight.shape)
     scratch = cpu.staging_size(rows, weight.shape[1])
     strides = zip(weight.stride(), weight.shape, strict=True)
     if form != "packed" and not any(
         known(stride == 1) or known(size <= 1) for stride, size in strides
     ):
         return Route(scratch, band=0)
-    # Where torch has only a scalar matmul, band after band of ours is several times faster.
-    return Route(scratch, BAND if _library_is_native(x.dtype) else EVERY_ROW_COUNT)
+    return Route(scratch, _band_on_cpu(x.dtype))
 
 
-def _on_gpu(target: targets.Target, rows: Any, weight: Tensor, form: tiles.Form) -> Route:
+def quantized_route(x: Tensor, layer: Layer, depth: Any, gated: bool = False) -> Route:
+    """Gate and up may each need a view of x of their own."""
+    target, rows, views = targets.target_of(x.device), row_count(x), 1 + gated
+    if target is None:
+        scratch = views * cpu.staging_size(rows, depth, cpu.QUANT_PADDING)
+        route = Route(scratch, _band_on_cpu(x.dtype))
+    else:
+        form = tiles.quantized_form(layer.encoding, gated)
+        route = _on_gpu(target, rows, form, x.dtype, layer.codes.shape[0], depth)
+        prepared = tiles.prepared_size(min(rows, BAND) if isinstance(rows, int) else BAND, depth)
+        route = route._replace(scratch=route.scratch + views * prepared)
+    # No CPU multiplies fp8, and the library's matmul takes x as it is.
+    rounds = (target or layer.activations == "int8") and not known(rows > route.band)
+    return route._replace(activations=layer.activations if rounds else None)
+
+
+def _band_on_cpu(dtype: torch.dtype) -> int:
+    """Where torch has only a scalar matmul, band after band of ours is several times faster."""
+    return BAND if _library_is_native(dtype) else EVERY_ROW_COUNT
+
+
+def _on_gpu(
+    target: targets.Target, rows: Any, form: tiles.Form, dtype: torch.dtype, *sizes: Any
+) -> Route:
     if known(rows > BAND):
         return Route(0, BAND)
-    if not all(isinstance(size, int) for size in weight.shape):
+    if not all(isinstance(size, int) for size in sizes):
         return Route(0, BAND, target.name)
     scratch, band, untuned = 0, 0, None
     for block in [tiles.row_block(rows)] if isinstance(rows, int) else tiles.ROW_BLOCKS:
-        shape = tiles.Shape(form, weight.dtype, block, *weight.shape)
+        shape = tiles.Shape(form, dtype, block, *sizes)
         tile, library_wins = tiles.choose(target, shape)
         if library_wins:
             return Route(scratch, band, untuned)

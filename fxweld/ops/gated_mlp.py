@@ -65,7 +65,7 @@ def _ramped(values: Tensor, ramp: Sequence[float] | None) -> Tensor:
     return values if ramp is None else (values * ramp[0] + ramp[1]).clamp(ramp[2], ramp[3])
 
 
-def gating(a: Arguments, gate: Tensor, up: Tensor) -> Tensor:
+def gating(a: Any, gate: Tensor, up: Tensor) -> Tensor:
     return ACTIVATIONS[a.activation](_ramped(gate, a.gate_ramp)) * _ramped(up, a.up_ramp)
 
 
@@ -85,6 +85,10 @@ def check(*args: Any) -> None:
     library.check_operand("gate_bias", a.gate_bias, a.x, width)
     library.check_operand("up_bias", a.up_bias, a.x, width)
     library.check_operand("down_bias", a.down_bias, a.x, a.down_weight.shape[0])
+    check_gating(a)
+
+
+def check_gating(a: Any) -> None:
     if a.activation not in ACTIVATIONS:
         raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, not {a.activation!r}")
     for name, ramp in (("gate_ramp", a.gate_ramp), ("up_ramp", a.up_ramp)):

@@ -10,12 +10,18 @@ from fxweld.proof import simulation, triton_private
 from fxweld.proof.accuracy import expect, naming
 from fxweld.proof.subject import Subject
 
-_TENSOR_CORE = re.compile(r"\bmma\.sync|\bwgmma\.mma_async|\btcgen05\.mma|\bv_mfma_")
+_TENSOR_CORE = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_)\S*")
+
+
+def tensor_core_instructions(kernel: Any) -> set[str]:
+    return set(_TENSOR_CORE.findall(kernel.asm.get("amdgcn") or kernel.asm["ptx"]))
 
 
 def _has_tensor_cores(target: Target, dtype: torch.dtype, tf32: bool) -> bool:
-    """Triton emits no MMA for sm_75, nor for IEEE fp32 on NVIDIA."""
-    return target.is_amd or (target.name != "sm_75" and (tf32 or dtype != torch.float32))
+    from fxweld.kernels.gpu import mma
+
+    names = ["fp16"] if dtype != torch.float32 else ["fp32", "tf32"] if tf32 else ["fp32"]
+    return any(mma.is_native(target, name) for name in names)
 
 
 def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
@@ -23,8 +29,7 @@ def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
     expect(shared <= target.shared_memory, f"{kernel.name} needs {shared} bytes of shared memory")
     expect(not spilled, f"{kernel.name} spills {spilled} bytes a thread")
     if needs_tensor_cores and "tt.dot" in kernel.asm["ttir"]:
-        assembly = kernel.asm["amdgcn" if target.is_amd else "ptx"]
-        expect(_TENSOR_CORE.search(assembly), f"{kernel.name} has no tensor-core instruction")
+        expect(tensor_core_instructions(kernel), f"{kernel.name} has no tensor-core instruction")
 
 
 def check(subject: Subject, target_name: str) -> str:

@@ -1,6 +1,5 @@
 """Reads the wrapper that Inductor generates for CUDA, and runs it under the interpreter."""
 
-import copy
 import re
 
 import torch
@@ -14,6 +13,7 @@ from fxweld.proof import simulation, torch_private
 from fxweld.proof.accuracy import expect, expect_close, naming
 from fxweld.proof.subject import Subject
 from fxweld.proof.torch_private import Wrapper
+from fxweld.weights.layers import dequantized
 
 WIDTH, INNER = 48, 16
 _BUFFER = re.compile(r"\b(?:buf\d+|arg\d+_1)\b")
@@ -78,7 +78,7 @@ def check(subject: Subject, target: str = "sm_90") -> str:
         torch_private.generating_cuda_wrappers(TARGETS[target]) as wrappers,
     ):
         model = subject.model(WIDTH, INNER, torch.bfloat16, simulation.CPU)
-        oracle = copy.deepcopy(model).double()
+        eager, oracle = dequantized(model), dequantized(model, torch.float64)
         for dynamic, batches in ((False, [4]), (True, [5, 20, 40])):
             torch.compiler.reset()
             backend = Backend(strict=True)
@@ -86,7 +86,7 @@ def check(subject: Subject, target: str = "sm_90") -> str:
             for rows in batches:
                 with naming(f"dynamic={dynamic}, {rows} rows"):
                     x = torch.randn(rows, WIDTH, dtype=torch.bfloat16)
-                    expected = _with_logits(model, x), _with_logits(oracle, x.double())
+                    expected = _with_logits(eager, x), _with_logits(oracle, x.double())
                     expect_close(compiled(model, x), *expected)
                     inspect(wrappers[-1], subject, len(model.layers))
     expect(len(wrappers) == 2, "a change of batch size recompiled")

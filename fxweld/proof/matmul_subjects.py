@@ -81,7 +81,7 @@ class Mlp(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
-def _two_linears(width: int, inner: int) -> nn.Module:
+def two_linears(width: int, inner: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, inner), nn.Linear(inner, width, bias=False))
 
 
@@ -95,7 +95,7 @@ def _packed_linear(size: Size, make: Maker) -> tuple[Any, ...]:
     return x, layout_for(weight).pack(weight), weight, bias
 
 
-_GATINGS = {
+GATINGS = {
     "plain": ("silu", None, None),
     "sliced": ("gelu", [1.5, 0.0, -math.inf, 1.0], None),
     "transposed": ("gelu_tanh", None, [-1.0, 0.5, -0.5, 2.0]),
@@ -106,17 +106,17 @@ def _gated_mlp(size: Size, make: Maker) -> tuple[Any, ...]:
     rows, features, depth, layout = size
     shapes = (features, depth), (features, depth), (depth, features)
     weights, biases = [make.weight(*s) for s in shapes], [make.bias(s[0]) for s in shapes]
-    return make.matrix(rows, depth), *weights, *biases, *_GATINGS[layout]
+    return make.matrix(rows, depth), *weights, *biases, *GATINGS[layout]
 
 
 _SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
-LINEAR = Subject(linear.OP, linear.reference, _linear, *_SHARED, _two_linears)
+LINEAR = Subject(linear.OP, linear.reference, _linear, *_SHARED, two_linears)
 PACKED_LINEAR = Subject(
     packed_linear.OP,
     packed_linear.reference,
     _packed_linear,
     *_SHARED,
-    _two_linears,
+    two_linears,
     prepare=lambda model: prepack(model, layers="*"),
 )
 GATED_MLP = Subject(gated_mlp.OP, gated_mlp.reference, _gated_mlp, *_SHARED, Mlp)

@@ -2,6 +2,7 @@
 
 from fxweld.proof.attention_subject import ATTENTION
 from fxweld.proof.matmul_subjects import GATED_MLP, LINEAR, PACKED_LINEAR
+from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR
 from fxweld.proof.training_subjects import LOSS, LOSS_BACKWARD, MLP_BACKWARD, MLP_FORWARD
 
 SUBJECTS = {
@@ -10,6 +11,8 @@ SUBJECTS = {
     "gated_mlp": GATED_MLP,
     "gated_mlp_forward": MLP_FORWARD,
     "gated_mlp_backward": MLP_BACKWARD,
+    "quant_linear": QUANT_LINEAR,
+    "quant_gated_mlp": QUANT_GATED_MLP,
     "attention": ATTENTION,
     "linear_cross_entropy": LOSS,
     "linear_cross_entropy_backward": LOSS_BACKWARD,

@@ -25,6 +25,9 @@ def mend_interpreter() -> None:
     cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
 
     def widened(handle: Any) -> Any:
+        if handle.dtype.scalar == tl.float8e4nv:
+            floats = torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy()
+            return interpreter.TensorHandle(floats, tl.float32)
         if handle.dtype.scalar != tl.bfloat16:
             return handle
         floats = (handle.data.astype(np.uint32) << 16).view(np.float32)
@@ -36,11 +39,17 @@ def mend_interpreter() -> None:
         rounded = torch.from_numpy(widened(source).data.astype(np.float32)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def binary_op(self: Any, left: Any, right: Any, op: Any) -> Any:
+        result = binary(self, widened(left), widened(right), op)
+        rounds = left.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
+        return cast_impl(self, result, tl.bfloat16) if rounds else result
+
     def patch_lang_tensor(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    builder.cast_impl = cast_impl
+    binary = builder.binary_op
+    builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     interpreter._patch_lang_tensor = patch_lang_tensor
 

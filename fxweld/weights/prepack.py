@@ -44,7 +44,7 @@ def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
 
     `layers` adds the `nn.Linear` layers whose names match these patterns, such as "*.o_proj".
     """
-    model = _unwrapped(model)
+    model = unwrapped(model)
     linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
     chosen = dict(_head(model, linears))
     for pattern in (layers,) if isinstance(layers, str) else layers:
@@ -72,12 +72,12 @@ def refresh(model: nn.Module) -> None:
     Call it before replaying your own graph, and after a write that leaves no trace on the
     parameter, such as one through `.data` or by a fused optimizer.
     """
-    for layer in _unwrapped(model).modules():
+    for layer in unwrapped(model).modules():
         if isinstance(layer, PrepackedLinear) and not _obstacle(layer):
             twins.repack(layer.weight)
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
+def unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     return torch_private.original_module(model)

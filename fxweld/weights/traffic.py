@@ -4,18 +4,23 @@ from typing import Any
 
 import torch
 
+from fxweld.weights.layers import QuantLinear
+
 
 def weights_read(model: Any) -> list[torch.Tensor]:
-    """Every parameter but the embedding tables, of which a step reads one row.
+    """Every weight but the embedding tables, of which a step reads one row.
 
     A table that is tied to the head counts, once. So does every routed expert, chosen or not.
     """
-    read = {
+    read: dict[int, torch.Tensor] = {
         id(parameter): parameter
         for module in model.modules()
         if not isinstance(module, torch.nn.Embedding)
         for parameter in module.parameters(recurse=False)
     }
+    for layer in model.modules():
+        if isinstance(layer, QuantLinear):
+            read |= {id(part): part for part in layer.weight.buffers()}
     return list(read.values())
 
 

@@ -42,17 +42,19 @@ def test_library_is_cached_until_a_source_changes(empty_cache, tmp_path, monkeyp
     assert set(empty_cache.iterdir()) == {first, second}
 
 
-@pytest.mark.parametrize(
-    ("name", "machine", "instruction"),
-    [
-        ("avx512", "x86_64", "%zmm"),
-        ("avx512_bf16", "x86_64", "vdpbf16ps"),
-        ("neon", "aarch64", "fmla"),
-        ("neon_bf16", "aarch64", "bfdot"),
-    ],
-)
-@pytest.mark.parametrize("source", ["kernels.cpp", "attention.cpp", "training.cpp"])
-def test_one_source_compiles_for_every_instruction_set(name, machine, instruction, source):
+# Of each instruction set: its machine, its float multiply-add, and its integer one.
+INSTRUCTIONS = {
+    "avx512": ("x86_64", "%zmm", "vpmaddubsw"),
+    "avx512_bf16": ("x86_64", "vdpbf16ps", "vpdpbusd"),
+    "neon": ("aarch64", "fmla", "smull"),
+    "neon_bf16": ("aarch64", "bfdot", "sdot"),
+}
+
+
+@pytest.mark.parametrize("name", INSTRUCTIONS)
+@pytest.mark.parametrize("source", ["kernels.cpp", "attention.cpp", "training.cpp", "quant.cpp"])
+def test_one_source_compiles_for_every_instruction_set(name, source):
+    machine, instruction = INSTRUCTIONS[name][0], INSTRUCTIONS[name][1 + (source == "quant.cpp")]
     native = platform.machine() == machine
     compiler = os.environ.get("CXX", "g++") if native else f"{machine}-linux-gnu-g++"
     if not shutil.which(compiler):

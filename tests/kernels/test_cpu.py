@@ -200,7 +200,6 @@ def test_result_does_not_depend_on_the_thread_count():
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 def test_lower_instruction_sets(capability):
-    lower = {"default": ("avx2", "avx512", "avx512_bf16"), "avx2": ("avx512", "avx512_bf16")}
-    if cpu.instruction_set() not in lower[capability]:
+    if not cpu.instruction_set().startswith({"default": "avx", "avx2": "avx512"}[capability]):
         pytest.skip("this is not below the processor's own instruction set")
     python("-m", "pytest", __file__, "-k", "not lower", ATEN_CPU_CAPABILITY=capability)

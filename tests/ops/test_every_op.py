@@ -7,12 +7,18 @@ from fxweld.ops import (
     gated_mlp_backward,
     linear_cross_entropy,
     packed_linear,
+    quant_gated_mlp,
     snapshot,
 )
 from fxweld.proof.subjects import SUBJECTS
 
 CPU = torch.device("cpu")
-WITHOUT_GRADIENT = packed_linear.OP, gated_mlp_backward.OP, linear_cross_entropy.BACKWARD_OP
+WITHOUT_GRADIENT = (
+    packed_linear.OP,
+    quant_gated_mlp.OP,
+    gated_mlp_backward.OP,
+    linear_cross_entropy.BACKWARD_OP,
+)
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
@@ -22,12 +28,14 @@ def test_opcheck(name):
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # This one compares the inputs before and after, and a twin's dtype has no comparison.
     checks += ["test_schema"] * (subject.op is not packed_linear.OP)
+    # Of a quantized layer, x and the bias have gradients.
+    frozen = range(1, 7) if name == "quant_linear" else ()
     for trial in (trials[0], trials[3]):
         args = [
-            arg.detach().requires_grad_(subject.op not in WITHOUT_GRADIENT)
+            arg.detach().requires_grad_(subject.op not in WITHOUT_GRADIENT and place not in frozen)
             if isinstance(arg, torch.Tensor) and arg.is_floating_point()
             else arg
-            for arg in subject.sample(trial.size, torch.float32, CPU)
+            for place, arg in enumerate(subject.sample(trial.size, torch.float32, CPU))
         ]
         assert set(torch.library.opcheck(subject.op, args, test_utils=checks).values()) == {
             "SUCCESS"

@@ -27,6 +27,7 @@ SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
 # kBand and kDepthPadding of kernels.h. The bindings refuse a scratch that is too small.
 _BAND, DEPTH_PADDING = 32, 32
+QUANT_PADDING = 128  # kQuantPadding of quant.h
 _TILE_ROWS, _KEY_BLOCK = 192, 192
 # Floats of scratch for one thread's matmul: kProductWorkspace of training.h.
 PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
@@ -45,9 +46,10 @@ INSTRUCTION_SETS = {
     "generic": InstructionSet("DEFAULT", 8, ("-Wno-psabi",)),
     "avx2": InstructionSet("AVX2", 8, _AVX2),
     "avx512": InstructionSet("AVX512", 16, _AVX512),
-    "avx512_bf16": InstructionSet("AVX512", 16, (*_AVX512, "-mavx512bf16")),
+    "avx512_vnni": InstructionSet("AVX512", 16, (*_AVX512, "-mavx512vnni")),
+    "avx512_bf16": InstructionSet("AVX512", 16, (*_AVX512, "-mavx512vnni", "-mavx512bf16")),
     "neon": InstructionSet("DEFAULT", 4),
-    "neon_bf16": InstructionSet("DEFAULT", 4, ("-march=armv8.2-a+fp16+bf16",)),
+    "neon_bf16": InstructionSet("DEFAULT", 4, ("-march=armv8.2-a+fp16+bf16+dotprod",)),
 }
 
 
@@ -59,7 +61,9 @@ def instruction_set() -> str:
         return "neon_bf16" if features.get("bf16") else "neon"
     capability = torch.backends.cpu.get_cpu_capability()
     if capability == "AVX512":
-        return "avx512_bf16" if features.get("avx512_bf16") else "avx512"
+        if not features.get("avx512_vnni"):
+            return "avx512"
+        return "avx512_bf16" if features.get("avx512_bf16") else "avx512_vnni"
     return "avx2" if capability == "AVX2" else "generic"
 
 
@@ -70,10 +74,10 @@ def has_matrix_unit(dtype: torch.dtype) -> bool:
     return bool(name and torch.cpu.get_capabilities().get(name))
 
 
-def staging_size(rows: Any, depth: Any) -> Any:
+def staging_size(rows: Any, depth: Any, padding: int = DEPTH_PADDING) -> Any:
     """Floats of scratch for x [rows, depth]. A symbolic row count gets the whole band's."""
     staged_rows = min(rows, _BAND) if isinstance(rows, int) else _BAND
-    return staged_rows * _padded(depth)
+    return staged_rows * _padded(depth, padding)
 
 
 def attention_row_size(value_depth: Any) -> Any:

@@ -11,6 +11,7 @@
 
 #include "attention.h"
 #include "operands.h"
+#include "quant_bindings.h"
 #include "training_bindings.h"
 
 namespace fxweld {
@@ -41,10 +42,7 @@ struct Projection : Layer {
   }
 
   void by_library(const Operand& x, const Operand& out) const {
-    using torch::stable::detail::from;
-    StableIValue stack[] = {from(x.tensor), from(weight_tensor), from(bias_tensor), from(out.tensor)};
-    TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "out", stack, TORCH_ABI_VERSION));
-    torch::stable::detail::to<Tensor>(stack[0]);  // releases the returned handle
+    library_linear(x.tensor, weight_tensor, bias_tensor, out.tensor);
   }
 
   void run(Dtype dtype, const Operand& x, float* staging, const Operand& out, int64_t band) const {
@@ -203,6 +201,8 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("linear_out", TORCH_BOX(&linear_out));
   m.impl("packed_linear_out", TORCH_BOX(&packed_linear_out));
   m.impl("gated_mlp_out", TORCH_BOX(&gated_mlp_out));
+  m.impl("quant_linear_out", TORCH_BOX(&quant_linear_out));
+  m.impl("quant_gated_mlp_out", TORCH_BOX(&quant_gated_mlp_out));
   m.impl("attention_out", TORCH_BOX(&attention_out<Tensor>));
   m.impl("attention_forward_out", TORCH_BOX(&attention_out<std::vector<Tensor>>));
   m.impl("multiply_step", TORCH_BOX(&multiply_step));

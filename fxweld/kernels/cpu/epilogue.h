@@ -38,6 +38,13 @@ struct Pass {
   int layer_count() const { return gating ? 2 : 1; }
 };
 
+template <typename T>
+Matrix band_of(Matrix matrix, int64_t first) {
+  matrix.data = matrix.at<T>(first, 0);
+  matrix.rows = std::min(kBand, matrix.rows - first);
+  return matrix;
+}
+
 // Finishes `count` output columns from `first` on. sums[layer] is [x.rows][stride], and is
 // readable up to the next whole vector.
 template <typename T>

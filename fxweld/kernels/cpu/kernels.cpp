@@ -14,13 +14,6 @@ constexpr int64_t kColumnUnit = 16;
 constexpr int64_t kMatmulGrain = 16384;
 constexpr int64_t kGatingGrain = 4096;
 
-template <typename T>
-Matrix band_of(Matrix matrix, int64_t first) {
-  matrix.data = matrix.at<T>(first, 0);
-  matrix.rows = std::min(kBand, matrix.rows - first);
-  return matrix;
-}
-
 template <typename T, typename Stage, typename Stream>
 void run(const Pass& whole, float* staging, Stage stage, Stream stream) {
   const int64_t columns = whole.out.columns;

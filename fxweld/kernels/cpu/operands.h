@@ -1,6 +1,7 @@
 // Turns the ops' arguments into what the kernels see, and checks each on the way.
 #pragma once
 
+#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <limits>
@@ -82,6 +83,14 @@ inline Gating gating_of(const std::string& activation, const MaybeRamp& gate_ram
 inline std::span<float> floats_in(const Tensor& scratch, const char* name) {
   const Operand floats = output(scratch, name, ScalarType::Float, 1, kAny, 1);
   return {static_cast<float*>(floats.data), size_t(floats.columns)};
+}
+
+inline void library_linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+                           const Tensor& out) {
+  using torch::stable::detail::from;
+  StableIValue stack[] = {from(x), from(weight), from(bias), from(out)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "out", stack, TORCH_ABI_VERSION));
+  torch::stable::detail::to<Tensor>(stack[0]);  // releases the returned handle
 }
 
 }  // namespace fxweld

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from fxweld.kernels.gpu import attention_templates as templates
-from fxweld.kernels.gpu import attention_tiles, launch
+from fxweld.kernels.gpu import attention_tiles, launch, mma
 from fxweld.kernels.gpu.attention_tiles import AttentionTile
 
 # Mask entries that the schedule reads a step, and columns that a merging program adds.
@@ -93,7 +93,7 @@ def attend(
         SHARED_KV=tile.shared_kv,
         K_AHEAD=tile.double_buffer_k_only,
         V_IS_K=tile.mla_mode and tile.full_kv,
-        PRECISION=launch.precision(tile.target, tile.dtype),
+        MMA=mma.form(tile.target, tile.dtype),
         num_warps=tile.warps,
         num_stages=2 if tile.double_buffer else 1,
         **options,

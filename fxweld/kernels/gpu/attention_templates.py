@@ -16,6 +16,7 @@ A tensor arrives as (pointer, four strides); along an axis that it broadcasts, t
 import triton
 import triton.language as tl
 
+from fxweld.kernels.gpu.mma import mma
 from fxweld.kernels.gpu.templates import hyperbolic_tangent
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -195,7 +196,7 @@ def attend(
     SHARED_KV: tl.constexpr,
     K_AHEAD: tl.constexpr,
     V_IS_K: tl.constexpr,
-    PRECISION: tl.constexpr,
+    MMA: tl.constexpr,
 ) -> None:
     """Grid: (tiles, splits). `partials` is [rows of out, splits, VALUE_DEPTH + 2], or None.
 
@@ -253,14 +254,14 @@ def attend(
                 )
             else:
                 k, k_rest = _parts(key_rows, n < keys, key[4], DEPTH, PART, REST)
-            scores = tl.dot(q, tl.trans(k), scores, input_precision=PRECISION)
+            scores = mma(q, tl.trans(k), scores, MMA)
             if REST > 0:
-                scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision=PRECISION)
+                scores = mma(q_rest, tl.trans(k_rest), scores, MMA)
         else:
             for d in tl.range(0, DEPTH, SLICE, num_stages=1):
                 q_slice = _columns(query_rows, real, query[4], d, SLICE, DEPTH)
                 k_slice = _columns(key_rows, n < keys, key[4], d, SLICE, DEPTH)
-                scores = tl.dot(q_slice, tl.trans(k_slice), scores, input_precision=PRECISION)
+                scores = mma(q_slice, tl.trans(k_slice), scores, MMA)
         if V_IS_K:
             v = k
         elif SHARED_KV:
@@ -280,7 +281,7 @@ def attend(
         highest = tl.maximum(most, tl.max(scores, 1))
         kept, weights = tl.exp(most - highest), tl.exp(scores - highest[:, None])
         most, weight = highest, weight * kept + tl.sum(weights, 1)
-        totals = tl.dot(weights.to(v.dtype), v, totals * kept[:, None], input_precision=PRECISION)
+        totals = mma(weights.to(v.dtype), v, totals * kept[:, None], MMA)
 
     column = tl.arange(0, BLOCK_V)[None, :]
     inside = real[:, None] & (column < VALUE_DEPTH)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from fxweld.kernels.gpu import templates, tiles
+from fxweld.kernels.gpu import mma, templates, tiles
 from fxweld.kernels.gpu.targets import Target
 
 _ELEMENTWISE_BLOCK = 1024
@@ -30,7 +30,7 @@ class Fragments(NamedTuple):
     shuffled: Tensor  # [32, padded K]
 
 
-def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
@@ -38,12 +38,6 @@ def gating_arguments(gating: Gating | None) -> dict[str, Any]:
     activation, *ramps = gating or (None, None, None)
     gate_ramp, up_ramp = (ramp and tuple(map(float, ramp)) for ramp in ramps)
     return {"ACTIVATION": activation, "gate_ramp": gate_ramp, "up_ramp": up_ramp}
-
-
-def precision(target: Target, dtype: torch.dtype) -> str:
-    has_tf32 = target.name == "gfx942" or not (target.is_amd or target.name == "sm_75")
-    allowed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if has_tf32 and allowed else "ieee"
 
 
 def compiler_options(target: Target) -> dict[str, int]:
@@ -72,15 +66,8 @@ def stream(
     # A graph whose weights have symbolic sizes plans no partial sums.
     splits = tile.splits if scratch.numel() >= tiles.partials_size(tile, shape) else 1
     up = layers[1] if gating else None
-    epilogue = {
-        "out": out,
-        "M": rows,
-        "N": features,
-        "bias": _strided(layers[0].bias),
-        "up_bias": up and _strided(up.bias),
-        **gating_arguments(gating),
-    }
-    operands = _strided(x), _strided(layers[0].weight)
+    epilogue = epilogue_of(layers, gating, out)
+    operands = strided(x), strided(layers[0].weight)
     if fragments:
         padded = fragments.shuffled.shape[1]
         templates.shuffle[padded // _SHUFFLE_DEPTH, cdiv(rows, 16)](
@@ -89,7 +76,7 @@ def stream(
         operands, depth = ((fragments.shuffled,), (layers[0].weight,)), padded
     templates.stream[cdiv(features, tile.block_n), splits](
         *operands,
-        up_layer=up and _strided(up.weight),
+        up_layer=up and strided(up.weight),
         partials=scratch,
         K=depth,
         FRAGMENTS=fragments and fragments.order,
@@ -97,14 +84,23 @@ def stream(
         BLOCK_M=shape.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_K=tile.step_bytes // x.dtype.itemsize,
-        PRECISION=precision(target, x.dtype),
+        MMA=mma.form(target, x.dtype),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **compiler_options(target),
     )
+    add_partials(scratch, splits, epilogue)
+
+
+def epilogue_of(layers: Sequence[Any], gating: Gating | None, out: Tensor) -> dict[str, Any]:
+    biases = {"bias": strided(layers[0].bias), "up_bias": gating and strided(layers[1].bias)}
+    return {"out": out, "M": len(out), "N": out.shape[1], **biases, **gating_arguments(gating)}
+
+
+def add_partials(partials: Tensor, splits: int, epilogue: dict[str, Any]) -> None:
     if splits > 1:
-        templates.add_partials[cdiv(features, _ELEMENTWISE_BLOCK), rows](
-            partials=scratch, splits=splits, **epilogue, BLOCK=_ELEMENTWISE_BLOCK
+        templates.add_partials[cdiv(epilogue["N"], _ELEMENTWISE_BLOCK), epilogue["M"]](
+            partials=partials, splits=splits, **epilogue, BLOCK=_ELEMENTWISE_BLOCK
         )
 
 

@@ -17,6 +17,8 @@ With FRAGMENTS, x and the weight are in that order of weights/layouts.py, and K 
 import triton
 import triton.language as tl
 
+from fxweld.kernels.gpu.mma import mma_transposed
+
 
 @triton.jit
 def ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
@@ -86,6 +88,34 @@ def _finish(
 
 
 @triton.jit
+def store_sums(
+    sums: tl.tensor,
+    up_sums: tl.tensor,
+    first: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Into `out`, or with several splits into `partials`, which is [splits, layers, M, N]."""
+    split = tl.program_id(1).to(tl.int64)
+    n = (first + tl.arange(0, sums.shape[0]))[:, None]
+    m = tl.arange(0, sums.shape[1]).to(tl.int64)[None, :]
+    if tl.num_programs(1) == 1:
+        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
+    elif ACTIVATION is None:
+        tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
+    else:
+        tl.store(partials + (2 * split * M + m) * N + n, sums, mask=(n < N) & (m < M))
+        tl.store(partials + ((2 * split + 1) * M + m) * N + n, up_sums, mask=(n < N) & (m < M))
+
+
+@triton.jit
 def _from_fragments(
     flat: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr
 ) -> tl.tensor:
@@ -108,7 +138,7 @@ def _to_fragments(tile: tl.tensor, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr)
 
 
 @triton.jit
-def _load_tile(
+def load_tile(
     matrix: tl.tuple,
     row: tl.tensor,
     k: tl.tensor,
@@ -123,7 +153,7 @@ def _load_tile(
         r = (row + tl.arange(0, ROWS))[:, None]
         c = (k + tl.arange(0, DEPTH))[None, :]
         pointers = matrix[0] + r * matrix[1] + c * matrix[2]
-        tile = tl.load(pointers, mask=(r < rows) & (c < K), other=0.0)
+        tile = tl.load(pointers, mask=(r < rows) & (c < K), other=0)
     else:
         # Each strip of 16 rows is contiguous along K.
         r = (row + 16 * tl.arange(0, ROWS // 16))[:, None]
@@ -145,7 +175,7 @@ def shuffle(
     """Grid: (blocks of the padded K, strips of 16 rows). It writes the padding too."""
     k = tl.program_id(0).to(tl.int64) * BLOCK_K
     row = tl.program_id(1).to(tl.int64) * 16
-    flat = _to_fragments(_load_tile(x, row, k, M, K, 16, BLOCK_K, None), BLOCK_K, FRAGMENTS)
+    flat = _to_fragments(load_tile(x, row, k, M, K, 16, BLOCK_K, None), BLOCK_K, FRAGMENTS)
     start = row * tl.num_programs(0) * BLOCK_K + 16 * k
     tl.store(shuffled + start + tl.arange(0, 16 * BLOCK_K), flat)
 
@@ -169,9 +199,9 @@ def stream(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    PRECISION: tl.constexpr,
+    MMA: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K). With several, `partials` is [splits, layers, M, N]."""
+    """Grid: (blocks of N, splits of K)."""
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
     split = tl.program_id(1).to(tl.int64)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
@@ -179,22 +209,15 @@ def stream(
     up_sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
         k = (split * steps + step) * BLOCK_K
-        rows = tl.trans(_load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, BLOCK_K, FRAGMENTS))
-        weights = _load_tile(layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
-        sums = tl.dot(weights, rows, sums, input_precision=PRECISION)
+        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, BLOCK_K, FRAGMENTS)
+        weights = load_tile(layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+        sums = mma_transposed(rows, weights, sums, MMA)
         if ACTIVATION is not None:
-            weights = _load_tile(up_layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
-            up_sums = tl.dot(weights, rows, up_sums, input_precision=PRECISION)
-
-    n = (first + tl.arange(0, BLOCK_N))[:, None]
-    m = tl.arange(0, BLOCK_M).to(tl.int64)[None, :]
-    if tl.num_programs(1) == 1:
-        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
-    elif ACTIVATION is None:
-        tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
-    else:
-        tl.store(partials + (2 * split * M + m) * N + n, sums, mask=(n < N) & (m < M))
-        tl.store(partials + ((2 * split + 1) * M + m) * N + n, up_sums, mask=(n < N) & (m < M))
+            weights = load_tile(up_layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+            up_sums = mma_transposed(rows, weights, up_sums, MMA)
+    store_sums(
+        sums, up_sums, first, partials, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION
+    )
 
 
 @triton.jit(do_not_specialize=["M", "splits"])

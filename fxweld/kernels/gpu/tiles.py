@@ -4,7 +4,7 @@ import functools
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,13 +16,13 @@ TABLES = Path(__file__).parent / "tables"
 ROW_BLOCKS = (16, 32)
 SPLITS = (1, 2, 4, 8)
 
-Form = Literal["plain", "gated", "packed"]
+Form = Literal["plain", "gated", "packed", "4-bit", "8-bit", "gated 4-bit", "gated 8-bit"]
 
 
 @dataclass(frozen=True)
 class Tile:
     block_n: int  # weight rows a program
-    step_bytes: int  # bytes of each weight row a step
+    step_bytes: int  # bytes of each row of x a step
     warps: int
     stages: int
     splits: int = 1  # programs along K, whose partial sums meet in scratch
@@ -34,6 +34,13 @@ TILES = (
     Tile(64, 128, 4, 3),
     Tile(32, 256, 4, 4),
     Tile(64, 256, 8, 4),
+    Tile(128, 256, 8, 3),
+)
+# Longer steps, so that a row of 4-bit codes still gives each whole sectors of memory.
+QUANTIZED_TILES = (
+    Tile(16, 512, 4, 3),
+    Tile(64, 256, 4, 3),
+    Tile(64, 512, 8, 3),
     Tile(128, 256, 8, 3),
 )
 
@@ -54,7 +61,22 @@ class Shape(NamedTuple):
 
     @property
     def weight_count(self) -> int:
-        return 2 if self.form == "gated" else 1
+        return 2 if self.form.startswith("gated") else 1
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.form.endswith("-bit")
+
+
+def quantized_form(encoding: str, gated: bool) -> Form:
+    if encoding == "uint4":
+        return "gated 4-bit" if gated else "4-bit"
+    return "gated 8-bit" if gated else "8-bit"
+
+
+def prepared_size(rows: Any, depth: Any) -> Any:
+    """Floats of scratch for x in a quantized layer's order and type, with its blocks' scales."""
+    return rows * ((depth + 31) // 32) * 48
 
 
 def row_block(rows: int) -> int:
@@ -65,12 +87,18 @@ def candidates(target: Target, shape: Shape) -> list[Tile]:
     """Every tile that may be selected for a shape of this form, type and height."""
     if target.name == "sm_75" or (shape.dtype == torch.float32 and not target.is_amd):
         # Without tensor cores, a step's operands all pass through registers.
-        return [Tile(16, 64, 4, 2), Tile(64, 64, 8, 2)]
+        step = 32 * shape.dtype.itemsize if shape.is_quantized else 64
+        return [Tile(16, step, 4, 2), Tile(64, step, 8, 2)]
 
     def staged_bytes(tile: Tile) -> int:
+        if shape.is_quantized:  # codes at each stage, and the dequantized tile once
+            codes = tile.block_n * tile.step_bytes // shape.dtype.itemsize
+            rows = shape.block_m * tile.step_bytes
+            return (codes + rows) * (tile.stages - 1) + tile.block_n * tile.step_bytes
         return (shape.weight_count * tile.block_n + shape.block_m) * tile.step_bytes * tile.stages
 
-    return [tile for tile in TILES if staged_bytes(tile) <= target.shared_memory]
+    choices = QUANTIZED_TILES if shape.is_quantized else TILES
+    return [tile for tile in choices if staged_bytes(tile) <= target.shared_memory]
 
 
 class Entry(NamedTuple):

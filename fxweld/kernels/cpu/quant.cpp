@@ -1,0 +1,103 @@
+// Cuts a quantized matmul into passes over the codes, and each pass into one share a thread.
+#include "epilogue.h"
+#include "quant_tiles.h"
+
+namespace fxweld {
+namespace quant {
+namespace {
+
+// Fewer multiply-adds than this do not repay waking a thread.
+constexpr int64_t kGrain = 65536;
+
+bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
+  const bool same_width = (a.encoding == Encoding::Uint4) == (b.encoding == Encoding::Uint4);
+  return same_width && a.order == b.order && a.rounds == b.rounds;
+}
+
+// Computes the output columns [begin, end).
+template <typename T>
+void stream(const Pass& pass, const QuantLayer* layers, float* const* staged, int64_t begin,
+            int64_t end) {
+  const int64_t rows = pass.x.rows, blocks = ceil_div(rows, kMostRows);
+  const int64_t length = ceil_div(end - begin, kStreams * kRun) * kRun;
+  alignas(kCacheLine) RunSums sums[2];
+  for (int64_t done = 0; done < length; done += kRun) {
+    const int64_t first[] = {begin + done, begin + length + done};
+    const int64_t count = std::min<int64_t>(kRun, end - first[0]);
+    for (int i = 0; i < pass.layer_count(); ++i) {
+      for (int64_t block = 0; block < blocks; ++block) {
+        const int64_t m = block * rows / blocks, size = (block + 1) * rows / blocks - m;
+        const float* x = staged[i] + m * quant_staging_size(1, pass.x.columns);
+        tile_for(layers[i], size)(layers[i], first, count, x, sums[i][0][m]);
+      }
+    }
+    for (int s = 0; s < kStreams; ++s) {
+      const float* const run[2] = {sums[0][s][0], sums[1][s][0]};
+      finish<T>(pass, run, kRun, first[s], std::min<int64_t>(kRun, end - first[s]));
+    }
+  }
+}
+
+template <typename T>
+void project(const Pass& pass, const QuantLayer* layers, float* staging) {
+  float* staged[2] = {staging, staging};
+  for (int i = 0; i < pass.layer_count(); ++i) {
+    if (i && stage_alike(layers[0], layers[1])) break;
+    staged[i] += i * quant_staging_size(pass.x.rows, pass.x.columns);
+    (layers[i].encoding == Encoding::Uint4 ? stage<T, 8> : stage<T, 4>)(pass.x, layers[i], staged[i]);
+  }
+  constexpr int64_t kUnit = kStreams * kRun;
+  const int64_t columns = pass.out.columns, unit_work = kUnit * pass.x.rows * (pass.x.columns + 1);
+  parallel_for(ceil_div(columns, kUnit), ceil_div(kGrain, unit_work), [&](int64_t begin, int64_t end) {
+    stream<T>(pass, layers, staged, begin * kUnit, std::min(columns, end * kUnit));
+  });
+}
+
+template <typename T, Encoding kEncoding>
+void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
+  using S = Step<kEncoding>;
+  const int64_t rows[] = {row}, depth = layer.depth;
+  Reader<kEncoding>(layer).walk(rows, [&](int64_t k, const S(&step)[1]) __attribute__((always_inline)) {
+    Floats values[S::kParts];
+    FXWELD_UNROLL
+    for (int p = 0; p < S::kParts; ++p) values[p] = step[0].part(p) * step[0].scales;
+    zip(values, kEachLane);
+    T own[S::kSize];
+    const bool in_place = !layer.order && k + S::kSize <= depth;
+    FXWELD_UNROLL
+    for (int p = 0; p < S::kParts; ++p) {
+      narrow(Vec::loadu(&values[p]), (in_place ? out + k : own) + p * kLanes, kLanes);
+    }
+    for (int64_t i = k; !in_place && i < std::min(depth, k + S::kSize); ++i) {
+      out[layer.order ? layer.order[i] : i] = own[i - k];
+    }
+  });
+}
+
+}  // namespace
+}  // namespace quant
+
+void project_quantized(Dtype dtype, const Matrix& x, const QuantLayer* layers, const Gating* gating,
+                       float* staging, const Matrix& out) {
+  with_type(dtype, [&]<typename T>(T) {
+    for (int64_t first = 0; first < x.rows; first += kBand) {
+      Pass pass{band_of<T>(x, first), {}, gating, band_of<T>(out, first)};
+      for (int i = 0; i < pass.layer_count(); ++i) pass.layers[i].bias = layers[i].bias;
+      quant::project<T>(pass, layers, staging);
+    }
+  });
+}
+
+void dequantize(Dtype dtype, const QuantLayer& layer, int64_t first, const Matrix& out) {
+  using enum Encoding;
+  with_type(dtype, [&]<typename T>(T) {
+    const auto row = layer.encoding == Uint4 ? quant::dequantize_row<T, Uint4>
+                     : layer.encoding == Fp8 ? quant::dequantize_row<T, Fp8>
+                                             : quant::dequantize_row<T, Uint8>;
+    parallel_for(out.rows, ceil_div(quant::kGrain, out.columns + 1), [&](int64_t begin, int64_t end) {
+      for (int64_t n = begin; n < end; ++n) row(layer, first + n, out.at<T>(n, 0));
+    });
+  });
+}
+
+}  // namespace fxweld

@@ -1,0 +1,104 @@
+"""Launches of the quantized templates. None allocates, synchronises, tunes or keeps state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from fxweld.kernels.gpu import launch, mma, quant_templates, tiles
+from fxweld.kernels.gpu.targets import Target
+
+_ROUNDED_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
+_WIDEST_BLOCK = 128
+_DEQUANTIZED_TILE = 8, 256
+
+
+def _weight(layer: Any, rows: slice = slice(None)) -> tuple[Any, ...]:
+    codes, scales = layer.codes[rows].view(torch.uint8), layer.scales[rows]
+    zeros = (None, 0)
+    if layer.zeros is not None:
+        zeros = layer.zeros[rows].view(torch.uint8), layer.zeros.stride(0)
+    return codes, codes.stride(0), scales, scales.stride(0), *zeros, codes.shape[1]
+
+
+def _prepared(x: Tensor, layer: Any, block: int, space: Tensor) -> tuple[Any, ...]:
+    """x in the layer's order and type."""
+    if (layer.order is None and layer.activations is None) or not x.numel():
+        return x, *x.stride(), None
+    rows, depth = x.shape
+    values = space.view(_ROUNDED_DTYPES.get(layer.activations, x.dtype))[: x.numel()].view(x.shape)
+    blocks = None
+    if layer.activations:
+        blocks = space[x.numel() :][: 2 * rows * cdiv(depth, block)].view(-1, rows, 2)
+    quant_templates.prepare[cdiv(depth, block), rows](
+        launch.strided(x), launch.strided(layer.order), values, blocks, depth, block, num_warps=1
+    )
+    return values, *values.stride(), blocks
+
+
+def stream(
+    target: Target,
+    x: Tensor,
+    layers: Sequence[Any],
+    gating: launch.Gating | None,
+    scratch: Tensor,
+    out: Tensor,
+    *,
+    tile: tiles.Tile | None = None,
+) -> None:
+    """As `launch.stream`, for layers of ops/quant_linear.py. Each has a share of the scratch for
+    its view of x, and the partial sums follow."""
+    (rows, depth), features = x.shape, out.shape[1]
+    if not out.numel():
+        return
+    form = tiles.quantized_form(layers[0].encoding, gated=bool(gating))
+    shape = tiles.Shape(form, x.dtype, tiles.row_block(rows), features, depth)
+    tile = tile or tiles.choose(target, shape).tile
+    *spaces, partials = scratch.tensor_split(
+        [(i + 1) * tiles.prepared_size(rows, depth) for i in range(len(layers))]
+    )
+    operands, forms = [], []
+    for layer, space in zip(layers, spaces, strict=True):
+        step = tile.step_bytes // x.dtype.itemsize
+        rounding = layer.activations if depth else None
+        step = min(step, layer.group or _WIDEST_BLOCK) if rounding else step
+        operands += [_prepared(x, layer, step, space), _weight(layer)]
+        forms.append((layer.encoding, layer.group, step, mma.form(target, rounding or x.dtype)))
+    splits = tile.splits if partials.numel() >= tiles.partials_size(tile, shape) else 1
+    epilogue = launch.epilogue_of(layers, gating, out)
+    quant_templates.quant_stream[cdiv(features, tile.block_n), splits](
+        *(*operands, None, None)[:4],
+        partials=partials,
+        K=depth,
+        **epilogue,
+        FORM=forms[0],
+        UP_FORM=forms[-1],
+        BLOCK_M=shape.block_m,
+        BLOCK_N=tile.block_n,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **launch.compiler_options(target),
+    )
+    launch.add_partials(partials, splits, epilogue)
+
+
+def by_library(x: Tensor, layer: Any, dense: Tensor, out: Tensor) -> None:
+    depth, features = x.shape[1], out.shape[1]
+    if len(dense) < depth:
+        raise ValueError("dense is too small")
+    most = len(dense) // depth if depth else features
+    # Whole multiples keep each chunk's columns of `out` aligned.
+    chunk = most // 64 * 64 if 64 < most < features else max(most, 1)
+    for first in range(0, features, chunk):
+        rows, count = slice(first, first + chunk), min(chunk, features - first)
+        weight = dense[: count * depth].view(count, depth)
+        blocks = cdiv(count, _DEQUANTIZED_TILE[0]) * cdiv(depth, _DEQUANTIZED_TILE[1])
+        if blocks:
+            quant_templates.dequantize[(blocks,)](
+                *(_weight(layer, rows), launch.strided(layer.order), weight, count, depth),
+                *(layer.encoding, layer.group, *_DEQUANTIZED_TILE),
+            )
+        bias = None if layer.bias is None else layer.bias[rows]
+        launch.by_library(x, launch.Layer(weight, bias), out[:, rows])

@@ -1,0 +1,157 @@
+"""The cases that prove the ops over quantized weights."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxweld.kernels.gpu import targets, tiles
+from fxweld.ops import quant_gated_mlp, quant_linear
+from fxweld.ops.library import DTYPES
+from fxweld.ops.quant_linear import Layer
+from fxweld.proof.matmul_subjects import GATINGS, Mlp, forcing, two_linears
+from fxweld.proof.subject import Maker, Subject, Trial
+from fxweld.weights import quantized
+from fxweld.weights.layers import QuantWeight
+from fxweld.weights.rounding import quantize
+
+
+class Size(NamedTuple):
+    rows: int
+    features: int
+    depth: int
+    encoding: str = "uint4"
+    group: int = 128
+    activations: str | None = None
+    # "plain" is symmetric. The others have zero points, a bias, and strided operands.
+    # "transposed" has an activation order too, and scales in fp32.
+    layout: str = "plain"
+
+
+AWKWARD = (
+    Size(1, 35, 144, "uint4", 32, None, "sliced"),
+    Size(5, 20, 201, "uint4", 64, "int8", "transposed"),
+    Size(17, 17, 130, "int8", 0, None, "sliced"),
+    Size(3, 16, 72, "fp8", 32, None, "transposed"),
+    Size(33, 19, 75, "uint4", 32, None, "transposed"),
+    Size(2, 18, 160, "uint8", 128, "int8", "sliced"),
+    Size(32, 16, 64, "uint8", 32),
+    Size(4, 16, 100, "int8", 0, "int8"),
+    Size(34, 16, 40, "fp8", 0, None, "sliced"),
+    Size(0, 16, 8),
+    Size(2, 5, 0, "uint8", 0, "int8", "sliced"),
+)
+# Hopper sums fp8 products in fewer bits than fp32 has, so these are judged in bf16 alone.
+IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8", "sliced"))
+
+
+def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
+    for dtype in DTYPES:
+        some = thorough or dtype == torch.bfloat16
+        yield from (Trial(size, dtype) for size in (AWKWARD if some else AWKWARD[:1]))
+        if targets.simulated is None:
+            yield Trial(Size(3, 1000, 4096), dtype)
+    yield from (Trial(size, torch.bfloat16) for size in IN_FP8)
+    if targets.target_of(device) is not None:
+        count = len(tiles.QUANTIZED_TILES) if thorough else 1
+        for index, splits in zip(range(count), (2, 1, 4, 8), strict=False):
+            size = Size(3 if index % 2 else 20, 80, 528, "uint4", 32, (None, "int8")[index // 2])
+            yield Trial(size, torch.bfloat16, functools.partial(forcing, index, splits))
+
+
+_FORMS = (
+    (torch.bfloat16, "uint4", 32, None, "sliced"),
+    (torch.float16, "uint4", 128, None, "plain"),
+    (torch.float32, "uint4", 64, None, "plain"),
+    (torch.bfloat16, "uint8", 0, None, "plain"),
+    (torch.float32, "int8", 128, None, "plain"),
+    (torch.float16, "fp8", 128, None, "plain"),
+    (torch.bfloat16, "uint4", 128, "int8", "transposed"),
+    (torch.float16, "fp8", 0, "fp8", "plain"),
+)
+
+
+def _builds(target: targets.Target) -> Iterator[Trial]:
+    """Each tile with each form at its greater height, and with the first at its lesser one."""
+    choices = [functools.partial(forcing, i, 2) for i in range(len(tiles.QUANTIZED_TILES))]
+    heights = [(16, _FORMS[0]), *((32, form) for form in _FORMS)]
+    for (rows, (dtype, *form)), choice in itertools.product(heights, choices):
+        yield Trial(Size._make((rows, 256, 512, *form)), dtype, choice)
+    yield from (Trial(size, torch.bfloat16, choices[0]) for size in AWKWARD[:2] + AWKWARD[4:5])
+
+
+def random_layer(size: Size, make: Maker) -> Layer:
+    _, features, depth, encoding, group, activations, layout = size
+    bits, groups = quantized.ENCODINGS[encoding].bits, quantized.group_count(depth, group)
+
+    def table(values: Tensor) -> Tensor:
+        if layout != "sliced":
+            return values
+        # Rows stay aligned. Around them are NaNs, in fp8 too.
+        fill = torch.nan if values.is_floating_point() else 255
+        return F.pad(values, (16, 16, 1, 1), value=fill)[1:-1, 16:-16]
+
+    def random_bytes(most: int, columns: int) -> Tensor:
+        return torch.randint(most, (features, columns), dtype=torch.uint8, device=make.device)
+
+    codes = random_bytes(256, quantized.row_bytes(depth, encoding))
+    if encoding == "fp8":
+        codes = codes.where(codes & 127 != 127, 1)
+    scales = (torch.rand(features, groups, device=make.device) + 0.5) / 2 ** (bits - 1)
+    scales = (scales / max(depth, 1) ** 0.5).to(
+        torch.float32 if layout == "transposed" else make.dtype
+    )
+    zeros = None
+    if layout != "plain" and encoding != "fp8":
+        zeros = table(random_bytes(2**bits, groups))
+    order = torch.randperm(depth, device=make.device).int() if layout == "transposed" else None
+    bias = make.bias(features)
+    return Layer(table(codes), table(scales), zeros, order, encoding, group, bias, activations)
+
+
+def random_x(size: Size, make: Maker, order: Tensor | None) -> Tensor:
+    """If it may be rounded, it is exact in that type, in any block of four or more columns."""
+    x = make.matrix(size.rows, size.depth)
+    if size.activations is None:
+        return x
+    if size.activations == "int8":
+        values, peak = (x.float() * 40).round().clamp(-127, 127), 127
+    else:
+        values, peak = (x.float() * 64).clamp(-448, 448).to(torch.float8_e4m3fn).float(), 448
+    values[:, ::4] = peak * values[:, ::4].sign().where(values[:, ::4] != 0, 1)
+    return x.copy_((values if order is None else values[:, order.argsort()]) / 128)
+
+
+def _linear(size: Size, make: Maker) -> tuple[Any, ...]:
+    layer = random_layer(size, make)
+    return random_x(size, make, layer.order), *layer
+
+
+def _gated_mlp(size: Size, make: Maker) -> tuple[Any, ...]:
+    gate, up = random_layer(size, make), random_layer(size, make)
+    if up.order is not None:  # x is exact in the gate's order alone
+        up = up._replace(activations=None)
+    turned = size._replace(features=size.depth, depth=size.features, activations=None)
+    x, down = random_x(size, make, gate.order), random_layer(turned, make)
+    return x, *gate, *up, *down, *GATINGS[size.layout]
+
+
+def _quantize(model: nn.Module) -> None:
+    """With an activation order, so that x too passes through scratch on every device."""
+    quantize(model, "int4", group_size=32, activations=None)
+    for weight in model.modules():
+        if isinstance(weight, QuantWeight):
+            weight.order = torch.randperm(weight.shape[1], device=weight.device).int()
+
+
+_SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
+QUANT_LINEAR = Subject(
+    quant_linear.OP, quant_linear.reference, _linear, *_SHARED, two_linears, _quantize
+)
+QUANT_GATED_MLP = Subject(
+    quant_gated_mlp.OP, quant_gated_mlp.reference, _gated_mlp, *_SHARED, Mlp, _quantize
+)

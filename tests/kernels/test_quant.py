@@ -1,0 +1,139 @@
+"""The C++ kernels over quantized weights."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fxweld.kernels import cpu
+from fxweld.ops import quant_gated_mlp, quant_linear
+from fxweld.proof.accuracy import expect_like_reference
+from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR, Size, random_layer
+from fxweld.proof.subject import Maker
+from fxweld.proof.values import run_poisoned
+from fxweld.weights import quantized
+from tests.support import DTYPES, python
+
+CPU = torch.device("cpu")
+FORMS = [(encoding, None) for encoding in quantized.ENCODINGS]
+FORMS += [(encoding, "int8") for encoding in quant_linear.ACTIVATIONS["int8"]]
+
+
+@st.composite
+def sizes(draw):
+    encoding, activations = draw(st.sampled_from(FORMS))
+    shape = [draw(st.integers(0, most)) for most in (40, 100)]
+    depth = draw(st.integers(0, 300) | st.sampled_from([512, 513, 2048, 2177]))
+    group, layout = map(
+        draw, map(st.sampled_from, ([0, 32, 64, 128], ["plain", "sliced", "transposed"]))
+    )
+    return Size(*shape, depth, encoding, group, activations, layout)
+
+
+@pytest.mark.parametrize("subject", [QUANT_LINEAR, QUANT_GATED_MLP], ids=["linear", "mlp"])
+@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@given(size=sizes(), dtype=st.sampled_from(DTYPES))
+def test_any_size(subject, size, dtype):
+    torch.manual_seed(0)
+    args = subject.sample(size, dtype, CPU)
+    expect_like_reference(run_poisoned(subject.op, args), subject.reference, *args)
+
+
+@pytest.mark.parametrize("encoding", quantized.ENCODINGS)
+@pytest.mark.parametrize("rows", [32, 256])
+def test_every_code_is_exact(encoding, rows):
+    codes = torch.arange(256, dtype=torch.uint8)[:, None]
+    layer = quant_linear.Layer(codes, torch.ones(256, 1), None, None, encoding, 0, None, None)
+    depth = 2 if encoding == "uint4" else 1
+    x = torch.eye(depth).repeat(rows // depth, 1)
+    meaning = {
+        "uint4": torch.cat([codes % 16, codes // 16], 1) - 8.0,
+        "uint8": codes - 128.0,
+        "int8": codes.view(torch.int8).float(),
+        "fp8": codes.view(torch.float8_e4m3fn).float(),
+    }
+    found = quant_linear.OP(x, *layer)[:depth].t()
+    torch.testing.assert_close(found, meaning[encoding], atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_a_ragged_last_group(activations):
+    codes = torch.full((3, 72), 0x99, dtype=torch.uint8)
+    scales, x = torch.arange(1.0, 6).expand(3, 5), (torch.arange(144) >= 128).float()[None]
+    found = quant_linear.OP(x, codes, scales, None, None, "uint4", 32, None, activations)
+    torch.testing.assert_close(found, torch.full((1, 3), 16 * 5.0))
+
+
+@pytest.mark.parametrize("encoding", quant_linear.ACTIVATIONS["int8"])
+def test_activations_are_rounded_only_on_request_and_finely(encoding):
+    layer = random_layer(Size(4, 64, 512, encoding, 64), Maker(torch.float32, CPU, "plain"))
+    x = torch.randn(4, 512)
+    x[:, 7] = 1000  # an outlier, which costs only its neighbours their precision
+    exact = quant_linear.reference(x.double(), *layer)
+    errors = [
+        (quant_linear.OP(x, *layer._replace(activations=each)) - exact).abs().max()
+        for each in (None, "int8")
+    ]
+    assert errors[0] < 1e-4 < errors[1] < 0.4
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_value_that_is_not_finite_spoils_just_its_row(activations, value):
+    size = Size(3, 20, 200, activations=activations)
+    x, *layer = QUANT_LINEAR.sample(size, torch.bfloat16, CPU)
+    x[1, 199], x[2] = value, 0
+    found = quant_linear.OP(x, *layer)
+    assert not found[1].isfinite().any()
+    assert found[0].isfinite().all()
+    assert not found[2].any()
+
+
+def test_many_rows_go_through_chunks_of_dense_scratch():
+    x, *layer = QUANT_LINEAR.sample(Size(40, 150, 96, layout="sliced"), torch.float32, CPU)
+    out = torch.empty(40, 150)
+    quant_linear.OUT_OP(x, *layer, torch.empty(0), torch.empty(96 * 70), out, 32)
+    expect_like_reference(out, quant_linear.reference, x, *layer)
+
+
+def test_gate_and_up_may_differ_in_everything():
+    make = Maker(torch.float32, CPU, "transposed")
+    gate = random_layer(Size(2, 40, 144, "uint4", 32, layout="transposed"), make)
+    up = random_layer(Size(2, 40, 144, "fp8", 64, layout="transposed"), make)
+    down = random_layer(Size(2, 9, 40, "int8", 0), make)
+    args = make.matrix(2, 144), *gate, *up, *down, "silu", None, None
+    expect_like_reference(quant_gated_mlp.OP(*args), quant_gated_mlp.reference, *args)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"order": torch.full((64,), 64, dtype=torch.int32)}, "order is out of range"),
+        ({"order": torch.arange(64)}, "order must be torch.int32"),
+        ({"scales": torch.ones(16, 3)}, r"scales must have shape \[16, 2\]"),
+        ({"codes": torch.ones(16, 32)}, "codes must be of a one-byte dtype"),
+        ({"codes": torch.ones(32, 16, dtype=torch.uint8).t()}, "codes must have contiguous rows"),
+        ({"group": 16}, "group must be one of"),
+        ({"encoding": "int3"}, "encoding must be one of"),
+        ({"activations": "int4"}, "activations must be"),
+    ],
+)
+def test_a_bad_argument_is_named(change, message):
+    x, *layer = QUANT_LINEAR.sample(Size(2, 16, 64, group=32), torch.float32, CPU)
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        quant_linear.OP(x, *quant_linear.Layer(*layer)._replace(**change))
+
+
+@pytest.mark.parametrize("name", ["generic", "avx2", "avx512"])
+def test_lower_instruction_sets(name):
+    names = list(cpu.INSTRUCTION_SETS)
+    if "neon" in cpu.instruction_set() or names.index(name) >= names.index(cpu.instruction_set()):
+        pytest.skip("this is not below the processor's own instruction set")
+    script = (
+        "import sys, pytest; from fxweld.kernels import cpu\n"
+        f"cpu.instruction_set = lambda: {name!r}\n"
+        f"sys.exit(pytest.main([{__file__!r}, '-k', 'not lower']))"
+    )
+    assert " passed" in python("-c", script).stdout

@@ -1,0 +1,141 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import fxweld
+from fxweld.proof.accuracy import expect_close
+from fxweld.proof.matmul_subjects import Mlp
+from fxweld.weights.layers import dequantized
+from tests import zoo
+from tests.support import DTYPES, profiled, reasons
+
+IDS = torch.arange(3, 10)[None]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("scheme", "error"), [("int4", 0.1), ("int8", 0.01), ("fp8", 0.03)])
+@pytest.mark.parametrize("group_size", [32, None])
+def test_weights_are_near_the_originals(scheme, error, dtype, group_size):
+    layer = nn.Linear(73, 50, dtype=dtype)
+    layer.weight.data[3], layer.weight.data[4] = 0, layer.weight.data[4].abs()
+    original = layer.weight.detach().float()
+    assert fxweld.quantize(layer, scheme, group_size=group_size) == {"": group_size}
+    rounded = layer.weight.dequantize(torch.float32)
+    assert (rounded - original).norm() < error * original.norm()
+    assert not rounded[3].any()
+
+
+def test_each_layer_takes_its_largest_dividing_group():
+    model = nn.Sequential(*(nn.Linear(depth, 8) for depth in (256, 576, 96, 72, 256)))
+    groups = fxweld.quantize(model, "int4", skip="4")
+    assert groups == {"0": 128, "1": 64, "2": 32, "3": 32}
+    assert type(model[4]) is nn.Linear
+    assert "int4, groups of 64" in repr(model[1])
+
+
+@pytest.mark.parametrize("name", ["llama_bias", "phi3", "gemma2", "gpt2", "qwen2_moe"])
+@torch.no_grad()
+def test_family(name):
+    family = zoo.FAMILIES[name]
+    model, backend = zoo.build(family), fxweld.Backend("aot_eager", strict=True)
+    fxweld.quantize(model, "int4", activations=None)
+    expected = [dequantized(model, dtype)(IDS).logits for dtype in (None, torch.float32)]
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    compiled(IDS)
+    found, ran = profiled(compiled, IDS)
+    for logits in (found.logits, model(IDS).logits):
+        torch.testing.assert_close(logits, expected[0], atol=1e-4, rtol=1e-4)
+    assert (
+        ran["fxweld::quant_gated_mlp_out"]
+        == backend.reports[0].count("gated_mlp")
+        == family.gated_mlps
+    )
+    assert ran["fxweld::quant_linear_out"] == backend.reports[0].count("quant_linear") >= 5
+
+
+@torch.no_grad()
+def test_one_graph_serves_every_batch_size():
+    model, backend = (
+        nn.Sequential(Mlp(64, 96), nn.Linear(64, 40)).bfloat16(),
+        fxweld.Backend(strict=True),
+    )
+    fxweld.quantize(model, "int4", activations=None)
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    for rows in (2, 32, 33, 100):
+        x = torch.randn(rows, 64).bfloat16()
+        expect_close(
+            compiled(x), dequantized(model)(x), dequantized(model, torch.float64)(x.double())
+        )
+    assert len(backend.reports) == 1
+
+
+@torch.no_grad()
+def test_a_tied_head_serves_the_lookup_and_stays_tied():
+    model = zoo.build(zoo.FAMILIES["llama_bias"])
+    fxweld.quantize(model, "int8")
+    model = copy.deepcopy(model).bfloat16()
+    table = model.get_input_embeddings()
+    assert table.weight is model.lm_head.weight
+    assert torch.equal(table(IDS), model.lm_head.weight.dequantize()[IDS])
+    assert all(parameter.dim() == 1 for parameter in model.parameters())
+    for outside in (-1, 211):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            table(torch.tensor([outside]))
+
+
+@torch.no_grad()
+def test_it_takes_effect_in_a_compiled_model():
+    model, x = nn.Sequential(nn.Linear(64, 8)), torch.randn(2, 64)
+    compiled = torch.compile(model, backend=fxweld.Backend("eager"))
+    before = compiled(x)
+    fxweld.quantize(compiled, "int4")
+    assert torch.equal(compiled(x), model(x))
+    assert not torch.equal(compiled(x), before)
+
+
+def test_gradients_and_autocast():
+    model, backend = Mlp(64, 96), fxweld.Backend("aot_eager")
+    fxweld.quantize(model, "int8", activations=None)
+    dense, x = dequantized(model), torch.randn(5, 64, requires_grad=True)
+    expected = torch.autograd.grad(
+        dense(x).square().sum(), [x, *(p for p in dense.parameters() if p.dim() == 1)]
+    )
+    for forward in (model, torch.compile(model, backend=backend)):
+        found = torch.autograd.grad(forward(x).square().sum(), [x, *model.parameters()])
+        torch.testing.assert_close(found, expected)
+    assert reasons(backend.reports[0], "gated_mlp") == ["it is quantized, and needs gradients"]
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(model(x), dense(x), atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"scheme": "int3"}, "scheme must be"),
+        ({"group_size": 48}, "group_size must be"),
+        ({"scheme": "fp8", "activations": "int8"}, "does not go with fp8"),
+        ({"skip": ["nothing"]}, "matches 'nothing'"),
+        ({}, "Cannot quantize 1: its weight is not finite"),
+    ],
+)
+def test_a_failure_leaves_the_model_as_it_was(settings, message):
+    model = nn.Sequential(nn.Linear(64, 8), nn.Linear(8, 8))
+    if not settings:
+        model[1].weight.data[2, 3] = math.nan
+    before = list(model.parameters())
+    with pytest.raises(ValueError, match=message):
+        fxweld.quantize(model, **{"scheme": "int4"} | settings)
+    assert all(a is b for a, b in zip(model.parameters(), before, strict=True))
+    assert all(type(layer) is nn.Linear for layer in model)
+
+
+def test_a_quantized_weight_cannot_be_mistaken_for_a_tensor(tmp_path):
+    model = zoo.build(zoo.FAMILIES["llama"])
+    fxweld.quantize(model, "int4")
+    with pytest.raises(AttributeError):
+        model.lm_head.weight.data += 1
+    with pytest.raises(TypeError, match=r"fxweld\.save"):
+        model.save_pretrained(tmp_path)
