@@ -12,3 +12,21 @@ def _fresh_state():
 def without_gradients():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A two-layer Llama whose tokenizer has a chat template and the words w0 to w210."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    from tests import zoo
+
+    path = tmp_path_factory.mktemp("model")
+    zoo.build(zoo.FAMILIES["llama"]).save_pretrained(path)
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(211)}, unk_token="w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w2")
+    tokenizer.chat_template = "w9 {{ messages[0].content }} w8"
+    tokenizer.save_pretrained(path)
+    return path

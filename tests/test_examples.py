@@ -8,10 +8,11 @@ SHOWS = {
     "explain.py": "has 3 fused MLPs",
     "prepack.py": "follows the new weights",
     "generate.py": "The sky",
+    "quantize.py": "Paris",
     "finetune.py": "as eager's",
     "finetune.py --lora": "fused (with LoRA",
 }
-DOWNLOADS = ("generate.py", "finetune.py")
+DOWNLOADS = ("generate.py", "finetune.py", "quantize.py")
 
 
 def test_every_example_is_listed():

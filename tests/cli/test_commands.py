@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 
+import fxweld
 from fxweld.cli import main
 from fxweld.proof.subjects import SUBJECTS
 from tests import zoo
@@ -23,6 +24,17 @@ def test_generate(folder, tmp_path, capsys, template, prompt):
     assert "Compiling the decode step" in err
     assert "2 attention, 2 gated_mlp, 9 linear" in err
     assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
+
+
+def test_generate_with_quantized_weights(folder, capsys):
+    options = "--max-new-tokens", "4", "--quantize", "int4", "--activations", "none"
+    assert main(["generate", str(folder), "w50", *options]) == 0
+    out, err = capsys.readouterr()
+    model = fxweld.load(folder)
+    fxweld.quantize(model, "int4", activations=None)
+    expected = model.generate(torch.tensor([[9, 50, 8]]), max_new_tokens=4)
+    assert out.split() == [f"w{token}" for token in expected[0, 3:].tolist()]
+    assert "9 quant_linear, 2 gated_mlp" in err
 
 
 def test_explain(folder, capsys):

@@ -60,6 +60,12 @@ def test_a_checkpoint_is_its_own_dequantization(tmp_path, settings):
     assert [backend.reports[0].count(kind) for kind in ("gated_mlp", "quant_linear")] == [2, 8]
 
 
+def test_zero_points_that_could_be_read_in_two_ways_are_refused(tmp_path):
+    write(tmp_path, writer="gptqmodel:99.0.0")
+    with pytest.raises(ValueError, match=r"qzeros has a 0"):
+        fxweld.load(tmp_path)
+
+
 def shard(folder):
     tensors, homes = load_file(folder / "model.safetensors"), {}
     for index in range(3):  # each layer's tensors lie in several files

@@ -11,8 +11,8 @@ from fxweld.weights.checkpoints.files import Settings, Tensors
 from fxweld.weights.quantized import Quantized
 
 _VERSIONS = ("gptq", "gptq_v2")
-# Before this release, GPTQModel took v1's ones from a whole word at once, borrowing across fields.
-_FIELDWISE_SINCE = (7, 7)
+# GPTQModel takes v1's ones from a whole word at once, up to this release at least.
+_BORROWS_UNTIL = (7, 7)
 
 
 class Gptq:
@@ -26,7 +26,7 @@ class Gptq:
         self.is_v1 = settings.get("checkpoint_format", _VERSIONS, named) == "gptq"
         writer = str(settings.get("meta", dict, {}).get("quantizer"))
         release = re.search(r"gptqmodel:(\d+)\.(\d+)", writer)
-        self.borrows = bool(release and tuple(map(int, release.groups())) < _FIELDWISE_SINCE)
+        self.gptqmodel = tuple(map(int, release.groups())) if release else None
 
     def layer_of(self, name: str, tensors: Tensors) -> str | None:
         layer, _, part = name.rpartition(".")
@@ -49,16 +49,20 @@ class Gptq:
         count = quantized.group_count(depth, group)
         words = tensors.take(f"{name}.qweight", WORDS, (word_count(depth, bits), features))
         scales = tensors.take_scales(f"{name}.scales", (count, features))
-        stored = tensors.take(f"{name}.qzeros", WORDS, (count, word_count(features, bits)))
-        codes, zeros = fields.codes_of(words.t(), bits, depth), self._zeros(stored, bits, features)
+        zeros = self._zeros(tensors, f"{name}.qzeros", bits, count, features)
+        codes = fields.codes_of(words.t(), bits, depth)
         weight = fields.assemble(codes, scales.t(), zeros.t(), UNSIGNED[bits], group)
         if f"{name}.g_idx" in tensors or settings.get("desc_act", bool, False):
             return fields.in_order(weight, tensors, f"{name}.g_idx", depth)
         return weight
 
-    def _zeros(self, stored: Tensor, bits: int, features: int) -> Tensor:
-        """v1 stores each zero point less one."""
-        if self.is_v1 and self.borrows:
-            ones = 0x11111111 if bits == 4 else 0x01010101
-            return fields.fields_of(stored + ones, bits, features)
-        return (fields.fields_of(stored, bits, features) + int(self.is_v1)) & (2**bits - 1)
+    def _zeros(self, tensors: Tensors, name: str, bits: int, count: int, features: int) -> Tensor:
+        """v1 stores each zero point less one. Writers differ in whether a 0 then borrows."""
+        stored = tensors.take(name, WORDS, (count, word_count(features, bits)))
+        by_field = (fields.fields_of(stored, bits, features) + int(self.is_v1)) & (2**bits - 1)
+        if not (self.is_v1 and self.gptqmodel):
+            return by_field
+        by_word = fields.fields_of(stored + (2**32 - 1) // (2**bits - 1), bits, features)
+        if self.gptqmodel > _BORROWS_UNTIL and not by_word.equal(by_field):
+            tensors.fail(name, "has a 0, which this GPTQModel may store in two ways: save it as v2")
+        return by_word
