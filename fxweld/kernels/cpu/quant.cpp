@@ -28,7 +28,8 @@ void stream(const Pass& pass, const QuantLayer* layers, float* const* staged, in
       for (int64_t block = 0; block < blocks; ++block) {
         const int64_t m = block * rows / blocks, size = (block + 1) * rows / blocks - m;
         const float* x = staged[i] + m * quant_staging_size(1, pass.x.columns);
-        tile_for(layers[i], size)(layers[i], first, count, x, sums[i][0][m]);
+        const auto multiply = tile_for(layers[i].encoding, form_of<T>(layers[i]), size);
+        multiply(layers[i], first, count, x, sums[i][0][m]);
       }
     }
     for (int s = 0; s < kStreams; ++s) {

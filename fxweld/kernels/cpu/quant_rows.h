@@ -30,6 +30,15 @@ struct Step {
     const Words raised = (codes >> kBits * p & ((1u << kBits) - 1)) | 0x4b000000u;
     return (Floats)raised - (zeros + 0x1p23f);
   }
+
+#if defined(__AVX512BF16__)
+  // Parts p and p + kParts / 2, as pairs of bf16. A 4-bit code comes as 128 + code, with no zero.
+  C10_ALWAYS_INLINE Floats pairs(int p) const {
+    if constexpr (kEncoding == Encoding::Uint4) return (Floats)((codes >> 4 * p & 0x000f000fu) | 0x43004300u);
+    if constexpr (kEncoding == Encoding::Fp8) return bf16_of_fp8(codes >> 8 * p);
+    return as_pairs(part(p), part(p + 2));
+  }
+#endif
 };
 
 // A table of `size`-byte elements.

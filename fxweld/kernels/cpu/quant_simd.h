@@ -1,8 +1,6 @@
 // All that differs between instruction sets for quantized weights.
 #pragma once
 
-#include <bit>
-
 #include "vector_math.h"
 
 namespace fxweld {
@@ -39,6 +37,14 @@ C10_ALWAYS_INLINE Ints widen_bytes(LaneBytes bytes) {
 #else
   return __builtin_convertvector(bytes, Ints);
 #endif
+}
+
+// Keeps a sum's steps in the order written. Left alone, GCC loads every operand first, and spills.
+C10_ALWAYS_INLINE Floats pinned(Floats sum) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  asm volatile("" : "+v"(sum));
+#endif
+  return sum;
 }
 
 C10_ALWAYS_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
@@ -96,11 +102,29 @@ C10_ALWAYS_INLINE Ints dot_nibbles(Words low, Words x_low, Words high, Words x_h
 #endif
 }
 
-// From consecutive vectors to parts: lane i of part p takes element kParts * i + p.
+// Both hold values of bf16.
+C10_ALWAYS_INLINE Floats as_pairs(Floats low, Floats high) {
+  return (Floats)((Words)low >> 16 | (Words)high);
+}
+
+#if defined(__AVX512BF16__)
+// From the E4M3 in the low byte of each 16 bits. NaN and the smallest codes come from a table.
+C10_ALWAYS_INLINE Floats bf16_of_fp8(Words codes) {
+  typedef uint16_t Shorts __attribute__((vector_size(64)));
+  constexpr Shorts kByNextCode = {0x7fc0, 0,      0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40,
+                                  0x3c60, 0x3c80, 0x3c90, 0x3ca0, 0x3cb0, 0x3cc0, 0x3cd0, 0x3ce0};
+  const Shorts own = (Shorts)codes, next = own + 1, normal = (own << 4 & 0x7f0) + (120 << 7);
+  const __mmask32 listed = _mm512_testn_epi16_mask((__m512i)next, _mm512_set1_epi16(0x70));
+  const auto size = _mm512_mask_permutexvar_epi16((__m512i)normal, listed, (__m512i)next, (__m512i)kByNextCode);
+  return (Floats)((Words)size | (codes << 8 & 0x80008000u));
+}
+#endif
+
+// From 4 or 8 consecutive vectors to parts: lane i of part p takes element kParts * i + p.
 template <int kParts, int... kLane>
 C10_ALWAYS_INLINE void unzip(Floats (&v)[kParts], std::integer_sequence<int, kLane...>) {
   FXWELD_UNROLL
-  for (int round = 0; round < std::countr_zero(unsigned(kParts)); ++round) {
+  for (int round = 0; round < kParts / 4 + 1; ++round) {
     Floats next[kParts];
     FXWELD_UNROLL
     for (int i = 0; i < kParts / 2; ++i) {
@@ -116,7 +140,7 @@ C10_ALWAYS_INLINE void unzip(Floats (&v)[kParts], std::integer_sequence<int, kLa
 template <int kParts, int... kLane>
 C10_ALWAYS_INLINE void zip(Floats (&v)[kParts], std::integer_sequence<int, kLane...>) {
   FXWELD_UNROLL
-  for (int round = 0; round < std::countr_zero(unsigned(kParts)); ++round) {
+  for (int round = 0; round < kParts / 4 + 1; ++round) {
     Floats next[kParts];
     FXWELD_UNROLL
     for (int i = 0; i < kParts / 2; ++i) {

@@ -1,8 +1,11 @@
 // Register tiles over quantized rows: two far-apart streams, times up to four rows of x.
 //
-// x is staged in the order of a step's parts. Rounded, a step of it is four vectors: the int8
-// values that meet the low nibbles, those that meet the high ones, each lane's scale, and its sum.
-// So a scale covers just one lane's 8 or 4 values, which costs no more than a wider block would.
+// x is staged in the order of a step's parts, in one of three forms:
+//
+//   Wide      fp32
+//   Paired    pairs of bf16, where the processor multiplies those; then each lane's sum
+//   Rounded   the int8 values that meet the low nibbles, those that meet the high ones, each lane's
+//             scale, and its sum. A scale for just one lane costs no more than a wider block would.
 #pragma once
 
 #include "quant_rows.h"
@@ -10,6 +13,21 @@
 namespace fxweld::quant {
 
 constexpr int kStreams = 2, kMostRows = 4, kRun = 16;
+enum class Form { Wide, Paired, Rounded };
+
+template <typename T>
+Form form_of(const QuantLayer& layer) {
+#if defined(__AVX512BF16__)
+  if (!layer.rounds && std::is_same_v<T, BFloat16>) return Form::Paired;
+#endif
+  return layer.rounds ? Form::Rounded : Form::Wide;
+}
+
+// Floats that a step of x takes.
+constexpr int staged_step(Form form, int parts) {
+  return (form == Form::Wide ? parts : form == Form::Paired ? parts / 2 + 1 : 4) * kLanes;
+}
+
 using RunSums = float[kStreams][kBand][kRun];
 
 template <int kParts>
@@ -37,13 +55,21 @@ C10_ALWAYS_INLINE void store_rounded(const Floats (&parts)[kParts], float* stage
   store(sum, staged + 3 * kLanes);
 }
 
-// Floats that a step of x takes.
-template <int kParts, bool kRounded>
-constexpr int kStagedStep = (kRounded ? 4 : kParts) * kLanes;
+template <int kParts>
+C10_ALWAYS_INLINE void store_paired(const Floats (&parts)[kParts], float* staged) {
+  Floats sum = {};
+  FXWELD_UNROLL
+  for (int p = 0; p < kParts / 2; ++p) {
+    store(as_pairs(parts[p], parts[p + kParts / 2]), staged + p * kLanes);
+    sum += parts[p] + parts[p + kParts / 2];
+  }
+  store(sum, staged + kParts / 2 * kLanes);
+}
 
 template <typename T, int kParts>
 void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
   constexpr int kSize = kParts * kLanes;
+  const Form form = form_of<T>(layer);
   for (int64_t m = 0; m < x.rows; ++m) {
     float* staged = staging + m * quant_staging_size(1, x.columns);
     for (int64_t k = 0; k < x.columns; k += kSize) {
@@ -59,44 +85,56 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
       FXWELD_UNROLL
       for (int p = 0; p < kParts; ++p) parts[p] = unwrap(widen(step + p * kLanes));
       unzip(parts, kEachLane);
-      if (layer.rounds) {
-        store_rounded(parts, staged);
-        staged += kStagedStep<kParts, true>;
-      } else {
-        FXWELD_UNROLL
-        for (int p = 0; p < kParts; ++p, staged += kLanes) store(parts[p], staged);
-      }
+      if (form == Form::Wide) std::memcpy(staged, parts, sizeof parts);
+      if (form == Form::Paired) store_paired(parts, staged);
+      if (form == Form::Rounded) store_rounded(parts, staged);
+      staged += staged_step(form, kParts);
     }
   }
 }
 
-template <Encoding kEncoding, bool kRounded, int kRows>
+template <Encoding kEncoding, Form kForm, int kRows>
 struct Tile {
   using S = Step<kEncoding>;
   Floats sums[ceil_div(kRows * kStreams, 4) * 4] = {};
 
   C10_ALWAYS_INLINE void add_exact(const S (&steps)[kStreams], const float* x, int64_t stride) {
+    constexpr bool kPaired = kForm == Form::Paired;
+    using D = Dot<std::conditional_t<kPaired, BFloat16, float>>;
     Floats unscaled[kRows * kStreams] = {};
     FXWELD_UNROLL
-    for (int p = 0; p < S::kParts; ++p) {
+    for (int p = 0; p < S::kParts / (1 + kPaired); ++p, x += kLanes) {
+      Floats weights[kStreams];
       FXWELD_UNROLL
       for (int s = 0; s < kStreams; ++s) {
-        const Floats weights = steps[s].part(p);
+        if constexpr (kPaired) weights[s] = steps[s].pairs(p);
+        if constexpr (!kPaired) weights[s] = steps[s].part(p);
+      }
+      FXWELD_UNROLL
+      for (int m = 0; m < kRows; ++m) {
+        const Floats values = in_register(load_as<Floats>(x + m * stride));
         FXWELD_UNROLL
-        for (int m = 0; m < kRows; ++m) {
-          unscaled[m * kStreams + s] += weights * load_as<Floats>(x + m * stride + p * kLanes);
+        for (int s = 0; s < kStreams; ++s) {
+          unscaled[m * kStreams + s] = pinned(D::add(unscaled[m * kStreams + s], weights[s], values));
         }
       }
     }
     FXWELD_UNROLL
-    for (int i = 0; i < kRows * kStreams; ++i) sums[i] += unscaled[i] * steps[i % kStreams].scales;
+    for (int i = 0; i < kRows * kStreams; ++i) {
+      const S& step = steps[i % kStreams];
+      if constexpr (kPaired && S::kBits == 4) {
+        unscaled[i] -= (step.zeros + 128.f) * in_register(load_as<Floats>(x + i / kStreams * stride));
+      }
+      sums[i] += unscaled[i] * step.scales;
+    }
   }
 
   C10_ALWAYS_INLINE void add_rounded(const S (&steps)[kStreams], const float* x, int64_t stride) {
     FXWELD_UNROLL
     for (int m = 0; m < kRows; ++m, x += stride) {
-      const Words x_low = load_as<Words>(x), x_high = load_as<Words>(x + (S::kBits == 4) * kLanes);
-      const Floats x_scale = load_as<Floats>(x + 2 * kLanes), x_sum = load_as<Floats>(x + 3 * kLanes);
+      const auto load = [&](int vector) { return in_register(load_as<Floats>(x + vector * kLanes)); };
+      const Words x_low = (Words)load(0), x_high = S::kBits == 4 ? (Words)load(1) : x_low;
+      const Floats x_scale = load(2), x_sum = load(3);
       FXWELD_UNROLL
       for (int s = 0; s < kStreams; ++s) {
         const Words low = steps[s].codes & 0x0f0f0f0fu, high = steps[s].codes >> 4 & 0x0f0f0f0fu;
@@ -116,9 +154,9 @@ struct Tile {
       const int64_t rows[] = {first[0] + r, std::min(first[1] + r, last)};
       const float* x = staged;
       reader.walk(rows, [&](int64_t, const S(&steps)[kStreams]) __attribute__((always_inline)) {
-        if constexpr (kRounded) tile.add_rounded(steps, x, stride);
-        if constexpr (!kRounded) tile.add_exact(steps, x, stride);
-        x += kStagedStep<S::kParts, kRounded>;
+        if constexpr (kForm == Form::Rounded) tile.add_rounded(steps, x, stride);
+        if constexpr (kForm != Form::Rounded) tile.add_exact(steps, x, stride);
+        x += staged_step(kForm, S::kParts);
       });
       FXWELD_UNROLL
       for (int i = 0; i < kRows * kStreams; i += 4) {
@@ -133,21 +171,29 @@ struct Tile {
   }
 };
 
-template <Encoding kEncoding, bool kRounded, int kRows = kMostRows>
+template <Encoding kEncoding, Form kForm, int kRows = kMostRows>
 auto tile_of(int64_t rows) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_of<kEncoding, kRounded, kRows - 1>(rows);
+    if (rows < kRows) return tile_of<kEncoding, kForm, kRows - 1>(rows);
   }
-  return &Tile<kEncoding, kRounded, kRows>::run;
+  return &Tile<kEncoding, kForm, kRows>::run;
 }
 
-inline auto tile_for(const QuantLayer& layer, int64_t rows) {
-  using enum Encoding;
-  if (layer.encoding == Fp8) return tile_of<Fp8, false>(rows);
-  if (layer.encoding == Uint4) {
-    return layer.rounds ? tile_of<Uint4, true>(rows) : tile_of<Uint4, false>(rows);
+template <Encoding kEncoding>
+auto tile_in(Form form, int64_t rows) {
+#if defined(__AVX512BF16__)
+  if (form == Form::Paired) return tile_of<kEncoding, Form::Paired>(rows);
+#endif
+  if constexpr (kEncoding != Encoding::Fp8) {
+    if (form == Form::Rounded) return tile_of<kEncoding, Form::Rounded>(rows);
   }
-  return layer.rounds ? tile_of<Uint8, true>(rows) : tile_of<Uint8, false>(rows);
+  return tile_of<kEncoding, Form::Wide>(rows);
+}
+
+inline auto tile_for(Encoding encoding, Form form, int64_t rows) {
+  if (encoding == Encoding::Fp8) return tile_in<Encoding::Fp8>(form, rows);
+  if (encoding == Encoding::Uint4) return tile_in<Encoding::Uint4>(form, rows);
+  return tile_in<Encoding::Uint8>(form, rows);
 }
 
 }  // namespace fxweld::quant
