@@ -7,17 +7,17 @@ namespace fxweld {
 
 typedef uint8_t LaneBytes __attribute__((vector_size(kLanes)));
 
-// The first `count` bytes, then zeros. Nothing is read at or past `limit`.
+// The first `count` > 0 bytes, then zeros. Nothing is read at or past `limit`.
 template <typename Bits>
 C10_ALWAYS_INLINE Bits load_prefix(const uint8_t* from, int64_t count, const uint8_t* limit) {
   constexpr int64_t kSize = sizeof(Bits);
-  if (count >= kSize) return load_as<Bits>(from);
 #if defined(CPU_CAPABILITY_AVX512)
-  const uint64_t mask = (uint64_t(1) << count) - 1;
+  const uint64_t mask = ~uint64_t(0) >> (64 - std::min(count, kSize));
   if constexpr (kSize == 64) return (Bits)_mm512_maskz_loadu_epi8(mask, from);
   if constexpr (kSize == 32) return (Bits)_mm256_maskz_loadu_epi8(mask, from);
   if constexpr (kSize == 16) return (Bits)_mm_maskz_loadu_epi8(mask, from);
 #else
+  if (C10_LIKELY(count >= kSize)) return load_as<Bits>(from);
   static constexpr int64_t kOnesThenZeros[8] = {-1, -1, -1, -1};
   if (C10_LIKELY(limit - from >= kSize)) {
     return load_as<Bits>(from) & load_as<Bits>((const uint8_t*)kOnesThenZeros + 32 - count);
