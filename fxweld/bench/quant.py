@@ -186,23 +186,21 @@ def quality(device: torch.device) -> Iterator[Row]:
     whole = [ids for ids in encoded if len(ids) == _PASSAGE_TOKENS]
     passages = torch.tensor(whole[:_PASSAGES], device=device)
     in_bf16 = _perplexity(dense, passages)
-    for scheme, group in (("int8", 128), ("fp8", 128), ("int4", 128), ("int4", 32)):
-        exact = _quantized(dense, scheme, None, group_size=group)
-        unpacked = _perplexity(dequantized(exact), passages)
+    for scheme, settings in (
+        *((scheme, {}) for scheme in ("int8", "fp8", "int4")),
+        ("int4", {"group_size": 32}),
+        ("int4", {"group_size": 32, "skip": "lm_head"}),
+    ):
+        unpacked = _perplexity(dequantized(_quantized(dense, scheme, None, **settings)), passages)
         for activations in (None, "int8") if scheme != "fp8" else (None,):
-            model = (
-                _quantized(dense, scheme, activations, group_size=group) if activations else exact
-            )
-            own = _perplexity(model, passages)
+            own = _perplexity(_quantized(dense, scheme, activations, **settings), passages)
+            most = 1 if scheme == "int8" else None
             ratios = [
                 Ratio("% over dequantized", 100 * (own / unpacked - 1), at_most=1),
-                Ratio(
-                    "% over bf16",
-                    100 * (own / in_bf16 - 1),
-                    at_most=1 if scheme == "int8" else None,
-                ),
+                Ratio("% over bf16", 100 * (own / in_bf16 - 1), at_most=most),
             ]
-            figures = {"bf16": in_bf16, "dequantized": unpacked, "fxweld": own}
-            yield Row(
-                f"{_name(scheme, activations)}, groups up to {group}", figures, ratios, "perplexity"
+            work = ", ".join(
+                [_name(scheme, activations), *(f"{k}={v}" for k, v in settings.items())]
             )
+            figures = {"bf16": in_bf16, "dequantized": unpacked, "fxweld": own}
+            yield Row(work, figures, ratios, "perplexity")

@@ -1,6 +1,7 @@
-// Cuts a quantized matmul into passes over the codes, and each pass into one share a thread.
+// Cuts a quantized matmul into passes over the codes, and shares each among the threads.
 #include "epilogue.h"
 #include "quant_tiles.h"
+#include "sharing.h"
 
 namespace fxweld {
 namespace quant {
@@ -14,28 +15,24 @@ bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
   return same_width && a.order == b.order && a.rounds == b.rounds;
 }
 
-// Computes the output columns [begin, end).
+// Computes kRun output columns from each of `first` on.
 template <typename T>
-void stream(const Pass& pass, const QuantLayer* layers, float* const* staged, int64_t begin,
-            int64_t end) {
+void multiply_runs(const Pass& pass, const QuantLayer* layers, float* const* staged,
+                   const int64_t (&first)[kStreams]) {
   const int64_t rows = pass.x.rows, blocks = ceil_div(rows, kMostRows);
-  const int64_t length = ceil_div(end - begin, kStreams * kRun) * kRun;
+  const auto count = [&](int s) { return std::min<int64_t>(kRun, pass.out.columns - first[s]); };
   alignas(kCacheLine) RunSums sums[2];
-  for (int64_t done = 0; done < length; done += kRun) {
-    const int64_t first[] = {begin + done, begin + length + done};
-    const int64_t count = std::min<int64_t>(kRun, end - first[0]);
-    for (int i = 0; i < pass.layer_count(); ++i) {
-      for (int64_t block = 0; block < blocks; ++block) {
-        const int64_t m = block * rows / blocks, size = (block + 1) * rows / blocks - m;
-        const float* x = staged[i] + m * quant_staging_size(1, pass.x.columns);
-        const auto multiply = tile_for(layers[i].encoding, form_of<T>(layers[i]), size);
-        multiply(layers[i], first, count, x, sums[i][0][m]);
-      }
+  for (int i = 0; i < pass.layer_count(); ++i) {
+    for (int64_t block = 0; block < blocks; ++block) {
+      const int64_t m = block * rows / blocks, size = (block + 1) * rows / blocks - m;
+      const float* x = staged[i] + m * quant_staging_size(1, pass.x.columns);
+      const auto multiply = tile_for(layers[i].encoding, form_of<T>(layers[i]), size);
+      multiply(layers[i], first, count(0), x, sums[i][0][m]);
     }
-    for (int s = 0; s < kStreams; ++s) {
-      const float* const run[2] = {sums[0][s][0], sums[1][s][0]};
-      finish<T>(pass, run, kRun, first[s], std::min<int64_t>(kRun, end - first[s]));
-    }
+  }
+  for (int s = 0; s < kStreams; ++s) {
+    const float* const run[2] = {sums[0][s][0], sums[1][s][0]};
+    finish<T>(pass, run, kRun, first[s], count(s));
   }
 }
 
@@ -47,10 +44,10 @@ void project(const Pass& pass, const QuantLayer* layers, float* staging) {
     staged[i] += i * quant_staging_size(pass.x.rows, pass.x.columns);
     (layers[i].encoding == Encoding::Uint4 ? stage<T, 8> : stage<T, 4>)(pass.x, layers[i], staged[i]);
   }
-  constexpr int64_t kUnit = kStreams * kRun;
-  const int64_t columns = pass.out.columns, unit_work = kUnit * pass.x.rows * (pass.x.columns + 1);
-  parallel_for(ceil_div(columns, kUnit), ceil_div(kGrain, unit_work), [&](int64_t begin, int64_t end) {
-    stream<T>(pass, layers, staged, begin * kUnit, std::min(columns, end * kUnit));
+  const int64_t units = ceil_div(pass.out.columns, kStreams * kRun);
+  const int64_t unit_work = kStreams * kRun * pass.x.rows * (pass.x.columns + 1);
+  share_out(units, ceil_div(kGrain, unit_work), [&](int64_t unit) {
+    multiply_runs<T>(pass, layers, staged, {unit * kRun, (units + unit) * kRun});
   });
 }
 
