@@ -96,17 +96,19 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
 template <Encoding kEncoding, Form kForm, int kRows>
 struct Tile {
   using S = Step<kEncoding>;
-  Floats sums[ceil_div(kRows * kStreams, 4) * 4] = {};
+  // A lone row of x leaves registers for two rows of each stream, which then share the bookkeeping.
+  static constexpr int kDeep = kRows == 1 && kRegisters == 32 ? 2 : 1, kWeights = kStreams * kDeep;
+  Floats sums[ceil_div(kRows * kWeights, 4) * 4] = {};
 
-  C10_ALWAYS_INLINE void add_exact(const S (&steps)[kStreams], const float* x, int64_t stride) {
+  C10_ALWAYS_INLINE void add_exact(const S (&steps)[kWeights], const float* x, int64_t stride) {
     constexpr bool kPaired = kForm == Form::Paired;
     using D = Dot<std::conditional_t<kPaired, BFloat16, float>>;
-    Floats unscaled[kRows * kStreams] = {};
+    Floats unscaled[kRows * kWeights] = {};
     FXWELD_UNROLL
     for (int p = 0; p < S::kParts / (1 + kPaired); ++p, x += kLanes) {
-      Floats weights[kStreams];
+      Floats weights[kWeights];
       FXWELD_UNROLL
-      for (int s = 0; s < kStreams; ++s) {
+      for (int s = 0; s < kWeights; ++s) {
         if constexpr (kPaired) weights[s] = steps[s].pairs(p);
         if constexpr (!kPaired) weights[s] = steps[s].part(p);
       }
@@ -114,32 +116,32 @@ struct Tile {
       for (int m = 0; m < kRows; ++m) {
         const Floats values = in_register(load_as<Floats>(x + m * stride));
         FXWELD_UNROLL
-        for (int s = 0; s < kStreams; ++s) {
-          unscaled[m * kStreams + s] = pinned(D::add(unscaled[m * kStreams + s], weights[s], values));
+        for (int s = 0; s < kWeights; ++s) {
+          unscaled[m * kWeights + s] = pinned(D::add(unscaled[m * kWeights + s], weights[s], values));
         }
       }
     }
     FXWELD_UNROLL
-    for (int i = 0; i < kRows * kStreams; ++i) {
-      const S& step = steps[i % kStreams];
+    for (int i = 0; i < kRows * kWeights; ++i) {
+      const S& step = steps[i % kWeights];
       if constexpr (kPaired && S::kBits == 4) {
-        unscaled[i] -= (step.zeros + 128.f) * in_register(load_as<Floats>(x + i / kStreams * stride));
+        unscaled[i] -= (step.zeros + 128.f) * in_register(load_as<Floats>(x + i / kWeights * stride));
       }
       sums[i] += unscaled[i] * step.scales;
     }
   }
 
-  C10_ALWAYS_INLINE void add_rounded(const S (&steps)[kStreams], const float* x, int64_t stride) {
+  C10_ALWAYS_INLINE void add_rounded(const S (&steps)[kWeights], const float* x, int64_t stride) {
     FXWELD_UNROLL
     for (int m = 0; m < kRows; ++m, x += stride) {
       const auto load = [&](int vector) { return in_register(load_as<Floats>(x + vector * kLanes)); };
       const Words x_low = (Words)load(0), x_high = S::kBits == 4 ? (Words)load(1) : x_low;
       const Floats x_scale = load(2), x_sum = load(3);
       FXWELD_UNROLL
-      for (int s = 0; s < kStreams; ++s) {
+      for (int s = 0; s < kWeights; ++s) {
         const Words low = steps[s].codes & 0x0f0f0f0fu, high = steps[s].codes >> 4 & 0x0f0f0f0fu;
         const Ints dot = dot_nibbles<S::kBits == 4 ? 1 : 16>(low, x_low, high, x_high);
-        sums[m * kStreams + s] += (to_floats(dot) - steps[s].zeros * x_sum) * x_scale * steps[s].scales;
+        sums[m * kWeights + s] += (to_floats(dot) - steps[s].zeros * x_sum) * x_scale * steps[s].scales;
       }
     }
   }
@@ -149,22 +151,24 @@ struct Tile {
                   float* results) {
     const Reader<kEncoding> reader(layer);
     const int64_t stride = quant_staging_size(1, layer.depth), last = layer.codes.rows - 1;
-    for (int64_t r = 0; r < count; ++r) {
+    for (int64_t r = 0; r < count; r += kDeep) {
       Tile tile;
-      const int64_t rows[] = {first[0] + r, std::min(first[1] + r, last)};
+      int64_t rows[kWeights];
+      FXWELD_UNROLL
+      for (int w = 0; w < kWeights; ++w) rows[w] = std::min(first[w / kDeep] + r + w % kDeep, last);
       const float* x = staged;
-      reader.walk(rows, [&](int64_t, const S(&steps)[kStreams]) __attribute__((always_inline)) {
+      reader.walk(rows, [&](int64_t, const S(&steps)[kWeights]) __attribute__((always_inline)) {
         if constexpr (kForm == Form::Rounded) tile.add_rounded(steps, x, stride);
         if constexpr (kForm != Form::Rounded) tile.add_exact(steps, x, stride);
         x += staged_step(kForm, S::kParts);
       });
       FXWELD_UNROLL
-      for (int i = 0; i < kRows * kStreams; i += 4) {
+      for (int i = 0; i < kRows * kWeights; i += 4) {
         const Quad totals = sum_lanes(tile.sums[i], tile.sums[i + 1], tile.sums[i + 2], tile.sums[i + 3]);
         FXWELD_UNROLL
         for (int j = 0; j < 4; ++j) {
-          const int m = (i + j) / kStreams, s = (i + j) % kStreams;
-          if (m < kRows) results[(s * kBand + m) * kRun + r] = totals[j];
+          const int m = (i + j) / kWeights, s = (i + j) % kWeights;
+          if (m < kRows) results[(s / kDeep * kBand + m) * kRun + r + s % kDeep] = totals[j];
         }
       }
     }
