@@ -126,7 +126,7 @@ def test_a_bad_argument_is_named(change, message):
         quant_linear.OP(x, *quant_linear.Layer(*layer)._replace(**change))
 
 
-@pytest.mark.parametrize("name", ["generic", "avx2", "avx512"])
+@pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "avx512_vnni"])
 def test_lower_instruction_sets(name):
     names = list(cpu.INSTRUCTION_SETS)
     if "neon" in cpu.instruction_set() or names.index(name) >= names.index(cpu.instruction_set()):
@@ -134,6 +134,7 @@ def test_lower_instruction_sets(name):
     script = (
         "import sys, pytest; from fxweld.kernels import cpu\n"
         f"cpu.instruction_set = lambda: {name!r}\n"
+        "cpu.load()\n"  # or each example would try a failing build again
         f"sys.exit(pytest.main([{__file__!r}, '-k', 'not lower']))"
     )
     assert " passed" in python("-c", script).stdout

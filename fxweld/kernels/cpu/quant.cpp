@@ -12,7 +12,7 @@ constexpr int64_t kGrain = 65536;
 
 bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
   const bool same_width = (a.encoding == Encoding::Uint4) == (b.encoding == Encoding::Uint4);
-  return same_width && a.order == b.order && a.rounds == b.rounds;
+  return same_width && a.order == b.order && a.rounds == b.rounds && a.group_shift == b.group_shift;
 }
 
 // Computes kRun output columns from each of `first` on.
@@ -55,7 +55,7 @@ template <typename T, Encoding kEncoding>
 void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
   using S = Step<kEncoding>;
   const int64_t rows[] = {row}, depth = layer.depth;
-  Reader<kEncoding>(layer).walk(rows, [&](int64_t k, const S(&step)[1]) __attribute__((always_inline)) {
+  const auto write = [&](int64_t k, const S(&step)[1]) __attribute__((always_inline)) {
     Floats values[S::kParts];
     FXWELD_UNROLL
     for (int p = 0; p < S::kParts; ++p) values[p] = step[0].part(p) * step[0].scales;
@@ -69,7 +69,8 @@ void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
     for (int64_t i = k; !in_place && i < std::min(depth, k + S::kSize); ++i) {
       out[layer.order ? layer.order[i] : i] = own[i - k];
     }
-  });
+  };
+  Reader<kEncoding>(layer).template walk<false>(rows, write, [](auto...) {});
 }
 
 }  // namespace

@@ -53,10 +53,10 @@ struct Table {
         length(m.columns * size) {}
 
   template <typename Bits>
-  C10_ALWAYS_INLINE Bits load(int64_t row, int64_t byte, int64_t ahead) const {
+  C10_ALWAYS_INLINE Bits load(int64_t row, int64_t byte, int64_t ahead, bool whole = false) const {
     const uint8_t* from = data + row * stride + byte;
     prefetch(from, ahead);
-    return load_prefix<Bits>(from, length - byte, limit);
+    return whole ? load_as<Bits>(from) : load_prefix<Bits>(from, length - byte, limit);
   }
 };
 
@@ -93,27 +93,33 @@ class Reader {
         flip(layer.encoding == Encoding::Int8 ? 0x80 : 0),
         depth(layer.depth) {}
 
-  // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups.
-  template <int kStreams, typename Visit>
-  C10_ALWAYS_INLINE void walk(const int64_t (&rows)[kStreams], Visit visit) const {
+  // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups, and goes
+  // to visit_tables(first group, scales, zeros). With kPeeled, whole steps have a loop of their own.
+  template <bool kPeeled, int kCount, typename Visit, typename VisitTables>
+  C10_ALWAYS_INLINE void walk(const int64_t (&rows)[kCount], Visit visit, VisitTables visit_tables) const {
     for (int64_t k = 0, group = 0; k < depth; group += kLanes) {
-      Floats some_scales[kStreams], some_zeros[kStreams];
+      Floats some_scales[kCount], some_zeros[kCount];
       FXWELD_UNROLL
-      for (int s = 0; s < kStreams; ++s) {
+      for (int s = 0; s < kCount; ++s) {
         some_scales[s] = scales_from(rows[s], group), some_zeros[s] = zeros_from(rows[s], group);
       }
-      const int64_t end = std::min(depth, (group + kLanes) << shift);
-      for (Ints column = numbered(kEachLane) * S::kParts; k < end; k += S::kSize, column += S::kSize) {
+      visit_tables(group, some_scales, some_zeros);
+      Ints column = numbered(kEachLane) * S::kParts;
+      const auto step = [&](bool whole) __attribute__((always_inline)) {
         const Ints groups = column >> shift;
-        S steps[kStreams];
+        S steps[kCount];
         FXWELD_UNROLL
-        for (int s = 0; s < kStreams; ++s) {
-          Words bits = codes.load<Words>(rows[s], uint64_t(k) * S::kBits / 8, kCodesAhead);
+        for (int s = 0; s < kCount; ++s) {
+          Words bits = codes.load<Words>(rows[s], uint64_t(k) / (8 / S::kBits), kCodesAhead, whole);
           if constexpr (kEncoding == Encoding::Uint8) bits ^= flip * 0x01010101u;
           steps[s] = {bits, by_group(some_scales[s], groups), by_group(some_zeros[s], groups)};
         }
         visit(k, steps);
-      }
+        k += S::kSize, column += S::kSize;
+      };
+      const int64_t end = std::min(depth, (group + kLanes) << shift);
+      while (kPeeled && k + S::kSize <= end) step(true);
+      while (k < end) step(false);
     }
   }
 };

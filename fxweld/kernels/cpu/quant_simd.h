@@ -83,7 +83,7 @@ C10_ALWAYS_INLINE Ints dot_nibbles(Words low, Words x_low, Words high, Words x_h
   const auto quads = [](Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); };
 #endif
   if constexpr (kHigh == 1) return quads(pairs(low, x_low) + pairs(high, x_high), Shorts{} + 1);
-  return quads(pairs(low, x_low), Shorts{} + 1) + quads(pairs(high, x_high), Shorts{} + kHigh);
+  return quads(pairs(low, x_low), Shorts{} + 1) + quads(pairs(high, x_high), Shorts{} + int16_t(kHigh));
 #else
   const auto dot = [](Words w, Words x) {
 #if defined(__ARM_FEATURE_DOTPROD)

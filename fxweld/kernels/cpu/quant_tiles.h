@@ -4,8 +4,9 @@
 //
 //   Wide      fp32
 //   Paired    pairs of bf16, where the processor multiplies those; then each lane's sum
-//   Rounded   the int8 values that meet the low nibbles, those that meet the high ones, each lane's
-//             scale, and its sum. A scale for just one lane costs no more than a wider block would.
+//   Rounded   the int8 values that meet the low nibbles, those that meet the high ones, and each
+//             lane's scale, which costs no more than a wider block's would. The row ends with each
+//             group's sum, so that zero points stay out of the steps.
 #pragma once
 
 #include "quant_rows.h"
@@ -25,13 +26,16 @@ Form form_of(const QuantLayer& layer) {
 
 // Floats that a step of x takes.
 constexpr int staged_step(Form form, int parts) {
-  return (form == Form::Wide ? parts : form == Form::Paired ? parts / 2 + 1 : 4) * kLanes;
+  return (form == Form::Wide ? parts : form == Form::Paired ? parts / 2 + 1 : 3) * kLanes;
 }
+
+inline int64_t group_sums_offset(int64_t depth) { return quant_staging_size(1, depth) / 4 * 3; }
 
 using RunSums = float[kStreams][kBand][kRun];
 
+// Returns each lane's sum, after rounding.
 template <int kParts>
-C10_ALWAYS_INLINE void store_rounded(const Floats (&parts)[kParts], float* staged) {
+C10_ALWAYS_INLINE Floats store_rounded(const Floats (&parts)[kParts], float* staged) {
   // Compared as bits, a NaN is the largest. The floor keeps the reciprocal finite.
   Ints largest = (Ints)splat(1e-25f);
   FXWELD_UNROLL
@@ -52,7 +56,7 @@ C10_ALWAYS_INLINE void store_rounded(const Floats (&parts)[kParts], float* stage
   store((Floats)bytes[0], staged);
   store((Floats)bytes[1], staged + kLanes);
   store(peak / 127.f, staged + 2 * kLanes);
-  store(sum, staged + 3 * kLanes);
+  return sum * (peak / 127.f);
 }
 
 template <int kParts>
@@ -72,6 +76,10 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
   const Form form = form_of<T>(layer);
   for (int64_t m = 0; m < x.rows; ++m) {
     float* staged = staging + m * quant_staging_size(1, x.columns);
+    float* group_sums = staged + group_sums_offset(x.columns);
+    if (form == Form::Rounded && x.columns) {
+      std::fill_n(group_sums, ceil_div(x.columns, int64_t(kLanes) << layer.group_shift) * kLanes, 0.f);
+    }
     for (int64_t k = 0; k < x.columns; k += kSize) {
       const int64_t count = std::min<int64_t>(kSize, x.columns - k);
       const T* step = x.at<T>(m, k);
@@ -87,7 +95,12 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
       unzip(parts, kEachLane);
       if (form == Form::Wide) std::memcpy(staged, parts, sizeof parts);
       if (form == Form::Paired) store_paired(parts, staged);
-      if (form == Form::Rounded) store_rounded(parts, staged);
+      if (form == Form::Rounded) {
+        const Floats sums = store_rounded(parts, staged);
+        for (int i = 0; i * kParts < count; i += 4) {
+          group_sums[(k + i * kParts) >> layer.group_shift] += (sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3]);
+        }
+      }
       staged += staged_step(form, kParts);
     }
   }
@@ -136,12 +149,12 @@ struct Tile {
     for (int m = 0; m < kRows; ++m, x += stride) {
       const auto load = [&](int vector) { return in_register(load_as<Floats>(x + vector * kLanes)); };
       const Words x_low = (Words)load(0), x_high = S::kBits == 4 ? (Words)load(1) : x_low;
-      const Floats x_scale = load(2), x_sum = load(3);
+      const Floats x_scale = load(2);
       FXWELD_UNROLL
       for (int s = 0; s < kWeights; ++s) {
         const Words low = steps[s].codes & 0x0f0f0f0fu, high = steps[s].codes >> 4 & 0x0f0f0f0fu;
         const Ints dot = dot_nibbles<S::kBits == 4 ? 1 : 16>(low, x_low, high, x_high);
-        sums[m * kWeights + s] += (to_floats(dot) - steps[s].zeros * x_sum) * x_scale * steps[s].scales;
+        sums[m * kWeights + s] += to_floats(dot) * x_scale * steps[s].scales;
       }
     }
   }
@@ -151,17 +164,27 @@ struct Tile {
                   float* results) {
     const Reader<kEncoding> reader(layer);
     const int64_t stride = quant_staging_size(1, layer.depth), last = layer.codes.rows - 1;
+    const float* group_sums = staged + group_sums_offset(layer.depth);
     for (int64_t r = 0; r < count; r += kDeep) {
       Tile tile;
       int64_t rows[kWeights];
       FXWELD_UNROLL
       for (int w = 0; w < kWeights; ++w) rows[w] = std::min(first[w / kDeep] + r + w % kDeep, last);
       const float* x = staged;
-      reader.walk(rows, [&](int64_t, const S(&steps)[kWeights]) __attribute__((always_inline)) {
+      const auto add = [&](int64_t, const S(&steps)[kWeights]) __attribute__((always_inline)) {
         if constexpr (kForm == Form::Rounded) tile.add_rounded(steps, x, stride);
         if constexpr (kForm != Form::Rounded) tile.add_exact(steps, x, stride);
         x += staged_step(kForm, S::kParts);
-      });
+      };
+      const auto subtract_zeros = [&](int64_t group, const Floats* scales, const Floats* zeros)
+          __attribute__((always_inline)) {
+        FXWELD_UNROLL
+        for (int i = 0; i < (kForm == Form::Rounded) * kRows * kWeights; ++i) {
+          const Floats x_sums = load_as<Floats>(group_sums + i / kWeights * stride + group);
+          tile.sums[i] -= zeros[i % kWeights] * scales[i % kWeights] * x_sums;
+        }
+      };
+      reader.template walk<kRows == 1>(rows, add, subtract_zeros);
       FXWELD_UNROLL
       for (int i = 0; i < kRows * kWeights; i += 4) {
         const Quad totals = sum_lanes(tile.sums[i], tile.sums[i + 1], tile.sums[i + 2], tile.sums[i + 3]);
