@@ -38,6 +38,13 @@ def _parser() -> argparse.ArgumentParser:
         "--group-size", type=int, choices=(32, 64, 128), default=128, help="the largest group"
     )
     model.add_argument(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="modules that --quantize leaves, such as lm_head; may be repeated",
+    )
+    model.add_argument(
         "--activations",
         choices=("auto", "none", "int8", "fp8"),
         default="auto",

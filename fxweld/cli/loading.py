@@ -2,12 +2,14 @@
 
 import argparse
 import importlib.util
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from rich.console import Console
 
 from fxweld.errors import UsageError
 from fxweld.weights.checkpoints.loading import load
@@ -56,15 +58,32 @@ def model(args: argparse.Namespace) -> Any:
         raise UsageError(
             f"{args.model!r} is a {type(loaded).__name__}, not a causal language model."
         )
-    if args.quantize:
-        rounding = "auto" if (args.activations, target.type) == ("auto", "cpu") else rounding
-        try:
-            quantize(loaded, args.quantize, group_size=args.group_size, activations=rounding)
-        except ValueError as error:
-            raise UsageError(
-                f"cannot quantize {args.model!r}: {str(error).rstrip('.')}."
-            ) from error
-    return loaded.to(target).eval()
+    if not args.quantize:
+        return loaded.to(target).eval()
+    rounding = "auto" if (args.activations, target.type) == ("auto", "cpu") else rounding
+    with Console(stderr=True).status("Quantizing"):
+        return _quantized(loaded, args, rounding, target)
+
+
+def _quantized(dense: Any, args: argparse.Namespace, rounding: Any, target: torch.device) -> Any:
+    refusal = f"cannot quantize {args.model!r}"
+    settings = {"group_size": args.group_size, "activations": rounding, "skip": args.skip}
+    try:
+        quantize(dense, args.quantize, **settings)
+    except ValueError as error:
+        raise UsageError(f"{refusal}: {str(error).rstrip('.')}.") from error
+    loaded = dense.to(target).eval()
+    try:
+        with torch.no_grad():
+            loaded(torch.zeros(1, 1, dtype=torch.long, device=target))
+    except (TypeError, AttributeError) as error:
+        if "QuantWeight" not in str(error):
+            raise
+        line = traceback.extract_tb(error.__traceback__)[-1].line
+        raise UsageError(
+            f"{refusal}: it reads a weight in `{line}`, so name that layer with --skip."
+        ) from error
+    return loaded
 
 
 def tokenizer(args: argparse.Namespace) -> Any:

@@ -52,11 +52,11 @@ def forcing(index: int, splits: int) -> Context:
 
 
 def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
-    for dtype in DTYPES:
+    for dtype in DTYPES if thorough else (torch.bfloat16,):
         yield from (Trial(size, dtype) for size in AWKWARD)
         if targets.simulated is None:
             yield Trial(Size(3, 1000, 4096), dtype)
-        if targets.target_of(device) is not None and (thorough or dtype == torch.bfloat16):
+        if targets.target_of(device) is not None:
             for index, splits in zip(range(len(tiles.TILES)), itertools.cycle(tiles.SPLITS)):
                 size = Size(3 if index % 2 else 20, 80, 528)
                 yield Trial(size, dtype, functools.partial(forcing, index, splits))

@@ -50,9 +50,8 @@ IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8"
 
 
 def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
-    for dtype in DTYPES:
-        some = thorough or dtype == torch.bfloat16
-        yield from (Trial(size, dtype) for size in (AWKWARD if some else AWKWARD[:1]))
+    for dtype in DTYPES if thorough else (torch.bfloat16,):
+        yield from (Trial(size, dtype) for size in AWKWARD)
         if targets.simulated is None:
             yield Trial(Size(3, 1000, 4096), dtype)
     yield from (Trial(size, torch.bfloat16) for size in IN_FP8)

@@ -51,6 +51,26 @@ class QuantWeight(nn.Module):
         """A dense copy, [out_features, in_features]."""
         return self.parts.dequantize(self.shape[1], dtype or self.dtype)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" or (name == "requires_grad" and value):
+            raise AttributeError(f"A QuantWeight is no tensor: its {name} cannot be set.")
+        super().__setattr__(name, value)
+
+    def get_extra_state(self) -> tuple[str, int]:
+        """Being no tensor, this also stops a `save_pretrained` that `install` cannot reach."""
+        return self.encoding, self.group
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        # Before any code is copied: those of two encodings may have one shape.
+        stored = tuple(state.get(f"{prefix}_extra_state", self.get_extra_state()))
+        if stored != self.get_extra_state():
+            own = describe(self.encoding, self.group)
+            raise RuntimeError(f"{prefix[:-1]} is {own}, and cannot load {describe(*stored)}.")
+        super()._load_from_state_dict(state, prefix, *args)
+
+    def set_extra_state(self, state: Any) -> None:
+        """It equals our own, as checked above."""
+
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {describe(self.encoding, self.group)}"
 
@@ -65,6 +85,9 @@ class QuantLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"x must have {self.in_features} features, not {x.shape[-1]}")
+        # A model casts for a layer that it keeps in fp32 only if that layer's weight is a tensor.
+        if x.dtype in library.DTYPES and not torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.promote_types(x.dtype, self.weight.dtype))
         x, bias = library.autocast(x, self.bias)
         return quant_linear.OP(x, *self.weight.parts, bias, self.activations)
 
@@ -79,6 +102,10 @@ class QuantEmbedding(nn.Embedding):
         parts = weight.parts.rows(lambda table: table.index_select(0, ids.reshape(-1)))
         rows = parts.dequantize(self.embedding_dim, weight.dtype)
         return rows.reshape(*ids.shape, self.embedding_dim)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle cannot find a class that was made at run time."""
+        return _blank_embedding, (type(self).__bases__[0],), self.__getstate__()
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -111,6 +138,10 @@ def _quantized_embedding(kind: type) -> type:
     return type(f"Quant{kind.__name__}", (kind, QuantEmbedding), {})
 
 
+def _blank_embedding(kind: type) -> Any:
+    return object.__new__(_quantized_embedding(kind))
+
+
 def install(model: Any, weights: Mapping[Any, QuantWeight], activations: str | None) -> None:
     """Converts each of these layers where it stands, so that its hooks and its aliases remain."""
     for layer, weight in weights.items():
@@ -122,22 +153,26 @@ def install(model: Any, weights: Mapping[Any, QuantWeight], activations: str | N
             layer.out_features, layer.in_features = weight.shape
             layer.activations = activations
         layer.weight = weight.train(layer.training)
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = _refuse_to_save
+    for module in model.modules():
+        # Not PEFT's wrappers, which save their adapters alone.
+        if hasattr(type(module), "config_class") and not weights.keys().isdisjoint(
+            module.modules()
+        ):
+            module.save_pretrained = _refuse_to_save
 
 
 def dequantized(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
     """A copy in plain torch, with the weights that the codes stand for."""
     model, dense = copy.deepcopy(model), {}
-    layer: Any
     for layer in list(model.modules()):
-        if isinstance(weight := getattr(layer, "weight", None), QuantWeight):
+        if isinstance(layer, (QuantLinear, QuantEmbedding)):
+            weight: Any = layer.weight
             if weight not in dense:
                 dense[weight] = nn.Parameter(weight.dequantize(dtype), requires_grad=False)
             del layer.weight
             layer.__class__ = nn.Linear if type(layer) is QuantLinear else type(layer).__base__
-            layer.weight = dense[weight]
-    vars(model).pop("save_pretrained", None)
+            layer.register_parameter("weight", dense[weight])
+        vars(layer).pop("save_pretrained", None)
     return model.to(dtype) if dtype else model
 
 

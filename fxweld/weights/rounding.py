@@ -45,16 +45,16 @@ def quantize(
     chosen = {name: module for name, module in modules.items() if layers.is_linear(module)}
     if not chosen:
         raise ValueError("The model has no dense nn.Linear to quantize.")
+    tied = {id(layer.weight) for layer in chosen.values() if not layers.is_conv1d(layer)}
+    chosen |= {n: m for n, m in modules.items() if layers.is_embedding(m) and id(m.weight) in tied}
     for name, layer in chosen.items():
-        if obstacle := _obstacle(layer.weight):
+        if obstacle := _obstacle(layer):
             raise ValueError(f"Cannot quantize {name or 'the layer'}: {obstacle}.")
     if activations == "auto":
         on_cpu = all(layer.weight.device.type == "cpu" for layer in chosen.values())
         activations = "int8" if on_cpu and scheme != "fp8" else None
     quant_linear.check_rounding(activations, SCHEMES[scheme])
 
-    tied = {id(layer.weight) for layer in chosen.values() if not layers.is_conv1d(layer)}
-    chosen |= {n: m for n, m in modules.items() if layers.is_embedding(m) and id(m.weight) in tied}
     # Everything is made before anything is changed.
     made: dict[tuple[int, bool], layers.QuantWeight] = {}
     weights = {}
@@ -71,7 +71,13 @@ def quantize(
 
 
 def _without(modules: dict[str, Any], patterns: Iterable[str]) -> dict[str, Any]:
-    skipped = set()
+    """PEFT's adapters are small, and there to be trained: they are always left."""
+    skipped = {
+        inner
+        for module in modules.values()
+        for name in getattr(type(module), "adapter_layer_names", ())
+        for inner in getattr(module, name).modules()
+    }
     for pattern in (patterns,) if isinstance(patterns, str) else patterns:
         names = fnmatch.filter(modules, pattern)
         if not names:
@@ -80,7 +86,10 @@ def _without(modules: dict[str, Any], patterns: Iterable[str]) -> dict[str, Any]
     return {name: module for name, module in modules.items() if module not in skipped}
 
 
-def _obstacle(weight: Any) -> str | None:
+def _obstacle(layer: Any) -> str | None:
+    weight = layer.weight
+    if "forward" in vars(layer):
+        return "its forward was replaced, as a device_map over several devices does"
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         return "its weight is not a plain, dense parameter"
     if weight.dtype not in library.DTYPES:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import fxweld
 from fxweld.cli import main
@@ -28,13 +29,14 @@ def test_generate(folder, tmp_path, capsys, template, prompt):
 
 def test_generate_with_quantized_weights(folder, capsys):
     options = "--max-new-tokens", "4", "--quantize", "int4", "--activations", "none"
+    options += "--skip", "lm_head"
     assert main(["generate", str(folder), "w50", *options]) == 0
     out, err = capsys.readouterr()
     model = fxweld.load(folder)
-    fxweld.quantize(model, "int4", activations=None)
+    fxweld.quantize(model, "int4", activations=None, skip="lm_head")
     expected = model.generate(torch.tensor([[9, 50, 8]]), max_new_tokens=4)
     assert out.split() == [f"w{token}" for token in expected[0, 3:].tolist()]
-    assert "9 quant_linear, 2 gated_mlp" in err
+    assert "8 quant_linear, 2 gated_mlp, 1 linear" in err
 
 
 def test_explain(folder, capsys):
@@ -70,6 +72,13 @@ def test_a_truncated_file(folder, tmp_path, capsys, name):
 
 def test_a_prompt_past_the_models_length(folder, capsys):
     assert "the model takes 256" in refusal(capsys, "generate", folder, "w5 " * 200)
+
+
+def test_a_model_that_reads_a_quantized_weight(tmp_path, capsys):
+    config = transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1)
+    transformers.MambaForCausalLM(config).save_pretrained(tmp_path)
+    line = refusal(capsys, "explain", tmp_path, "--quantize", "int8")
+    assert re.search(r"it reads a weight in `.*proj\.weight.*--skip", line)
 
 
 def test_a_missing_compiler(folder, tmp_path):

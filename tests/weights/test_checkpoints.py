@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import fxweld
@@ -118,6 +119,10 @@ def test_keywords_reach_transformers(tmp_path, is_quantized):
     assert model.generation_config.eos_token_id == [5, 6]
     assert not model.training
     assert fxweld.load(tmp_path, dtype="auto").dtype == torch.float32
+    config = transformers.LlamaConfig.from_json_file(tmp_path / "config.json")
+    generation = transformers.GenerationConfig(eos_token_id=7)
+    model = fxweld.load(tmp_path, config=config, generation_config=generation)
+    assert model.generation_config.eos_token_id == 7
 
 
 def test_load_never_holds_a_dense_weight(tmp_path):
@@ -157,7 +162,9 @@ BAD_TENSORS = {
     f"{LAYER}.g_idx holds -1": changed("g_idx", lambda t: t - 1),
     f"{LAYER}.g_idx does not put 32 columns": changed("g_idx", lambda t: t // 2),
     f"{LAYER}.bias has no place": changed("bias", lambda t: t + 1),
-    "experts.0.qweight belongs to no": lambda t: t.update({"experts.0.qweight": torch.ones(1)}),
+    "experts.0.qweight belongs to nothing": lambda t: t.update(
+        {"experts.0.qweight": torch.ones(1)}
+    ),
 }
 
 
@@ -226,6 +233,15 @@ def test_what_is_saved_loads_bit_for_bit(tmp_path, name, scheme):
     assert is_tied[0] == is_tied[1]
     fxweld.save(loaded, tmp_path / "new")
     assert torch.equal(fxweld.load(tmp_path / "new")(IDS).logits, loaded(IDS).logits)
+
+
+def test_codes_are_not_taken_for_dense_weights(tmp_path):
+    model = divisible("llama")
+    fxweld.quantize(model, "fp8")
+    fxweld.save(model, tmp_path)
+    edit_config(tmp_path, lambda config: config.pop("quantization_config"))
+    with pytest.raises(ValueError, match="is F8_E4M3, and no quantization_config"):
+        fxweld.load(tmp_path)
 
 
 def test_saving_replaces_a_sharded_checkpoint(tmp_path):

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 
 import pytest
 import torch
@@ -139,3 +140,59 @@ def test_a_quantized_weight_cannot_be_mistaken_for_a_tensor(tmp_path):
         model.lm_head.weight.data += 1
     with pytest.raises(TypeError, match=r"fxweld\.save"):
         model.save_pretrained(tmp_path)
+    with pytest.raises(TypeError, match=r"fxweld\.save"):
+        model.model.save_pretrained(tmp_path)
+    for name, value in (("data", torch.zeros(1)), ("requires_grad", True)):
+        with pytest.raises(AttributeError, match=f"its {name} cannot be set"):
+            setattr(model.lm_head.weight, name, value)
+
+
+def test_a_quantized_part_stops_its_owner_from_overwriting_a_checkpoint(tmp_path):
+    model = zoo.build(zoo.FAMILIES["llama"])
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    fxweld.quantize(model.model, "int8")
+    with pytest.raises((AttributeError, TypeError)):
+        model.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_state_dict_loads_into_its_own_scheme_alone():
+    layers, x = [nn.Linear(64, 8) for _ in range(3)], torch.randn(2, 64)
+    for layer, scheme in zip(layers, ("int8", "int8", "fp8"), strict=True):
+        fxweld.quantize(layer, scheme)
+    layers[1].load_state_dict(layers[0].state_dict())
+    assert torch.equal(layers[1](x), layers[0](x))
+    codes = layers[2].weight.codes.clone()
+    with pytest.raises(RuntimeError, match="weight is fp8, groups of 64, and cannot load int8"):
+        layers[2].load_state_dict(layers[0].state_dict())
+    assert torch.equal(layers[2].weight.codes, codes)
+
+
+@pytest.mark.parametrize("name", ["llama_bias", "gemma2"])
+def test_pickling(name):
+    model = zoo.build(zoo.FAMILIES[name])
+    fxweld.quantize(model, "int4")
+    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, model(IDS).logits)
+
+
+def test_a_replaced_forward_is_refused():
+    layer = nn.Linear(64, 8)
+    layer.forward = layer.forward
+    with pytest.raises(ValueError, match="its forward was replaced"):
+        fxweld.quantize(layer, "int8")
+
+
+def test_lora_trains_and_saves_over_quantized_weights(tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(zoo.build(zoo.FAMILIES["llama"]), config)
+    fxweld.quantize(model, "int4", activations=None)
+    found, expected = (
+        torch.autograd.grad(m(IDS, labels=IDS).loss, [p for p in m.parameters() if p.requires_grad])
+        for m in (model, dequantized(model))
+    )
+    assert len(found) == 4
+    torch.testing.assert_close(found, expected)
+    model.save_pretrained(tmp_path)
+    assert len(peft.load_peft_weights(str(tmp_path))) == 4

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import os
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from fxweld.weights.checkpoints.compressed import CompressedTensors
 from fxweld.weights.checkpoints.fields import Place
 from fxweld.weights.checkpoints.files import INDEX, WEIGHTS, Settings, Tensors
 from fxweld.weights.checkpoints.gptq import Gptq
+from fxweld.weights.checkpoints.naming import Naming
 from fxweld.weights.quantized import Quantized
 
 _HUB_KEYWORDS = (
@@ -81,7 +83,11 @@ def load(
         skeleton = _skeleton(config, trusts)
         keywords |= {"config": config, "output_loading_info": True, "ignore_mismatched_sizes": True}
         if form:
-            return _quantized(skeleton, form, tensors, activations, keywords)
+            model = _quantized(skeleton, form, tensors, activations, keywords)
+            model.name_or_path = model.config.name_or_path = source
+            _load_generation_config(model, find, keywords.get("generation_config"))
+            return model
+        _require_no_codes(tensors)
         model, info = type(skeleton).from_pretrained(source, **keywords | {"use_safetensors": True})
         _require_whole(info, tensors)
         return model
@@ -144,24 +150,45 @@ def _require_whole(info: dict[str, Any], tensors: Tensors) -> None:
         tensors.fail(name, "is missing")
 
 
-def _places(skeleton: Any, form: Format, tensors: Tensors) -> dict[str, Place]:
+def _require_no_codes(tensors: Tensors) -> None:
+    """transformers would take them for the weights, and drop their scales."""
+    for name in tensors:
+        stored = tensors.stored_dtype(name)
+        if name.endswith(".weight") and stored not in ("F16", "BF16", "F32", "F64"):
+            tensors.fail(name, f"is {stored}, and no quantization_config says what that means")
+
+
+def _places(naming: Naming, form: Format, tensors: Tensors) -> dict[str, Place]:
     """By their names in the model."""
-    modules, places = dict(skeleton.named_modules()), {}
+    places = {}
     for tensor in tensors:
         if (name := form.layer_of(tensor, tensors)) is None:
             continue
-        path = name if name in modules else f"{skeleton.base_model_prefix}.{name}"
-        module = modules.get(path)
-        if module is None or not (layers.is_linear(module) or layers.is_embedding(module)):
-            tensors.fail(tensor, f"belongs to no plain linear layer of {type(skeleton).__name__}")
+        if naming.is_rearranged(f"{name}.weight"):
+            tensors.fail(tensor, "is quantized, and transformers rearranges this layer's weight")
+        path = naming.path_of(name) or ""
+        module = naming.modules[path]
+        if not (layers.is_linear(module) or layers.is_embedding(module)):
+            owner = f"a {type(module).__name__}" if path else "nothing in the model"
+            tensors.fail(tensor, f"belongs to {owner}, and must belong to a plain nn.Linear")
         places[path] = Place(name, module, *layers.matrix_of(module).shape)
     return places
+
+
+def _dtype_of(skeleton: Any, path: str, dtype: torch.dtype) -> torch.dtype:
+    """Some layers overflow in 16 bits, and their model lists them."""
+    kept = [*(skeleton._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        kept += skeleton._keep_in_fp32_modules or ()
+    is_kept = any(re.search(glob.replace("*", ".*"), f"{path}.weight") for glob in kept)
+    return torch.float32 if is_kept else dtype
 
 
 def _quantized(
     skeleton: Any, form: Format, tensors: Tensors, activations: str | None, keywords: dict[str, Any]
 ) -> Any:
-    device, places = _device(keywords.pop("device_map", None)), _places(skeleton, form, tensors)
+    naming = Naming(skeleton, keywords.get("key_mapping"))
+    device, places = _device(keywords.pop("device_map", None)), _places(naming, form, tensors)
     if not places:
         raise ValueError(
             f"{tensors.listing}: no tensor is quantized in the way that its config says."
@@ -175,19 +202,22 @@ def _quantized(
         dtype = keywords["config"].dtype or next(iter(read.values())).scales.dtype
 
     weights, state = {}, {name: tensors.take(name) for name in tensors}
+    dense = {naming.path_of(n.removesuffix(".weight")) for n in state if n.endswith(".weight")}
+    stood_in = set()
     for path, place in places.items():
-        weights[path] = layers.QuantWeight(read[path], place.depth, dtype)
-        # One element stands in for each weight while transformers loads the rest.
-        stand_in = torch.full((), math.nan, dtype=dtype).expand(place.module.weight.shape)
-        state[f"{place.name}.weight"] = stand_in
+        own, original = _dtype_of(skeleton, path, dtype), place.module.weight
+        weights[path] = layers.QuantWeight(read[path], place.depth, own)
+        if id(original) not in stood_in:
+            # One element stands in for each weight while transformers loads the rest.
+            state[f"{place.name}.weight"] = torch.full((), math.nan, dtype=own).expand_as(original)
+            stood_in.add(id(original))
         # Some writers give every layer a bias.
         bias = state.get(f"{place.name}.bias")
         if getattr(place.module, "bias", None) is None and bias is not None and not bias.any():
             del state[f"{place.name}.bias"]
-    weights |= _shared(skeleton, weights, state)
+    weights |= _shared(skeleton, weights, dense)
 
-    source = keywords["config"].name_or_path
-    hub = {key: keywords.pop(key) for key in _HUB_KEYWORDS if key in keywords}
+    keywords = {key: each for key, each in keywords.items() if key not in _HUB_KEYWORDS}
     model, info = type(skeleton).from_pretrained(
         None, **keywords | {"state_dict": state, "dtype": dtype}
     )
@@ -195,13 +225,11 @@ def _quantized(
         tensors.fail(name, f"has no place in {type(model).__name__}")
     _require_whole(info, tensors)
     layers.install(model, {model.get_submodule(p): w for p, w in weights.items()}, activations)
-    model.name_or_path = model.config.name_or_path = source
-    _load_generation_config(model, source, hub)
     return model.to(device)
 
 
 def _shared(
-    skeleton: Any, weights: dict[str, layers.QuantWeight], state: dict[str, Any]
+    skeleton: Any, weights: dict[str, layers.QuantWeight], dense: set[str | None]
 ) -> dict[str, layers.QuantWeight]:
     """The layers that take another's weight: those tied to it, and those that store its copy."""
     shared, modules = {}, dict(skeleton.named_modules())
@@ -210,10 +238,8 @@ def _shared(
     for path, module in modules.items():
         if path in weights:
             shared[path] = next((t for t in tables if _are_equal(t, weights[path])), weights[path])
-        elif id(getattr(module, "weight", None)) in owners:
-            names = path, path.removeprefix(f"{skeleton.base_model_prefix}.")
-            if not any(f"{name}.weight" in state for name in names):
-                shared[path] = owners[id(module.weight)]
+        elif id(getattr(module, "weight", None)) in owners and path not in dense:
+            shared[path] = owners[id(module.weight)]
     return shared
 
 
@@ -234,10 +260,8 @@ def _device(device_map: Any) -> Any:
     return "cpu" if device_map is None else device_map
 
 
-def _load_generation_config(model: Any, source: str, hub: dict[str, Any]) -> None:
-    from transformers import GenerationConfig, utils
+def _load_generation_config(model: Any, find: _Find, given: Any) -> None:
+    from transformers import GenerationConfig
 
-    name = "generation_config.json"
-    found = utils.cached_file(source, name, **hub, _raise_exceptions_for_missing_entries=False)
-    if found and model.can_generate():
-        model.generation_config = GenerationConfig.from_dict(Settings.read(found).values)
+    if given is None and model.can_generate() and (file := find("generation_config.json")):
+        model.generation_config = GenerationConfig.from_dict(Settings.read(file).values)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fxweld.weights.checkpoints import compressed
 from fxweld.weights.checkpoints.files import INDEX, WEIGHTS
-from fxweld.weights.layers import QuantWeight
+from fxweld.weights.checkpoints.naming import Naming
+from fxweld.weights.layers import QuantEmbedding, QuantLinear
 from fxweld.weights.prepack import unwrapped
 
 # An earlier checkpoint's files, which would contradict the new one.
@@ -47,9 +48,11 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def _contents(model: Any) -> tuple[Any, dict[str, Tensor]]:
     config, state, schemes = copy.deepcopy(model.config), model.state_dict(), {}
+    naming = Naming(model)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(weight := getattr(module, "weight", None), QuantWeight):
+        if isinstance(module, (QuantLinear, QuantEmbedding)):
+            weight: Any = module.weight
             for part in weight.state_dict():
                 del state[f"{name}.weight.{part}"]
             schemes[name], tensors = compressed.written(
@@ -59,10 +62,15 @@ def _contents(model: Any) -> tuple[Any, dict[str, Tensor]]:
     if schemes:
         config.quantization_config = compressed.settings_of(schemes)
 
-    # transformers ties dense weights alone.
+    for name in (*state, *(f"{layer}.weight" for layer in schemes)):
+        if naming.is_rearranged(name):
+            raise ValueError(f"Cannot save {name}: transformers would rearrange it when loading.")
+
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    if any(name.removesuffix(".weight") in schemes for pair in ties.items() for name in pair):
-        config.tie_word_embeddings = False
+    if any(name.rpartition(".weight")[0] in schemes for pair in ties.items() for name in pair):
+        # transformers ties dense weights alone. In an encoder-decoder, the flag also scales logits.
+        if not config.is_encoder_decoder:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     else:
         state = {n: t for n, t in state.items() if n not in ties or not t.equal(state[ties[n]])}
     stored, tensors = set(), {}
