@@ -27,6 +27,11 @@ from fxweld.weights.traffic import bytes_a_token
 TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODELS = {"cpu": "SmolLM2-360M", "cuda": "Llama-3 1B"}
 _PASSAGES, _PASSAGE_TOKENS = 16, 256
+_RECIPES: tuple[tuple[str, dict[str, Any]], ...] = (
+    *((scheme, {}) for scheme in ("int8", "fp8", "int4")),
+    ("int4", {"group_size": 32}),
+    ("int4", {"group_size": 32, "skip": "lm_head"}),
+)
 _MIB = 2**20
 
 
@@ -186,11 +191,7 @@ def quality(device: torch.device) -> Iterator[Row]:
     whole = [ids for ids in encoded if len(ids) == _PASSAGE_TOKENS]
     passages = torch.tensor(whole[:_PASSAGES], device=device)
     in_bf16 = _perplexity(dense, passages)
-    for scheme, settings in (
-        *((scheme, {}) for scheme in ("int8", "fp8", "int4")),
-        ("int4", {"group_size": 32}),
-        ("int4", {"group_size": 32, "skip": "lm_head"}),
-    ):
+    for scheme, settings in _RECIPES:
         unpacked = _perplexity(dequantized(_quantized(dense, scheme, None, **settings)), passages)
         for activations in (None, "int8") if scheme != "fp8" else (None,):
             own = _perplexity(_quantized(dense, scheme, activations, **settings), passages)

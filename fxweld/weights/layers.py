@@ -164,14 +164,15 @@ def install(model: Any, weights: Mapping[Any, QuantWeight], activations: str | N
 def dequantized(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
     """A copy in plain torch, with the weights that the codes stand for."""
     model, dense = copy.deepcopy(model), {}
+    layer: Any
     for layer in list(model.modules()):
-        if isinstance(layer, (QuantLinear, QuantEmbedding)):
-            weight: Any = layer.weight
+        if issubclass(kind := layer.__class__, (QuantLinear, QuantEmbedding)):
+            weight = layer.weight
             if weight not in dense:
                 dense[weight] = nn.Parameter(weight.dequantize(dtype), requires_grad=False)
             del layer.weight
-            layer.__class__ = nn.Linear if type(layer) is QuantLinear else type(layer).__base__
-            layer.register_parameter("weight", dense[weight])
+            layer.__class__ = nn.Linear if kind is QuantLinear else kind.__base__
+            layer.weight = dense[weight]
         vars(layer).pop("save_pretrained", None)
     return model.to(dtype) if dtype else model
 

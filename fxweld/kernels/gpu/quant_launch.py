@@ -38,6 +38,14 @@ def _prepared(x: Tensor, layer: Any, block: int, space: Tensor) -> tuple[Any, ..
     return values, *values.stride(), blocks
 
 
+def _step(target: Target, longest: int, layer: Any, rounding: str | None) -> int:
+    """Of K. E4M3 that is widened by hand takes about twice the registers of an integer code."""
+    step = min(longest, layer.group or _WIDEST_BLOCK) if rounding else longest
+    if rounding == "fp8":
+        return step if mma.is_native(target, "fp8") else min(step, _WIDEST_BLOCK // 4)
+    return max(step // 2, 32) if layer.encoding == "fp8" else step
+
+
 def stream(
     target: Target,
     x: Tensor,
@@ -61,9 +69,8 @@ def stream(
     )
     operands, forms = [], []
     for layer, space in zip(layers, spaces, strict=True):
-        step = tile.step_bytes // x.dtype.itemsize
         rounding = layer.activations if depth else None
-        step = min(step, layer.group or _WIDEST_BLOCK) if rounding else step
+        step = _step(target, tile.step_bytes // x.dtype.itemsize, layer, rounding)
         operands += [_prepared(x, layer, step, space), _weight(layer)]
         forms.append((layer.encoding, layer.group, step, mma.form(target, rounding or x.dtype)))
     splits = tile.splits if partials.numel() >= tiles.partials_size(tile, shape) else 1
