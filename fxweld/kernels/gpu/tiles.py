@@ -98,6 +98,9 @@ def candidates(target: Target, shape: Shape) -> list[Tile]:
         return (shape.weight_count * tile.block_n + shape.block_m) * tile.step_bytes * tile.stages
 
     choices = QUANTIZED_TILES if shape.is_quantized else TILES
+    if shape.is_quantized and shape.weight_count == 2 and target.is_amd:
+        # Eight waves have half the registers each, and spill.
+        choices = tuple(tile for tile in choices if tile.warps < 8)
     return [tile for tile in choices if staged_bytes(tile) <= target.shared_memory]
 
 
