@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 from tests.support import ROOT, python
 
@@ -23,6 +24,12 @@ def test_every_example_is_listed():
     "command",
     [pytest.param(c, marks=[pytest.mark.download] * c.startswith(DOWNLOADS)) for c in SHOWS],
 )
-def test_example(command):
+def test_example(command, tmp_path):
     name, *options = command.split()
+    if name == "finetune.py":
+        # Compiling the backward of all 30 layers takes ten minutes on two slow cores.
+        source, load = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM
+        load.from_pretrained(source, num_hidden_layers=4).save_pretrained(tmp_path)
+        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
+        options += "--model", tmp_path
     assert SHOWS[command] in python(ROOT / "examples" / name, *options).stdout

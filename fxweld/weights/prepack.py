@@ -91,9 +91,13 @@ def _head(model: Any, linears: dict[str, nn.Linear]) -> list[tuple[str, nn.Linea
 
 
 def _obstacle(layer: nn.Linear) -> str | None:
-    weight = layer.weight
     if type(layer) not in (nn.Linear, PrepackedLinear):
         return f"it is a {type(layer).__name__}, not a plain nn.Linear"
+    return obstacle_of(layer.weight)
+
+
+def obstacle_of(weight: torch.Tensor) -> str | None:
+    """Why our kernels cannot be given this weight in another form."""
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         return "its weight is not a plain, dense parameter"
     if weight.dtype not in library.DTYPES:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxweld.ops import library, quant_linear
+from fxweld.ops import quant_linear
 from fxweld.weights import layers, quantized
-from fxweld.weights.prepack import unwrapped
+from fxweld.weights.prepack import obstacle_of, unwrapped
 from fxweld.weights.quantized import BY_CHANNEL, GROUPS, Quantized
 
 SCHEMES = {"int4": "uint4", "int8": "uint8", "fp8": "fp8"}
@@ -90,12 +90,8 @@ def _obstacle(layer: Any) -> str | None:
     weight = layer.weight
     if "forward" in vars(layer):
         return "its forward was replaced, as a device_map over several devices does"
-    if type(weight) is not nn.Parameter or weight.layout != torch.strided:
-        return "its weight is not a plain, dense parameter"
-    if weight.dtype not in library.DTYPES:
-        return f"there are no kernels for {weight.dtype}"
-    if weight.device.type not in library.DEVICE_TYPES:
-        return f"its weight is on the device {weight.device}"
+    if obstacle := obstacle_of(weight):
+        return obstacle
     if not weight.numel():
         return "its weight is empty"
     if not all(bound.isfinite() for bound in weight.detach().aminmax()):
