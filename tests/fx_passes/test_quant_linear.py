@@ -217,7 +217,7 @@ def torchao_config(name):
 
 
 def by_torchao(name):
-    from torchao.quantization import quantize_
+    quantize_ = pytest.importorskip("torchao.quantization").quantize_
 
     model = nn.Sequential(Mlp(64, 96), nn.Linear(64, 40)).requires_grad_(False)
     config = torchao_config(name)

@@ -105,6 +105,7 @@ def test_settings_for_some_layers(tmp_path):
 
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_keywords_reach_transformers(tmp_path, is_quantized):
+    pytest.importorskip("accelerate")  # for device_map
     write(tmp_path) if is_quantized else zoo.build(FAMILY).save_pretrained(tmp_path)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [5, 6]}')
     model = fxweld.load(
