@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -97,10 +98,10 @@ def candidates(target: Target, shape: Shape) -> list[Tile]:
             return (codes + rows) * (tile.stages - 1) + tile.block_n * tile.step_bytes
         return (shape.weight_count * tile.block_n + shape.block_m) * tile.step_bytes * tile.stages
 
-    choices = QUANTIZED_TILES if shape.is_quantized else TILES
+    choices: Sequence[Tile] = QUANTIZED_TILES if shape.is_quantized else TILES
     if shape.is_quantized and shape.weight_count == 2 and target.is_amd:
-        # Eight waves have half the registers each, and spill.
-        choices = tuple(tile for tile in choices if tile.warps < 8)
+        # A longer step spills, and so do eight waves, which have half the registers each.
+        choices = [Tile(16, 256, 4, 3), Tile(64, 256, 4, 3)]
     return [tile for tile in choices if staged_bytes(tile) <= target.shared_memory]
 
 
