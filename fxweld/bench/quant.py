@@ -30,7 +30,6 @@ _PASSAGES, _PASSAGE_TOKENS = 16, 256
 _RECIPES: tuple[tuple[str, dict[str, Any]], ...] = (
     *((scheme, {}) for scheme in ("int8", "fp8", "int4")),
     ("int4", {"group_size": 32}),
-    ("int4", {"group_size": 32, "skip": "lm_head"}),
 )
 _MIB = 2**20
 

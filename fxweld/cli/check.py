@@ -36,18 +36,15 @@ def run(args: argparse.Namespace) -> int:
     table = Table("op", "level", "result", box=box.SIMPLE_HEAD, pad_edge=False)
     failures = 0
     with ExitStack() as stack:
-        workers = min(os.cpu_count() or 1, 8) if args.all_targets else 1
+        workers = min(os.cpu_count() or 1, 8)
         interpreter, compiler = (
             stack.enter_context(simulation.processes(workers, interpret=interpret))
             for interpret in (True, False)
         )
         proofs = {name: list(_on_this_device(name, device)) for name in SUBJECTS}
-        for name, own in proofs.items():
-            if args.all_targets:
+        if args.all_targets:
+            for name, own in proofs.items():
                 own += _for_all_targets(name, interpreter, compiler)
-            elif has_triton and device.type == "cpu":
-                outcome = interpreter.submit(levels.interpreted, name, "sm_90", thorough=False)
-                own.append(("interpreter, sm_90", outcome.result))
         for name, own in proofs.items():
             for level, prove in own:
                 with console.status(f"{name}: {level}"), torch.no_grad():

@@ -98,10 +98,10 @@ def splitting(splits: int) -> Context:
     )
 
 
-def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
+def _trials(device: torch.device) -> Iterator[Trial]:
     on_gpu = targets.target_of(device) is not None
-    for dtype in DTYPES if thorough else (torch.bfloat16,):
-        for size in (*AWKWARD, *(_WIDE if thorough else ())):
+    for dtype in DTYPES:
+        for size in (*AWKWARD, *_WIDE):
             yield Trial(size, dtype)
             if on_gpu and size.tokens <= attention.DECODE_TOKENS and dtype != torch.float16:
                 yield Trial(size, dtype, functools.partial(splitting, 3))

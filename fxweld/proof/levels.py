@@ -49,9 +49,9 @@ def _stress(model: torch.nn.Module, width: int, inner: str, graphs: Any, replays
 # The rest run in `simulation.processes`; all but the last with `interpret=True`.
 
 
-def interpreted(name: str, target: str, thorough: bool = True) -> str:
+def interpreted(name: str, target: str) -> str:
     with simulation.simulating(target):
-        return values.check(SUBJECTS[name], simulation.CPU, thorough)
+        return values.check(SUBJECTS[name], simulation.CPU)
 
 
 def replayed_in_simulation(name: str, target: str, replays: int = 10) -> str:

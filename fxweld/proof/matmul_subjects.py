@@ -51,8 +51,8 @@ def forcing(index: int, splits: int) -> Context:
     return mock.patch.object(tiles, "choose", choose)
 
 
-def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
-    for dtype in DTYPES if thorough else (torch.bfloat16,):
+def _trials(device: torch.device) -> Iterator[Trial]:
+    for dtype in DTYPES:
         yield from (Trial(size, dtype) for size in AWKWARD)
         if targets.simulated is None:
             yield Trial(Size(3, 1000, 4096), dtype)

@@ -49,15 +49,14 @@ AWKWARD = (
 IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8", "sliced"))
 
 
-def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
-    for dtype in DTYPES if thorough else (torch.bfloat16,):
+def _trials(device: torch.device) -> Iterator[Trial]:
+    for dtype in DTYPES:
         yield from (Trial(size, dtype) for size in AWKWARD)
         if targets.simulated is None:
             yield Trial(Size(3, 1000, 4096), dtype)
     yield from (Trial(size, torch.bfloat16) for size in IN_FP8)
     if targets.target_of(device) is not None:
-        count = len(tiles.QUANTIZED_TILES) if thorough else 1
-        for index, splits in zip(range(count), (2, 1, 4, 8), strict=False):
+        for index, splits in enumerate((2, 1, 4, 8)):
             size = Size(3 if index % 2 else 20, 80, 528, "uint4", 32, (None, "int8")[index // 2])
             yield Trial(size, torch.bfloat16, functools.partial(forcing, index, splits))
 

@@ -51,8 +51,8 @@ class Subject:
     op: OpOverload
     reference: Callable[..., Any]
     arguments: Callable[[Any, Maker], tuple[Any, ...]]
-    # From a device, and whether to be thorough: the cases whose values are checked.
-    trials: Callable[[torch.device, bool], Iterable[Trial]]
+    # From a device: the cases whose values are checked.
+    trials: Callable[[torch.device], Iterable[Trial]]
     # Cases that between them select every tile of a target.
     builds: Callable[[Target], Iterable[Trial]]
     # Makes even a small launch split its work, and so need its scratch.

@@ -49,8 +49,8 @@ def chunking(length: int = 40) -> Iterator[None]:
         yield
 
 
-def _trials(device: torch.device, thorough: bool) -> Iterator[Trial]:
-    for dtype in DTYPES if thorough else (torch.bfloat16,):
+def _trials(device: torch.device) -> Iterator[Trial]:
+    for dtype in DTYPES:
         yield from (Trial(size, dtype, chunking) for size in AWKWARD)
         yield Trial(Size(40, 1100, 16, extras=("cap",)), dtype)
         if targets.simulated is None:

@@ -35,9 +35,9 @@ def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -
     return out
 
 
-def check(subject: Subject, device: torch.device, thorough: bool = True) -> str:
+def check(subject: Subject, device: torch.device) -> str:
     torch.manual_seed(0)
-    trials = list(subject.trials(device, thorough))
+    trials = list(subject.trials(device))
     for size, dtype, choice, _ in trials:
         args = subject.sample(size, dtype, device)
         with choice(), naming(f"{dtype}, {size}"):

@@ -94,7 +94,7 @@ def test_check_needs_no_test_package():
     script = f"import sys; sys.modules.update({absent}); import fxweld.cli as c; sys.exit(c.main())"
     table = python("-c", script, "check", "--device", "cpu", COLUMNS="120").stdout
     for name in SUBJECTS:
-        for level in ("reference", "simulated replay", "interpreter"):
+        for level in ("reference", "simulated replay"):
             assert re.search(rf"\b{name} +{level}, \w+ +ok", table)
     assert "Nothing ran on a GPU" in table
 

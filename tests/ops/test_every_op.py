@@ -24,7 +24,7 @@ WITHOUT_GRADIENT = (
 @pytest.mark.parametrize("name", SUBJECTS)
 def test_opcheck(name):
     subject = SUBJECTS[name]
-    trials = list(subject.trials(CPU, True))
+    trials = list(subject.trials(CPU))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # This one compares the inputs before and after, and a twin's dtype has no comparison.
     checks += ["test_schema"] * (subject.op is not packed_linear.OP)
