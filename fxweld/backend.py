@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +69,10 @@ class Backend:
     ) -> Callable[..., Any]:
         module, outcomes = fx_passes.rewrite(module, Settings(self.disable, self.recompute))
         report = sites.report_of(module, outcomes, self.disable)
-        if any(_runs_on_cpu_kernels(outcome) for outcome in outcomes):
-            cpu.load()
         added = twin_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
-        compiled = self._compile(module, inputs, mode, options)
+        with cpu.loading() if any(map(_runs_on_cpu_kernels, outcomes)) else nullcontext():
+            compiled = self._compile(module, inputs, mode, options)
         # Only now, because Dynamo may abandon a graph while it compiles and trace a better one.
         self.reports.append(report)
         log.info("compiled a graph:\n%s", report)
@@ -109,10 +109,8 @@ class Backend:
 
 
 def _runs_on_cpu_kernels(outcome: fx_passes.Outcome) -> bool:
-    return (
-        outcome.op is not None
-        and targets.target_of(value(outcome.op.all_input_nodes[0]).device) is None
-    )
+    x = outcome.fusion.examples[0] if outcome.fusion else None
+    return isinstance(x, torch.Tensor) and targets.target_of(x.device) is None
 
 
 @functools.cache

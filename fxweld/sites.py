@@ -10,8 +10,6 @@ from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
 from fxweld.fx_passes import Outcome
-from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.editing import NOTE
 from fxweld.lowerings import LOWERINGS
 from fxweld.report import GraphBreak, Report, Site
 
@@ -40,14 +38,13 @@ def graph_break(record: Any) -> GraphBreak:
 
 def _site(outcome: Outcome) -> Site:
     note = None
-    if outcome.op is not None:
-        examples: Any = torch.fx.node.map_arg(outcome.op.args, value)
-        op: Any = outcome.op.target
-        notes = outcome.op.meta.get(NOTE), LOWERINGS[op].plan(*examples).note
+    if fusion := outcome.fusion:
+        lowering = LOWERINGS.get(fusion.op)
+        notes = fusion.note, lowering and lowering.plan(*fusion.examples).note
         note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,
-        fused=outcome.op is not None,
+        fused=fusion is not None,
         reason=outcome.reason,
         module=_module_path(outcome.anchor),
         source=_user_line(_FRAME.findall(outcome.anchor.meta.get("stack_trace") or "")),

@@ -6,6 +6,7 @@ Inductor and Dynamo are imported where they are used, so that `import fxweld` st
 import collections
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -95,6 +96,14 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
     return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def version_of(tensor: Tensor) -> int | None:
     """Counts the writes to a tensor. An inference tensor keeps no count."""
     return None if tensor.is_inference() else tensor._version
@@ -136,7 +145,7 @@ def hint(size: Any) -> int:
 
 
 def depends_on_data(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and size.node.hint is None
+    return isinstance(size, torch.SymInt | torch.SymFloat) and size.node.hint is None
 
 
 def specialised(number: Any) -> float | None:
@@ -157,6 +166,7 @@ def same_size(a: Any, b: Any) -> bool:
 # Compilers
 
 
+@functools.cache
 def library_is_native(dtype: torch.dtype) -> bool:
     """Whether torch's CPU matmul has a vectorised kernel for this type on this processor."""
     if dtype == torch.float32:
@@ -234,17 +244,21 @@ def register_inductor_lowering(
             for shape, dtype in planned.buffers
         ]
         launch = lowering.fallback_handler(out_op, add_to_fallback_set=False)
+
+        def as_rows(tensor: Any) -> Any:
+            *leading, depth = tensor.get_size()
+            return lowering.view(tensor, [sympy_product(leading), depth])
+
         if planned.results is not None:
             scratch, results = planned.split(buffers)
-            launch(x, *rest, *scratch, results)
+            args = [as_rows(a) if i in planned.matrices else a for i, a in enumerate((x, *rest))]
+            launch(*args, *scratch, results, *planned.settings)
             return results
         if planned.band is None:
             launch(x, *rest, *buffers)
             return buffers[-1]
-        *leading, depth = x.get_size()
-        rows = lowering.view(x, [sympy_product(leading), depth])
-        launch(rows, *rest, *buffers, planned.band)
-        return lowering.view(buffers[-1], [*leading, buffers[-1].get_size()[1]])
+        launch(as_rows(x), *rest, *buffers, planned.band)
+        return lowering.view(buffers[-1], [*x.get_size()[:-1], buffers[-1].get_size()[1]])
 
 
 # Tracing

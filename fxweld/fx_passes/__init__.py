@@ -1,39 +1,68 @@
 """The rewrites, in the order in which they run."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
 from fxweld.fx_passes import (
     attention,
     autocast,
+    editing,
+    epilogue,
+    experts,
     gated_mlp,
     linear,
     linear_cross_entropy,
+    norm,
     quant_linear,
+    rotary,
+    sequence,
+    siblings,
 )
+from fxweld.fx_passes.calls import reshapes_in_place, value
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 
 # A pass yields candidates, each of which is rewritten or declined before the next is asked for.
-PASSES: dict[str, Callable[[GraphModule, Settings], Iterator[Candidate]]] = {
+Pass = Callable[[GraphModule, Settings], Iterator[Candidate]]
+_PATTERNS: dict[str, Pass] = {
     "attention": attention.candidates,
     "quant_linear": quant_linear.candidates,
+    "experts": experts.candidates,
     "gated_mlp": gated_mlp.candidates,
     "linear_cross_entropy": linear_cross_entropy.candidates,
     "linear": linear.candidates,
+    "large_linear": linear.large_candidates,
 }
+# These grow and join the ops above, whose sites stay in the report.
+_NEIGHBOURS: dict[str, Pass] = {
+    "siblings": siblings.candidates,
+    "norm": norm.candidates,
+    "epilogue": epilogue.candidates,
+    "rotary": rotary.candidates,
+    "sequence": sequence.candidates,
+}
+PASSES = _PATTERNS | _NEIGHBOURS
 
 # Higher-order ops that just call their child graphs. Others batch them or inline them in a kernel.
 _PLAIN_CALLERS = ("tag_activation_checkpoint", "wrap", "invoke_subgraph", "cond", "while_loop")
 _DEFAULTS = Settings()
 
 
+class Fusion(NamedTuple):
+    """A call as its pass left it. A later pass may take it into another."""
+
+    op: Any
+    examples: Any  # its arguments, as fakes
+    note: str | None
+
+
 class Outcome(NamedTuple):
     kind: str
     anchor: Node  # says where the candidate stood
-    op: Node | None  # what it became
+    fusion: Fusion | None
     reason: str | None
 
 
@@ -44,23 +73,35 @@ def rewrite(
     module = torch_private.copy_graph(module)
     obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
     autocast.mark(module, None)
-    outcomes = list(_rewrite(module, settings, obstacle))
-    # A later pass may have taken an earlier one's op into its own.
-    graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-    alive = {None, *(node for graph in graphs for node in graph.nodes)}
-    return module, [outcome for outcome in outcomes if outcome.op in alive]
+    return module, list(_rewrite(module, settings, obstacle))
+
+
+def _run(
+    passes: dict[str, Pass], module: GraphModule, settings: Settings, obstacle: str | None
+) -> Iterator[tuple[Node | None, Outcome]]:
+    for kind, find in passes.items():
+        for candidate in find(module, settings) if kind not in settings.disable else ():
+            try:
+                require(obstacle is None, str(obstacle))
+                node = candidate.rewrite()
+            except Declined as declined:
+                yield None, Outcome(kind, candidate.anchor, None, str(declined))
+            else:
+                examples = torch.fx.node.map_arg(node.args, value)
+                fusion = Fusion(node.target, examples, node.meta.get(editing.NOTE))
+                yield node, Outcome(kind, candidate.anchor, fusion, None)
 
 
 def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> Iterator[Outcome]:
     if any(_name(node).endswith("_make_dual") for node in module.graph.nodes):
         obstacle = "it runs under forward-mode AD"
-    for kind, find in PASSES.items():
-        for candidate in find(module, settings) if kind not in settings.disable else ():
-            try:
-                require(obstacle is None, str(obstacle))
-                yield Outcome(kind, candidate.anchor, candidate.rewrite(), None)
-            except Declined as declined:
-                yield Outcome(kind, candidate.anchor, None, str(declined))
+    found = list(_run(_PATTERNS, module, settings, obstacle))
+    # A projection that an MLP took in is reported as that MLP.
+    alive = {None, *module.graph.nodes}
+    yield from (outcome for node, outcome in found if node in alive)
+    # After a reshape in place, recorded shapes are not those that the nodes before it saw.
+    if obstacle is None and not any(map(reshapes_in_place, module.graph.nodes)):
+        yield from (outcome for _, outcome in _run(_NEIGHBOURS, module, settings, None))
     module.graph.lint()
     module.recompile()
 
@@ -71,7 +112,8 @@ def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> I
             autocast.mark(child, next(iter(users), None))
             callers = map(_name, users)
             unusual = (f"it is inside `{c}`" for c in callers if c not in _PLAIN_CALLERS)
-            yield from _rewrite(child, settings, obstacle or next(unusual, None))
+            nested = settings._replace(is_nested=True)
+            yield from _rewrite(child, nested, obstacle or next(unusual, None))
 
 
 def _name(node: Node) -> str:

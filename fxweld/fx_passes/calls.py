@@ -43,6 +43,12 @@ _QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise", "fake_quant
 _RESHAPES_IN_PLACE = (
     *("t", "transpose", "squeeze", "unsqueeze", "resize", "resize_as", "as_strided", "set"),
 )
+_VIEWS = (
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "contiguous"),
+    *("t", "T", "mT", "transpose", "permute", "getitem", "narrow", "select", "chunk", "split"),
+    *("unbind", "to", "dropout"),
+)
+GROUPED_MATMULS = "_grouped_mm", "grouped_mm", "transformers::grouped_mm_fallback"
 _MATH_PI = re.compile(r"(\.math|\['math'\])\.pi$")
 
 
@@ -119,8 +125,33 @@ def may_write(node: Node) -> bool:
     if call.name.startswith("embedding"):
         return call.in_place or call.kwargs.get("max_norm") is not None
     quiet = any(writer in call.name for writer in _QUIET_WRITERS)
-    private = call.name.startswith("_") and not call.name.startswith(("_check", "_assert"))
+    harmless = "_check", "_assert", *GROUPED_MATMULS
+    private = call.name.startswith("_") and not call.name.startswith(harmless)
     return not call.name or call.in_place or quiet or private
+
+
+def may_be_view(node: Node) -> bool:
+    call = read(node)
+    return (
+        call.name in _VIEWS
+        and not call.in_place
+        and bool(node.args)
+        and isinstance(call.input, Node)
+    )
+
+
+def is_view(node: Node) -> bool:
+    """It reads no values: its result, or each of its results, lies in its first operand."""
+    if not may_be_view(node):
+        return False
+    tensors = [t for each in (node, node.args[0]) for t in _as_list(value(each))]
+    if not all(isinstance(t, Tensor) and torch_private.is_plain(t) for t in tensors):
+        return False
+    return all(torch_private.share_storage(tensors[0], other) for other in tensors)
+
+
+def _as_list(example: Any) -> list[Any]:
+    return list(example) if isinstance(example, list | tuple) else [example]
 
 
 def reshapes_in_place(node: Node) -> bool:

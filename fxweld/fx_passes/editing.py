@@ -1,6 +1,6 @@
 """Edits to a graph that keep the recorded example values, which later passes read, complete."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fxweld import torch_private
 from fxweld.fx_passes import proof
-from fxweld.fx_passes.calls import is_tensor, value
+from fxweld.fx_passes.calls import is_tensor, is_view, value
 
 # The key, in a fused node's meta, of a remark for the report.
 NOTE = "fxweld_note"
@@ -25,10 +25,27 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     else:
         node = graph.call_function(function, (tensor, *args), kwargs)
     fake = example[0] if isinstance(example, list | tuple) else example
-    examples: Any = torch.fx.node.map_arg(args, value)
+    examples: Any = torch.fx.node.map_arg((args, kwargs), value)
     with torch_private.fake_mode_of(fake), torch.no_grad():
-        node.meta["example_value"] = function(example, *examples, **kwargs)
+        node.meta["example_value"] = function(example, *examples[0], **examples[1])
     return node
+
+
+def add_empty(like: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
+    settings: Any = {"dtype": dtype, "device": value(like).device}
+    node = like.graph.call_function(torch.empty, (tuple(shape),), settings)
+    with torch_private.fake_mode_of(value(like)):
+        node.meta["example_value"] = torch.empty(tuple(shape), **settings)
+    return node
+
+
+def first_twin(node: Node) -> Node:
+    """The graph's first spelling of the same view."""
+    if not is_view(node):
+        return node
+    users = node.all_input_nodes[0].users
+    spelling = node.target, node.args, node.kwargs
+    return min(user for user in users if (user.target, user.args, user.kwargs) == spelling)
 
 
 def cast(node: _MaybeNode, dtype: torch.dtype) -> _MaybeNode:

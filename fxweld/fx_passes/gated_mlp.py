@@ -157,7 +157,7 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     twin_inputs = _same_values(first.x, second.x)
     proof.require_no_writes(nodes | set(twin_inputs or ()))
     require(twin_inputs is not None, "its gate and up projections read different inputs")
-    _require_elementwise(region, [*origins, down.result])
+    require_elementwise(region, [*origins, down.result])
     require(
         proof.same_shape(value(first.x).shape[:-1], out.shape[:-1]),
         "its leading axes change between the projections",
@@ -230,7 +230,7 @@ def _same_values(a: Node, b: Node) -> list[Node] | None:
     return None if earlier is None else [*earlier, a, b]
 
 
-def _require_elementwise(region: set[Node], projected: list[Node]) -> None:
+def require_elementwise(region: set[Node], projected: list[Node]) -> None:
     out = value(projected[-1])
     require(all(value(n).dtype == out.dtype for n in projected), "its projections' dtypes differ")
     for node in region:

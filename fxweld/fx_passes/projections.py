@@ -10,14 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch.fx import Node
 
 from fxweld.fx_passes import editing, proof
 from fxweld.fx_passes.calls import Call, is_tensor, read, reshapes_in_place, value
 from fxweld.fx_passes.proof import require
 from fxweld.ops import library, quant_linear, snapshot
-from fxweld.torch_private import known, same_size
+from fxweld.torch_private import same_size
 
 # Between a graph input and a matmul, these leave it a weight.
 _VIEWS_AND_CASTS = (
@@ -59,7 +58,7 @@ class Projection:
         operands = [value(node) for node in self.operands]
         require(all(t.device == out.device for t in operands), "its operands' devices differ")
         require(all(t.dtype in library.DTYPES for t in operands), "its operands' dtypes differ")
-        require(_is_dense(self.result), "its result is not contiguous")
+        require(proof.is_dense(out), "its result is not contiguous")
 
     def add_x(self, for_backward: bool = False) -> Node:
         """x in the result's dtype: a snapshot where eager, under a frozen weight, saves none."""
@@ -173,12 +172,3 @@ def _with_bias(projection: Projection) -> Projection:
 
 def _fits_as_bias(bias: Node, result: Node) -> bool:
     return proof.same_shape(value(bias).shape, value(result).shape[-1:])
-
-
-def _is_dense(node: Node) -> bool:
-    tensor, expected = value(node), 1
-    for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
-        if not (known(size == 1) or known(stride == expected)):
-            return known(tensor.numel() == 0)
-        expected = expected * torch.sym_max(size, 1)
-    return True

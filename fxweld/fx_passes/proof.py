@@ -1,7 +1,7 @@
 """A pattern only nominates. These are the conditions that its proof is made of."""
 
 import importlib.util
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ class Declined(Exception):
 class Settings(NamedTuple):
     disable: Collection[str] = ()
     recompute: bool = True
+    is_nested: bool = False  # the graph is a higher-order op's
 
 
 class Candidate(NamedTuple):
@@ -46,6 +47,32 @@ def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes, from the outermost in memory to the innermost."""
     return sorted(range(tensor.dim()), key=lambda axis: -torch_private.hint(tensor.stride(axis)))
+
+
+def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
+    """Contiguous, with its axes in this order. Adds no guard."""
+    expected = 1
+    for axis in reversed(order or range(tensor.dim())):
+        size = tensor.shape[axis]
+        if not (known(size == 1) or known(tensor.stride(axis) == expected)):
+            return known(tensor.numel() == 0)
+        expected = expected * torch.sym_max(size, 1)
+    return True
+
+
+def are_plain(nodes: Iterable[Node]) -> bool:
+    tensors = (value(node) for node in nodes if is_tensor(node))
+    return all(torch_private.is_plain(t) and t.layout == torch.strided for t in tensors)
+
+
+def shares_memory(a: Node, b: Node) -> bool:
+    return are_plain([a, b]) and torch_private.share_storage(value(a), value(b))
+
+
+def between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last:
+        yield first
+        first = first.next
 
 
 def require_plain(nodes: Iterable[Node]) -> None:
@@ -76,12 +103,8 @@ def require_private(nodes: Collection[Node], *results: Node) -> None:
 
 def first_write(nodes: Collection[Node]) -> Node | None:
     """A node amid these, and not one of them, that may write to a tensor."""
-    node, last = min(nodes), max(nodes)
-    while node is not last:
-        if node not in nodes and may_write(node):
-            return node
-        node = node.next
-    return None
+    others = (node for node in between(min(nodes), max(nodes)) if node not in nodes)
+    return next(filter(may_write, others), None)
 
 
 def require_no_writes(nodes: Collection[Node]) -> None:

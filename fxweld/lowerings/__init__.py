@@ -1,10 +1,16 @@
 """How each op runs: which kernel serves it, and with what scratch."""
 
 import functools
+from typing import Any
+
+import torch
 
 from fxweld import torch_private
+from fxweld.kernels import cpu
 from fxweld.lowerings import (
     attention,
+    experts,
+    fused,
     gated_mlp,
     gated_mlp_backward,
     gated_mlp_forward,
@@ -13,7 +19,9 @@ from fxweld.lowerings import (
     packed_linear,
     quant_gated_mlp,
     quant_linear,
+    rotary,
 )
+from fxweld.ops import library, sequence
 
 LOWERINGS = {
     lowering.op: lowering
@@ -25,6 +33,9 @@ LOWERINGS = {
         quant_gated_mlp.LOWERING,
         gated_mlp_forward.LOWERING,
         gated_mlp_backward.LOWERING,
+        *fused.LOWERINGS,
+        experts.LOWERING,
+        rotary.LOWERING,
         attention.LOWERING,
         attention.FORWARD_LOWERING,
         linear_cross_entropy.LOWERING,
@@ -34,6 +45,16 @@ LOWERINGS = {
 
 for _lowering in LOWERINGS.values():
     _lowering.register()
+
+
+@torch.library.impl(sequence.OUT_OP.name(), "CompositeExplicitAutograd", lib=library.LIBRARY)
+def _load_and_run_sequence(*args: Any) -> None:
+    """Reached at most once, like `Lowering._run_out` on a CPU."""
+    tensors = [*args[0], *args[1]]
+    if not tensors or not all(tensor.is_cpu for tensor in tensors):
+        raise ValueError("a sequence takes tensors on the CPU")
+    cpu.load()
+    sequence.OUT_OP(*args)
 
 
 @functools.cache

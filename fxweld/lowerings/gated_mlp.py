@@ -27,7 +27,7 @@ def plan(*args: Any) -> Plan:
     return Plan(buffers, routing.note(a.x, band, *routes), band)
 
 
-def launch_on_gpu(target: Target, *args: Any) -> None:
+def launch_on_gpu(target: Target, *args: Any, tail: Any = None) -> None:
     from fxweld.kernels.gpu import launch, steps
 
     *inputs, scratch, hidden, spare, out, band = args
@@ -40,7 +40,7 @@ def launch_on_gpu(target: Target, *args: Any) -> None:
         steps.gate(*gating, hidden, spare, hidden)
     else:
         launch.stream(target, a.x, [gate, up], gating, scratch, hidden)
-    linear.launch_on_gpu(target, hidden, a.down_weight, a.down_bias, scratch, out, band)
+    linear.launch_on_gpu(target, hidden, a.down_weight, a.down_bias, scratch, out, band, tail=tail)
 
 
 LOWERING = Lowering(gated_mlp.OP, gated_mlp.OUT_OP, gated_mlp.check, plan, launch_on_gpu)

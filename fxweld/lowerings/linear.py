@@ -1,5 +1,7 @@
 """linear: one pass over the weight inside the band, and the library's matmul above it."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fxweld.kernels.gpu.targets import Target
@@ -23,14 +25,16 @@ def launch_on_gpu(
     scratch: Tensor,
     out: Tensor,
     band: int,
+    tail: Any = None,
 ) -> None:
-    from fxweld.kernels.gpu import launch
+    from fxweld.kernels.gpu import launch, neighbours
 
     layer = launch.Layer(weight, bias)
     if len(x) > band:
         launch.by_library(x, layer, out)
+        neighbours.apply_tail(out, tail)
     else:
-        launch.stream(target, x, [layer], None, scratch, out)
+        launch.stream(target, x, [layer], None, scratch, out, tail=tail)
 
 
 LOWERING = Lowering(linear.OP, linear.OUT_OP, linear.check, plan, launch_on_gpu)

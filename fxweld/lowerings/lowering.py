@@ -28,6 +28,13 @@ class Plan(NamedTuple):
     by_library: Callable[..., Tensor] | None = None
     # For an op that returns a list: how many of the buffers are in it.
     results: int | None = None
+    # For such an op: the places of those arguments that its out variant takes as rows.
+    matrices: tuple[int, ...] = ()
+
+    @property
+    def settings(self) -> list[int]:
+        """The out variant's last arguments."""
+        return [] if self.band is None else [self.band]
 
     def split(self, buffers: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The scratch, and the results."""
@@ -62,7 +69,10 @@ class Lowering:
         buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in scratch]
         if plan.results is not None:
             results = [x.new_empty(shape, dtype=dtype) for shape, dtype in planned]
-            self.out_op(x, *rest, *buffers, results)
+            args = [x, *rest]
+            for place in plan.matrices:
+                args[place] = args[place].reshape(library.row_count(x), args[place].shape[-1])
+            self.out_op(*args, *buffers, results, *plan.settings)
             return results
         if plan.band is None:
             out = x.new_empty(plan.buffers[-1].shape)
@@ -109,6 +119,8 @@ class Lowering:
             # A launch uses flat scratch only as far as it reaches, or fails to view it.
             flat = len(shape) == 1 and name != "out"
             sized = given.dim() == 1 if flat else given.shape == tuple(shape)
+            if plan.matrices and name == "out":  # it has the leading axes that x had
+                sized = (library.row_count(given), *given.shape[-1:]) == tuple(shape)
             if not (
                 sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)
             ):

@@ -22,7 +22,7 @@ def plan(*args: Any) -> Plan:
     return Plan([routing.scratch_for(*routes), dense, hidden, hidden, out], note, band)
 
 
-def launch_on_gpu(target: Target, *args: Any) -> None:
+def launch_on_gpu(target: Target, *args: Any, tail: Any = None) -> None:
     from fxweld.kernels.gpu import launch, quant_launch, steps
 
     *inputs, scratch, dense, hidden, spare, out, band = args
@@ -34,7 +34,7 @@ def launch_on_gpu(target: Target, *args: Any) -> None:
         steps.gate(*gating, hidden, spare, hidden)
     else:
         quant_launch.stream(target, a.x, [a.gate, a.up], gating, scratch, hidden)
-    quant_linear.launch_on_gpu(target, hidden, *a.down, scratch, dense, out, band)
+    quant_linear.launch_on_gpu(target, hidden, *a.down, scratch, dense, out, band, tail=tail)
 
 
 LOWERING = Lowering(

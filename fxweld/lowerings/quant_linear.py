@@ -14,7 +14,6 @@ from fxweld.lowerings.lowering import Buffer, Lowering, Plan
 from fxweld.ops import quant_linear
 from fxweld.ops.library import row_count
 from fxweld.ops.quant_linear import Layer
-from fxweld.torch_private import known
 from fxweld.weights import quantized
 
 # Elements of a chunk. On a CPU it stays in cache; on a GPU its matmul fills the device.
@@ -23,7 +22,7 @@ _CHUNK = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 def dense_for(x: Tensor, band: int, *shapes: tuple[Any, Any]) -> Buffer:
     size = 0
-    if band < routing.EVERY_ROW_COUNT and not known(row_count(x) <= band):
+    if routing.may_pass(x, band):
         for features, depth in shapes:
             chunk = torch.sym_min(features * depth, _CHUNK[x.device.type])
             size = torch.sym_max(size, torch.sym_max(chunk, depth))
@@ -47,14 +46,15 @@ def plan(x: Tensor, *args: Any) -> Plan:
     return Plan(buffers, note(x, route.band, [layer], [route]), route.band)
 
 
-def launch_on_gpu(target: Target, x: Tensor, *args: Any) -> None:
-    from fxweld.kernels.gpu import quant_launch
+def launch_on_gpu(target: Target, x: Tensor, *args: Any, tail: Any = None) -> None:
+    from fxweld.kernels.gpu import neighbours, quant_launch
 
     *fields, scratch, dense, out, band = args
     if len(x) > band:
         quant_launch.by_library(x, Layer(*fields), dense, out)
+        neighbours.apply_tail(out, tail)
     else:
-        quant_launch.stream(target, x, [Layer(*fields)], None, scratch, out)
+        quant_launch.stream(target, x, [Layer(*fields)], None, scratch, out, tail=tail)
 
 
 LOWERING = Lowering(

@@ -24,9 +24,6 @@ class Route(NamedTuple):
     activations: str | None = None  # what x is rounded to
 
 
-_library_is_native = functools.cache(torch_private.library_is_native)
-
-
 def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain") -> Route:
     target = targets.target_of(x.device)
     rows = row_count(x)
@@ -42,16 +39,16 @@ def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain") -> Route:
 
 
 def quantized_route(x: Tensor, layer: Layer, depth: Any, gated: bool = False) -> Route:
-    """Gate and up may each need a view of x of their own."""
-    target, rows, views = targets.target_of(x.device), row_count(x), 1 + gated
+    target, rows = targets.target_of(x.device), row_count(x)
     if target is None:
-        scratch = views * cpu.staging_size(rows, depth, cpu.QUANT_PADDING)
+        scratch = cpu.staging_size(rows, depth, cpu.QUANT_PADDING)
         route = Route(scratch, _band_on_cpu(x.dtype))
     else:
         form = tiles.quantized_form(layer.encoding, gated)
         route = _on_gpu(target, rows, form, x.dtype, layer.codes.shape[0], depth)
         prepared = tiles.prepared_size(min(rows, BAND) if isinstance(rows, int) else BAND, depth)
-        route = route._replace(scratch=route.scratch + views * prepared)
+        # Gate and up may each need a view of x of their own.
+        route = route._replace(scratch=route.scratch + (1 + gated) * prepared)
     # No CPU multiplies fp8, and the library's matmul takes x as it is.
     rounds = (target or layer.activations == "int8") and not known(rows > route.band)
     return route._replace(activations=layer.activations if rounds else None)
@@ -59,7 +56,7 @@ def quantized_route(x: Tensor, layer: Layer, depth: Any, gated: bool = False) ->
 
 def _band_on_cpu(dtype: torch.dtype) -> int:
     """Where torch has only a scalar matmul, band after band of ours is several times faster."""
-    return BAND if _library_is_native(dtype) else EVERY_ROW_COUNT
+    return BAND if torch_private.library_is_native(dtype) else EVERY_ROW_COUNT
 
 
 def _on_gpu(
@@ -84,11 +81,15 @@ def scratch_for(*routes: Route) -> Buffer:
     return Buffer((functools.reduce(torch.sym_max, (r.scratch for r in routes)),), torch.float32)
 
 
+def may_pass(x: Tensor, band: int) -> bool:
+    return band < EVERY_ROW_COUNT and not known(row_count(x) <= band)
+
+
 def note(x: Tensor, band: int, *routes: Route) -> str | None:
     rows = row_count(x)
     if band == 0 or known(rows > band):
         return "the library's matmul"
     remarks = [f"untuned on {name}" for name in {r.untuned for r in routes} if name]
-    if band < EVERY_ROW_COUNT and not known(rows <= band):
+    if may_pass(x, band):
         remarks.append(f"the library's matmul above {band} rows")
     return "; ".join(remarks) or None

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fxweld.ops import library
 
+GATING = "str activation, float[]? gate_ramp, float[]? up_ramp"
 OP, OUT_OP = library.define(
     "gated_mlp",
     "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
-    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, "
-    "str activation, float[]? gate_ramp, float[]? up_ramp",
+    f"Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, {GATING}",
     ("scratch", "hidden", "spare"),
 )
 

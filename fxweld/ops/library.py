@@ -1,5 +1,6 @@
 """What all ops share: their namespace, their band, checks on arguments, and autograd's helpers."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ def define(
     scratch: tuple[str, ...],
     settings: tuple[str, ...] = ("int band",),
     several: bool = False,
+    returns: str | None = None,
 ) -> tuple[OpOverload, OpOverload]:
     """Defines a functional op and its out variant, which writes only to the buffers it is given.
 
@@ -33,7 +35,7 @@ def define(
     brackets = "[]" if several else ""
     buffers = [f"Tensor({chr(ord('a') + i)}!) {each}" for i, each in enumerate(scratch)]
     buffers.append(f"Tensor(z!){brackets} out")
-    LIBRARY.define(f"{name}({inputs}) -> Tensor{brackets}")
+    LIBRARY.define(f"{name}({inputs}) -> {returns or 'Tensor' + brackets}")
     LIBRARY.define(f"{name}_out({', '.join((inputs, *buffers, *settings))}) -> ()")
     op, out_op = (getattr(torch.ops.fxweld, each).default for each in (name, f"{name}_out"))
     torch.library.register_fake(out_op, lambda *args: None, lib=LIBRARY)
@@ -43,6 +45,13 @@ def define(
 def row_count(x: Tensor) -> Any:
     """M: an int, or a SymInt in a graph with dynamic shapes."""
     return math.prod(x.shape[:-1])
+
+
+def has_even_rows(x: Tensor) -> bool:
+    """Whether it can be viewed as a matrix. Adds no guard."""
+    axes = zip(x.shape[:-1], x.stride(), strict=False)
+    long = [(size, stride) for size, stride in axes if not torch_private.known(size == 1)]
+    return all(torch_private.known(a[1] == b[0] * b[1]) for a, b in itertools.pairwise(long))
 
 
 def check_types(required: dict[str, Any], optional: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from fxweld.ops.quant_linear import Layer
 _LAYERS = ", ".join(map(quant_linear.schema, ("gate_", "up_", "down_")))
 OP, OUT_OP = library.define(
     "quant_gated_mlp",
-    f"Tensor x, {_LAYERS}, str activation, float[]? gate_ramp, float[]? up_ramp",
+    f"Tensor x, {_LAYERS}, {gated_mlp.GATING}",
     ("scratch", "dense", "hidden", "spare"),
 )
 

@@ -34,8 +34,9 @@ class Layer(NamedTuple):
         return Quantized(*self[:6])
 
 
-def schema(prefix: str = "") -> str:
-    types = "Tensor", "Tensor", "Tensor?", "Tensor?", "str", "int", "Tensor?", "str?"
+def schema(prefix: str = "", optional: bool = False) -> str:
+    types: Any = "Tensor", "Tensor", "Tensor?", "Tensor?", "str", "int", "Tensor?", "str?"
+    types = [f"{each.rstrip('?')}?" for each in types] if optional else types
     return ", ".join(f"{t} {prefix}{name}" for t, name in zip(types, Layer._fields, strict=True))
 
 

@@ -8,7 +8,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxweld
 from fxweld import fx_passes
-from fxweld.fx_passes.calls import value
 from fxweld.kernels import cpu
 from tests.support import DTYPES, assert_fuses, assert_trains, reasons
 
@@ -43,7 +42,7 @@ def op_arguments(function, *args):
 
     def backend(module, inputs):
         (outcome,) = fx_passes.rewrite(module)[1]
-        found.extend(map(value, outcome.op.args))
+        found.extend(outcome.fusion.examples)
         return module.forward
 
     torch.compile(function, backend=backend, dynamic=False)(*args)

@@ -1,5 +1,6 @@
 """The C++ kernels: built at first use, once for each instruction set, and cached."""
 
+import contextlib
 import functools
 import hashlib
 import logging
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,15 +153,31 @@ def build(name: str) -> Path:
     return library
 
 
-_loading = threading.Lock()
+_lock = threading.RLock()
 
 
 @functools.cache
-def _load() -> None:
-    torch.ops.load_library(str(build(instruction_set())))
+def _built() -> Path:
+    return build(instruction_set())
+
+
+def _library() -> Path:
+    with _lock:
+        return _built()
 
 
 def load() -> None:
     """Registers the kernels as the CPU implementations of the out-variant ops."""
-    with _loading:
-        _load()
+    with _lock:
+        if str(_library().resolve()) not in torch.ops.loaded_libraries:
+            torch.ops.load_library(str(_library()))
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[None]:
+    """Builds the kernels while the caller does other work, and then loads them."""
+    with ThreadPoolExecutor(1) as pool:
+        built = pool.submit(_library)
+        yield
+    built.result()
+    load()

@@ -14,6 +14,7 @@
 
 #include "attention_masks.h"
 #include "attention_panels.h"
+#include "rotary.h"
 
 namespace fxweld::attention {
 namespace {
@@ -341,4 +342,12 @@ void run(const Attention& a, std::span<float> workspaces, std::span<float> parti
 
 void fxweld::attend(const Attention& a, std::span<float> workspaces, std::span<float> partials) {
   with_type(a.dtype, [&]<typename T>(T) { attention::run<T>(a, workspaces, partials); });
+}
+
+void fxweld::rotate(Dtype dtype, const Rotation& r, const Array& x, const Norm* norm, const Array& out) {
+  with_type(dtype, [&]<typename T>(T) { rotary::rotate<T>(r, x, norm, out); });
+}
+
+void fxweld::store_rows(Dtype dtype, const Array& x, const int64_t* slots, const Array& cache) {
+  with_type(dtype, [&]<typename T>(T) { rotary::store<T>(x, slots, cache); });
 }

@@ -1,4 +1,4 @@
-// What the attention kernel offers to bindings.cpp. ops/attention.py gives the meaning.
+// What the attention and rotary kernels offer to the bindings. Their files in ops/ give the meaning.
 #pragma once
 
 #include <array>
@@ -53,6 +53,18 @@ inline int64_t workspace_size(int64_t depth, int64_t value_depth) {
   return kKeyBlock * (padded_depth(depth) + staged_value_depth(value_depth)) +
          kTileRows * (padded_depth(depth) + row_size(value_depth));
 }
+
+// The angles of rotary embedding. They broadcast to the rows that they turn.
+struct Rotation {
+  Array cos, sin;
+  bool wide_tables, interleaved;
+};
+
+// `out` has contiguous rows. The norm may be absent.
+void rotate(Dtype, const Rotation&, const Array& x, const Norm*, const Array& out);
+
+// cache[:, :, slots[token]] = x[:, :, token]
+void store_rows(Dtype, const Array& x, const int64_t* slots, const Array& cache);
 
 // Uses as many threads as there are workspaces, and splits the keys as far as `partials` allows.
 void attend(const Attention&, std::span<float> workspaces, std::span<float> partials);

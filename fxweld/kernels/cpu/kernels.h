@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <span>
 
 namespace fxweld {
 
@@ -43,6 +45,27 @@ struct Gating {
   Ramp gate_ramp, up_ramp;
 };
 
+// v -> residual + scale * v, or with a cap, residual + cap * tanh(scale * v)
+struct Tail {
+  float scale = 1;
+  std::optional<float> cap;
+  Matrix residual;  // may be absent
+
+  bool is_empty() const { return scale == 1 && !cap && !residual.data; }
+};
+
+// Where a layer's result goes. It is row-major.
+struct Destination : Matrix {
+  Tail tail;
+};
+
+// v -> (v - mean, if centered) / sqrt(mean square + eps) * (offset + weight) + bias
+struct Norm {
+  Matrix weight, bias;  // either may be absent
+  float eps, offset;
+  bool centered;
+};
+
 inline int64_t padded_depth(int64_t depth) {
   return (depth + kDepthPadding - 1) / kDepthPadding * kDepthPadding;
 }
@@ -52,16 +75,19 @@ inline int64_t staging_size(int64_t rows, int64_t depth) {
   return (rows < kBand ? rows : kBand) * padded_depth(depth);
 }
 
-// out = layer(x). The weight is row-major or column-major, and out is row-major.
-void project(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
+// outs[i] = layers[i](x), or with a gating, outs[0] = gating(layers[0](x), layers[1](x)).
+// The weights, at most three, are all row-major or all column-major.
+void project(Dtype, const Matrix& x, std::span<const Layer>, const Gating*, float* staging,
+             const Destination* outs);
 
-// The same, where the weight's data is in the layout of packed.h for `vector_lanes()` lanes.
+// out = layer(x), whose weight's data is in the layout of packed.h for `vector_lanes()` lanes.
 void project_packed(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
 int vector_lanes();
 
-// out = gating(gate(x), up(x)). Both weights are row-major, or both column-major.
-void project_gated(Dtype, const Matrix& x, const Layer& gate, const Layer& up, const Gating&,
-                   float* staging, const Matrix& out);
+void normalize(Dtype, const Matrix& x, const Norm&, const Matrix& out);
+
+// In place.
+void apply_tail(Dtype, const Destination&);
 
 // hidden = gating(gate, up), on contiguous arrays. It may lie where either of them does.
 void apply_gating(Dtype, const Gating&, const void* gate, const void* up, void* hidden,

@@ -10,14 +10,9 @@ namespace {
 // Fewer multiply-adds than this do not repay waking a thread.
 constexpr int64_t kGrain = 65536;
 
-bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
-  const bool same_width = (a.encoding == Encoding::Uint4) == (b.encoding == Encoding::Uint4);
-  return same_width && a.order == b.order && a.rounds == b.rounds && a.group_shift == b.group_shift;
-}
-
 // Computes kRun output columns from each of `first` on.
 template <typename T>
-void multiply_runs(const Pass& pass, const QuantLayer* layers, float* const* staged,
+void multiply_runs(const Pass& pass, const QuantLayer* layers, const float* staged,
                    const int64_t (&first)[kStreams]) {
   const int64_t rows = pass.x.rows, blocks = ceil_div(rows, kMostRows);
   const auto count = [&](int s) { return std::min<int64_t>(kRun, pass.out.columns - first[s]); };
@@ -25,7 +20,7 @@ void multiply_runs(const Pass& pass, const QuantLayer* layers, float* const* sta
   for (int i = 0; i < pass.layer_count(); ++i) {
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t m = block * rows / blocks, size = (block + 1) * rows / blocks - m;
-      const float* x = staged[i] + m * quant_staging_size(1, pass.x.columns);
+      const float* x = staged + m * quant_staging_size(1, pass.x.columns);
       const auto multiply = tile_for(layers[i].encoding, form_of<T>(layers[i]), size);
       multiply(layers[i], first, count(0), x, sums[i][0][m]);
     }
@@ -37,17 +32,15 @@ void multiply_runs(const Pass& pass, const QuantLayer* layers, float* const* sta
 }
 
 template <typename T>
-void project(const Pass& pass, const QuantLayer* layers, float* staging) {
-  float* staged[2] = {staging, staging};
-  for (int i = 0; i < pass.layer_count(); ++i) {
-    if (i && stage_alike(layers[0], layers[1])) break;
-    staged[i] += i * quant_staging_size(pass.x.rows, pass.x.columns);
-    (layers[i].encoding == Encoding::Uint4 ? stage<T, 8> : stage<T, 4>)(pass.x, layers[i], staged[i]);
-  }
-  const int64_t units = ceil_div(pass.out.columns, kStreams * kRun);
-  const int64_t unit_work = kStreams * kRun * pass.x.rows * (pass.x.columns + 1);
-  share_out(units, ceil_div(kGrain, unit_work), [&](int64_t unit) {
-    multiply_runs<T>(pass, layers, staged, {unit * kRun, (units + unit) * kRun});
+void project(const Passes& passes, const QuantLayer* layers, float* staging) {
+  const Matrix& x = passes.each[0].x;
+  (layers[0].encoding == Encoding::Uint4 ? stage<T, 8> : stage<T, 4>)(x, layers[0], staging);
+  const int64_t unit_work = kStreams * kRun * x.rows * (x.columns + 1);
+  share_out(passes.units(), ceil_div(kGrain, unit_work), [&](int64_t unit) {
+    int i = 0;
+    while (unit >= passes.starts[i + 1]) ++i;
+    const int64_t own = unit - passes.starts[i], units = passes.starts[i + 1] - passes.starts[i];
+    multiply_runs<T>(passes.each[i], layers + i, staging, {own * kRun, (units + own) * kRun});
   });
 }
 
@@ -76,13 +69,15 @@ void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
 }  // namespace
 }  // namespace quant
 
-void project_quantized(Dtype dtype, const Matrix& x, const QuantLayer* layers, const Gating* gating,
-                       float* staging, const Matrix& out) {
+void project_quantized(Dtype dtype, const Matrix& x, std::span<const QuantLayer> layers,
+                       const Gating* gating, float* staging, const Destination* outs) {
+  Layer biases[3];
+  for (size_t i = 0; i < layers.size(); ++i) biases[i].bias = layers[i].bias;
   with_type(dtype, [&]<typename T>(T) {
     for (int64_t first = 0; first < x.rows; first += kBand) {
-      Pass pass{band_of<T>(x, first), {}, gating, band_of<T>(out, first)};
-      for (int i = 0; i < pass.layer_count(); ++i) pass.layers[i].bias = layers[i].bias;
-      quant::project<T>(pass, layers, staging);
+      const auto passes = Passes::of<T>(x, first, {biases, layers.size()}, gating, outs,
+                                        quant::kStreams * quant::kRun);
+      quant::project<T>(passes, layers.data(), staging);
     }
   });
 }

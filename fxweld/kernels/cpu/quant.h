@@ -29,9 +29,15 @@ inline int64_t quant_staging_size(int64_t rows, int64_t depth) {
          kQuantPadding;
 }
 
-// out = layers[0](x), or with a gating, gating(layers[0](x), layers[1](x)).
-void project_quantized(Dtype, const Matrix& x, const QuantLayer* layers, const Gating*,
-                       float* staging, const Matrix& out);
+// Whether one staging of x serves both.
+inline bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
+  const bool same_width = (a.encoding == Encoding::Uint4) == (b.encoding == Encoding::Uint4);
+  return same_width && a.order == b.order && a.rounds == b.rounds && a.group_shift == b.group_shift;
+}
+
+// As `project`, for layers that are staged alike.
+void project_quantized(Dtype, const Matrix& x, std::span<const QuantLayer>, const Gating*,
+                       float* staging, const Destination* outs);
 
 // Writes the weight's rows from `first` on, with their columns in x's order.
 void dequantize(Dtype, const QuantLayer&, int64_t first, const Matrix& out);

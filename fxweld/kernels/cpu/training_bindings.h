@@ -1,7 +1,7 @@
 // The steps of training.h, as ops. steps.py has their schemas.
 #pragma once
 
-#include "operands.h"
+#include "matmul_bindings.h"
 #include "training.h"
 
 namespace fxweld {
@@ -34,18 +34,16 @@ inline const void* input(const Tensor& tensor, const char* name, ScalarType type
   return Operand(tensor, name, type, rows, columns, dimensions).data;
 }
 
-inline void gate_step(const std::string& activation, const MaybeRamp& gate_ramp,
-                      const MaybeRamp& up_ramp, const Tensor& gate, const Tensor& up,
+inline void gate_step(const GatingArguments& gating, const Tensor& gate, const Tensor& up,
                       const Tensor& hidden) {
   const ScalarType type = gate.scalar_type();
   const Operand out = output(hidden, "hidden", type, kAny, kAny);
-  apply_gating(dtype_of(gate, "gate"), gating_of(activation, gate_ramp, up_ramp),
+  apply_gating(dtype_of(gate, "gate"), gating,
                input(gate, "gate", type, out.rows, out.columns),
                input(up, "up", type, out.rows, out.columns), out.data, hidden.numel());
 }
 
-inline void gate_backward_step(const std::string& activation, const MaybeRamp& gate_ramp,
-                               const MaybeRamp& up_ramp, const Tensor& gate, const Tensor& up,
+inline void gate_backward_step(const GatingArguments& gating, const Tensor& gate, const Tensor& up,
                                const Tensor& d_gate, const Tensor& d_up, const Tensor& hidden,
                                bool flat_corners) {
   const ScalarType type = gate.scalar_type();
@@ -56,7 +54,7 @@ inline void gate_backward_step(const std::string& activation, const MaybeRamp& g
                                output(d_up, "d_up", type, out.rows, out.columns).data,
                                out.data,
                                flat_corners};
-  gate_backward(dtype_of(gate, "gate"), gating_of(activation, gate_ramp, up_ramp), arrays,
+  gate_backward(dtype_of(gate, "gate"), gating, arrays,
                 hidden.numel());
 }
 

@@ -23,6 +23,10 @@ def _weight(layer: Any, rows: slice = slice(None)) -> tuple[Any, ...]:
     return codes, codes.stride(0), scales, scales.stride(0), *zeros, codes.shape[1]
 
 
+def are_alike(layers: Sequence[Any]) -> bool:
+    return launch.are_alike(layers) and layers[0].order is None
+
+
 def _prepared(x: Tensor, layer: Any, block: int, space: Tensor) -> tuple[Any, ...]:
     """x in the layer's order and type."""
     if (layer.order is None and layer.activations is None) or not x.numel():
@@ -55,6 +59,8 @@ def stream(
     out: Tensor,
     *,
     tile: tiles.Tile | None = None,
+    tail: Any = None,
+    siblings: launch.Siblings = (),
 ) -> None:
     """As `launch.stream`, for layers of ops/quant_linear.py. Each has a share of the scratch for
     its view of x, and the partial sums follow."""
@@ -63,22 +69,23 @@ def stream(
         return
     form = tiles.quantized_form(layers[0].encoding, gated=bool(gating))
     shape = tiles.Shape(form, x.dtype, tiles.row_block(rows), features, depth)
-    tile = tile or tiles.choose(target, shape).tile
     *spaces, partials = scratch.tensor_split(
         [(i + 1) * tiles.prepared_size(rows, depth) for i in range(len(layers))]
     )
+    tile, grid = launch.tiling(target, shape, tile, partials.numel(), siblings)
     operands, forms = [], []
     for layer, space in zip(layers, spaces, strict=True):
         rounding = layer.activations if depth else None
         step = _step(target, tile.step_bytes // x.dtype.itemsize, layer, rounding)
         operands += [_prepared(x, layer, step, space), _weight(layer)]
         forms.append((layer.encoding, layer.group, step, mma.form(target, rounding or x.dtype)))
-    splits = tile.splits if partials.numel() >= tiles.partials_size(tile, shape) else 1
-    epilogue = launch.epilogue_of(layers, gating, out)
-    quant_templates.quant_stream[cdiv(features, tile.block_n), splits](
+    epilogue = launch.epilogue_of(layers, gating, tail, out)
+    tables = zip(*(_weight(layer)[:5:2] for layer, _ in siblings), strict=True)
+    quant_templates.quant_stream[grid](
         *(*operands, None, None)[:4],
         partials=partials,
         K=depth,
+        siblings=launch.siblings_argument(siblings, *tables),
         **epilogue,
         FORM=forms[0],
         UP_FORM=forms[-1],
@@ -88,7 +95,7 @@ def stream(
         num_stages=tile.stages,
         **launch.compiler_options(target),
     )
-    launch.add_partials(partials, splits, epilogue)
+    launch.add_partials(partials, grid[1], epilogue)
 
 
 def by_library(x: Tensor, layer: Any, dense: Tensor, out: Tensor) -> None:

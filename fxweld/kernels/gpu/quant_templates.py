@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from fxweld.kernels.gpu.mma import from_fp8, mma_transposed, to_fp8
-from fxweld.kernels.gpu.templates import load_tile, store_sums
+from fxweld.kernels.gpu.templates import load_tile, of_sibling, store_sums
 
 
 @triton.jit
@@ -191,20 +191,48 @@ def quant_stream(
     up_bias: tl.tuple,
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
+    tail: tl.tuple,
+    siblings: tl.tuple,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     UP_FORM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K). A FORM is (encoding, group, K a step, MMA)."""
+    """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, K a step, MMA).
+
+    `siblings` is (outs, Ns, biases, codes, scales, zeros).
+    """
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
+    if siblings is not None:
+        out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
+        if bias is not None:
+            bias = of_sibling(bias[0], siblings[2]), bias[1]
+        codes, scales = of_sibling(weight[0], siblings[3]), of_sibling(weight[2], siblings[4])
+        zeros = None
+        if weight[4] is not None:
+            zeros = of_sibling(weight[4], siblings[5])
+        weight = codes, weight[1], scales, weight[3], zeros, weight[5], weight[6]
+        if first >= N:
+            return
     sums = _project(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)
     up_sums = sums
     if ACTIVATION is not None:
         up_sums = _project(up_x, up_weight, first, M, N, K, UP_FORM, BLOCK_M, BLOCK_N)
     store_sums(
-        sums, up_sums, first, partials, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION
+        sums,
+        up_sums,
+        first,
+        partials,
+        out,
+        M,
+        N,
+        bias,
+        up_bias,
+        gate_ramp,
+        up_ramp,
+        tail,
+        ACTIVATION,
     )
 
 

@@ -11,7 +11,9 @@ Where N alone cannot fill the GPU, K is split: each split stores its sums in scr
 launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
-With FRAGMENTS, x and the weight are in that order of weights/layouts.py, and K is padded.
+A tail is (scale, cap or None, residual or None, its two strides), or None. Siblings share a launch:
+the grid's third axis picks the layer. With FRAGMENTS, x and the weight are in that order of
+weights/layouts.py, and K is padded.
 """
 
 import triton
@@ -67,6 +69,28 @@ def _biased(sums: tl.tensor, bias: tl.tuple, n: tl.tensor, N: tl.tensor) -> tl.t
 
 
 @triton.jit
+def with_tail(
+    values: tl.tensor, tail: tl.tuple, n: tl.tensor, m: tl.tensor, M: tl.tensor, N: tl.tensor
+) -> tl.tensor:
+    if tail is not None:
+        values *= tail[0]
+        if tail[1] is not None:
+            values = tail[1] * hyperbolic_tangent(values)
+        if tail[2] is not None:
+            residual = tail[2] + m * tail[3] + n * tail[4]
+            values += tl.load(residual, mask=(n < N) & (m < M), other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def of_sibling(first: tl.tensor, others: tl.tuple) -> tl.tensor:
+    """The value for the layer that this program serves."""
+    for i in tl.static_range(len(others)):
+        first = tl.where(tl.program_id(2) == i + 1, others[i], first)
+    return first
+
+
+@triton.jit
 def _finish(
     sums: tl.tensor,
     up_sums: tl.tensor,
@@ -79,11 +103,13 @@ def _finish(
     up_bias: tl.tuple,
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
+    tail: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> None:
     result = _biased(sums, bias, n, N)
     if ACTIVATION is not None:
         result = _gating(result, _biased(up_sums, up_bias, n, N), gate_ramp, up_ramp, ACTIVATION)
+    result = with_tail(result, tail, n, m, M, N)
     tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=(n < N) & (m < M))
 
 
@@ -100,6 +126,7 @@ def store_sums(
     up_bias: tl.tuple,
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
+    tail: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """Into `out`, or with several splits into `partials`, which is [splits, layers, M, N]."""
@@ -107,7 +134,7 @@ def store_sums(
     n = (first + tl.arange(0, sums.shape[0]))[:, None]
     m = tl.arange(0, sums.shape[1]).to(tl.int64)[None, :]
     if tl.num_programs(1) == 1:
-        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
+        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, tail, ACTIVATION)
     elif ACTIVATION is None:
         tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
     else:
@@ -180,6 +207,37 @@ def shuffle(
     tl.store(shuffled + start + tl.arange(0, 16 * BLOCK_K), flat)
 
 
+@triton.jit
+def _multiply(
+    x: tl.tuple,
+    layer: tl.tuple,
+    up_layer: tl.tuple,
+    first: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    FRAGMENTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    MMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """This split's sums, [BLOCK_N, BLOCK_M], for each layer."""
+    split = tl.program_id(1).to(tl.int64)
+    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up_sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(steps):
+        k = (split * steps + step) * BLOCK_K
+        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, BLOCK_K, FRAGMENTS)
+        weights = load_tile(layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+        sums = mma_transposed(rows, weights, sums, MMA)
+        if up_layer is not None:
+            weights = load_tile(up_layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+            up_sums = mma_transposed(rows, weights, up_sums, MMA)
+    return sums, up_sums
+
+
 @triton.jit(do_not_specialize=["M"])
 def stream(
     x: tl.tuple,
@@ -194,6 +252,8 @@ def stream(
     up_bias: tl.tuple,
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
+    tail: tl.tuple,
+    siblings: tl.tuple,
     ACTIVATION: tl.constexpr,
     FRAGMENTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -201,23 +261,80 @@ def stream(
     BLOCK_K: tl.constexpr,
     MMA: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K)."""
+    """Grid: (blocks of N, splits of K, layers). `siblings` is (outs, Ns, biases, weights)."""
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
-    split = tl.program_id(1).to(tl.int64)
-    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
-    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    up_sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
-    for step in range(steps):
-        k = (split * steps + step) * BLOCK_K
-        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, BLOCK_K, FRAGMENTS)
-        weights = load_tile(layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
-        sums = mma_transposed(rows, weights, sums, MMA)
-        if ACTIVATION is not None:
-            weights = load_tile(up_layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
-            up_sums = mma_transposed(rows, weights, up_sums, MMA)
-    store_sums(
-        sums, up_sums, first, partials, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION
+    if siblings is not None:
+        out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
+        if bias is not None:
+            bias = of_sibling(bias[0], siblings[2]), bias[1]
+        layer = of_sibling(layer[0], siblings[3]), layer[1], layer[2]
+        if first >= N:
+            return
+    sums, up_sums = _multiply(
+        x, layer, up_layer, first, M, N, K, FRAGMENTS, BLOCK_M, BLOCK_N, BLOCK_K, MMA
     )
+    store_sums(
+        sums,
+        up_sums,
+        first,
+        partials,
+        out,
+        M,
+        N,
+        bias,
+        up_bias,
+        gate_ramp,
+        up_ramp,
+        tail,
+        ACTIVATION,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def stream_experts(
+    x: tl.tuple,
+    weights: tl.tuple,
+    up_weights: tl.tuple,
+    offsets: tl.tuple,
+    out: tl.tensor,
+    rows: tl.tensor,
+    E: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    MMA: tl.constexpr,
+) -> None:
+    """Grid: (blocks of N, 1, rows). The program of every BLOCK_M-th row of an expert does the work.
+
+    Rows past the last offset count as one more expert's, whose weights are not read.
+    """
+    first, row = tl.program_id(0).to(tl.int64) * BLOCK_N, tl.program_id(2).to(tl.int64)
+    e = tl.arange(0, BLOCK_E)
+    ends = tl.load(offsets[0] + e * offsets[1], mask=e < E, other=0)
+    passed = (e < E) & (ends <= row)
+    expert = tl.sum(passed.to(tl.int64))
+    if (row - tl.max(tl.where(passed, ends, 0))) % BLOCK_M != 0:
+        return
+    M = tl.minimum(tl.min(tl.where(ends > row, ends, rows)), rows) - row
+    layer = weights[0] + expert * weights[1], weights[2], weights[3]
+    up_layer = None
+    if up_weights is not None:
+        up_layer = up_weights[0] + expert * up_weights[1], up_weights[2], up_weights[3]
+    own, present = (x[0] + row * x[1], x[1], x[2]), tl.where(expert < E, N, 0)
+    sums, up_sums = _multiply(
+        own, layer, up_layer, first, M, present, K, None, BLOCK_M, BLOCK_N, BLOCK_K, MMA
+    )
+    if ACTIVATION is not None:
+        sums = _gating(sums, up_sums, gate_ramp, up_ramp, ACTIVATION)
+    n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
+    result = tl.where(expert < E, sums, 0.0).to(out.dtype.element_ty)
+    tl.store(out + (row + m) * N + n, result, mask=(n < N) & (m < M))
 
 
 @triton.jit(do_not_specialize=["M", "splits"])
@@ -231,6 +348,7 @@ def add_partials(
     up_bias: tl.tuple,
     gate_ramp: tl.tuple,
     up_ramp: tl.tuple,
+    tail: tl.tuple,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -246,7 +364,7 @@ def add_partials(
         else:
             sums += tl.load(partials + (2 * split * M + m) * N + n, mask=n < N, other=0.0)
             up_sums += tl.load(partials + ((2 * split + 1) * M + m) * N + n, mask=n < N, other=0.0)
-    _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, ACTIVATION)
+    _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, tail, ACTIVATION)
 
 
 @triton.jit

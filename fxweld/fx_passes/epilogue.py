@@ -1,0 +1,82 @@
+"""A scale, a soft cap and a residual addition become the epilogue of a projection or an MLP.
+
+    y = residual + cap * tanh(scale * fxweld.linear(x, w))
+        ->      y = fxweld.linear_fused(x, w, scale, cap, residual)
+
+Any of the three may be absent. Reshapes and inactive dropout may lie before the addition.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from fxweld.fx_passes import gating, matmuls, proof
+from fxweld.fx_passes.calls import constant, is_tensor, read, value
+from fxweld.fx_passes.matmuls import Matmul
+from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.ops.fused import Tail
+from fxweld.torch_private import known
+
+# The kernels multiply in fp32.
+_FACTORS = 1e-30, 1e30
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for matmul in matmuls.each_in(module.graph):
+        if len(matmul.results) > 1 or matmul.args.tail != Tail():
+            continue
+        chain, tail, found = list(matmul.results), Tail(), None
+        while tail.residual is None and len(chain[-1].users) == 1:
+            (user,) = chain[-1].users
+            longer = _extend(tail, chain[-1], user)
+            if longer is None:
+                break
+            chain.append(user)
+            has_shape = longer.residual or proof.same_shape(
+                value(user).shape, value(chain[0]).shape
+            )
+            if longer != tail and has_shape:
+                found = longer, list(chain)
+            tail = longer
+        if found:
+            yield Candidate(found[1][-1], functools.partial(_rewrite, matmul, *found))
+
+
+def _extend(tail: Tail, node: Node, user: Node) -> Tail | None:
+    """The tail followed by the user, if the op can do that too."""
+    if not is_tensor(user) or not proof.are_plain([user]):
+        return None
+    call, before, after = read(user), value(node), value(user)
+    alike = (after.dtype, after.device) == (before.dtype, before.device) and after.dim() > 0
+    if not (alike and known(after.shape[-1] == before.shape[-1]) and proof.is_dense(after)):
+        return None
+    leads = call.input is node
+    if after.requires_grad or (call.in_place and not leads):
+        return None
+    if gating.carries(call):
+        return tail if leads else None
+    if call.name == "tanh":
+        return tail._replace(cap=1.0) if tail.cap is None else None
+    other = call.other if leads else call.input
+    if other is node or not gating.is_plain_arithmetic(call):
+        return None
+    if call.name == "add" and is_tensor(other):
+        fits = value(other).dtype == after.dtype and proof.are_plain([other])
+        shapes = (proof.same_shape(value(each).shape, after.shape) for each in (other, node))
+        return tail._replace(residual=other) if fits and all(shapes) else None
+    number = constant(other)
+    if not number or not (call.name == "mul" or (call.name == "div" and leads)):
+        return None
+    field = "scale" if tail.cap is None else "cap"
+    factor = getattr(tail, field) * (number if call.name == "mul" else 1 / number)
+    is_usual = _FACTORS[0] < math.fabs(factor) < _FACTORS[1]
+    return tail._replace(**{field: factor}) if is_usual else None
+
+
+def _rewrite(matmul: Matmul, tail: Tail, chain: list[Node]) -> Node:
+    nodes = {*matmul.nodes, *chain}
+    proof.require_no_writes(nodes)
+    args = matmul.args._replace(tail=tail)
+    return matmuls.replace(matmul.form, args, nodes, chain[-1:], chain[-1])

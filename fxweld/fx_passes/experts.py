@@ -1,0 +1,114 @@
+"""Routed experts become one op, which reads only the chosen ones. The routing stays in the graph.
+
+gate, up = grouped_mm(x, gate_up, offsets).chunk(2, -1)         (or two grouped matmuls)
+y = grouped_mm(activation(gate) * up, down, offsets)
+
+    ->      y = fxweld.experts(x, gate's rows, up's rows, down, offsets, ...)
+"""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld.fx_passes import editing, gating, proof
+from fxweld.fx_passes.calls import GROUPED_MATMULS, is_tensor, read, value
+from fxweld.fx_passes.gated_mlp import require_elementwise
+from fxweld.fx_passes.proof import Candidate, Settings, require
+from fxweld.fx_passes.spellings import Reader, columns_of
+from fxweld.ops import experts
+from fxweld.ops.gated_mlp import Ramp
+from fxweld.torch_private import known
+
+
+class _Grouped(NamedTuple):
+    node: Node
+    x: Node
+    weight: Node  # [experts, K, N]
+    offsets: Node
+
+
+def _grouped(node: Node) -> _Grouped | None:
+    call = read(node)
+    if call.name not in GROUPED_MATMULS or call.argument(3, "bias") is not None:
+        return None
+    names = ("input", "self", "mat_a"), ("mat2", "mat_b", "weight"), ("offs",)
+    operands = [call.argument(place, *keywords) for place, keywords in enumerate(names)]
+    if not all(map(is_tensor, operands)) or [value(each).dim() for each in operands] != [2, 3, 1]:
+        return None
+    return _Grouped(node, *operands)
+
+
+def _branch(node: Node) -> tuple[_Grouped, slice] | None:
+    """The matmul that this node is, or whose columns it is."""
+    columns = columns_of(node)
+    found = _grouped(columns.whole if columns else node)
+    if not found or not columns:
+        return found and (found, slice(None))
+    _, start, step, count = columns
+    return found, slice(start, start + step * count, step)
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for node in list(module.graph.nodes):
+        down = _grouped(node)
+        if down is None or value(node).requires_grad:
+            continue
+        if value(node).is_cuda and not known(value(node).shape[0] <= experts.MOST_GPU_ROWS):
+            continue
+        starts, region, pending = set(), set(), [down.x]
+        while pending:
+            each = pending.pop()
+            if _branch(each):
+                starts.add(each)
+            elif each not in region and value(each).shape == value(down.x).shape:
+                region.add(each)
+                pending += filter(is_tensor, each.all_input_nodes)
+        # With biases, the matmul is read by something other than its slices.
+        if len(starts) == 2 and not any(map(_has_bias, starts)):
+            yield Candidate(node, functools.partial(_rewrite, down, sorted(starts), region))
+
+
+def _has_bias(start: Node) -> bool:
+    columns = columns_of(start)
+    calls = map(read, (columns.whole if columns else start).users)
+    return any(c.name == "add" and is_tensor(c.input) and is_tensor(c.other) for c in calls)
+
+
+def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
+    branches = [found for start in starts if (found := _branch(start))]
+    first, second = (matmul for matmul, _ in branches)
+    region: set[Node] = set()
+    for node in sorted(reached):
+        if not {*starts, *region}.isdisjoint(node.all_input_nodes):
+            region.add(node)
+    operands = [each for matmul in (first, second, down) for each in matmul[1:]]
+    out = value(down.node)
+    proof.require_plain([*operands, *region])
+    proof.require_kernels_for(out)
+    require(first.x is second.x, "its gate and up projections read different inputs")
+    require(first.offsets is second.offsets is down.offsets, "its matmuls' offsets differ")
+    require(value(down.offsets).dtype == torch.int32, "its offsets are not int32")
+    weights = first.x, first.weight, second.weight, down.weight
+    require(all(value(each).dtype == out.dtype for each in weights), "its operands' dtypes differ")
+    require(proof.is_dense(out), "its result is not contiguous")
+    require(down.x in region, "its gate and up projections do not meet")
+    found = gating.recognise(starts, region)
+    require_elementwise(region, [*starts, down.node])
+    nodes = Reader(out).nodes_between([first.x, *weights, down.offsets], down.node)
+    proof.require_private(nodes, down.node)
+    proof.require_no_writes(nodes)
+
+    def rows_of(matmul: _Grouped, columns: slice) -> Node:
+        weight = editing.add_call("transpose", matmul.weight, 1, 2)
+        return editing.add_call(operator.getitem, weight, (slice(None), columns))
+
+    with down.node.graph.inserting_before(down.node):
+        gate, up = rows_of(*branches[found.gate]), rows_of(*branches[1 - found.gate])
+        last = editing.add_call("transpose", down.weight, 1, 2)
+    ramps = [None if ramp == Ramp() else list(ramp) for ramp in (found.gate_ramp, found.up_ramp)]
+    args = first.x, gate, up, last, down.offsets, found.activation, *ramps
+    return editing.replace(nodes, experts.OP, args)

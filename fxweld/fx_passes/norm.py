@@ -1,0 +1,62 @@
+"""A norm that one projection, set of siblings or MLP alone reads becomes that op's prologue.
+
+    y = fxweld.linear(rms_norm(x)[:, -1:], w)     ->     y = fxweld.linear_fused(x[:, -1:], w, norm)
+
+norms.py has the spellings.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from fxweld.fx_passes import editing, gating, matmuls, norms, proof
+from fxweld.fx_passes.calls import is_tensor, is_view, read, value
+from fxweld.fx_passes.matmuls import Matmul
+from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.torch_private import known
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for matmul in matmuls.each_in(module.graph):
+        node, reader, views = matmul.args.x, matmul.node, []
+        while matmul.args.norm.eps is None and _is_only_read_by(node, reader):
+            if (found := norms.find(node)) and _can_stand_for(found.source, node, views):
+                yield Candidate(node, functools.partial(_rewrite, matmul, found, views[::-1]))
+                break
+            if not _keeps_rows(node):
+                break
+            views.append(node)
+            node, reader = read(node).input, node
+
+
+def _is_only_read_by(node: Node, reader: Node) -> bool:
+    return list(node.users) == [reader] and sum(arg is node for arg in reader.args) == 1
+
+
+def _can_stand_for(source: Node, result: Node, views: list[Node]) -> bool:
+    return not views or proof.same_strides(value(source), value(result))
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Each of its rows is a whole row of its input."""
+    call = read(node)
+    if not (is_view(node) and is_tensor(node) and is_tensor(call.input) and value(node).dim()):
+        return False
+    own, whole = value(node), value(call.input)
+    if call.name == "getitem":
+        keeps = known(own.stride(-1) == 1) and proof.is_dense(whole) and own.dim() <= whole.dim()
+    else:
+        keeps = gating.carries(call) and own.dtype == whole.dtype
+    return keeps and whole.dim() > 0 and known(own.shape[-1] == whole.shape[-1])
+
+
+def _rewrite(matmul: Matmul, found: norms.Found, views: list[Node]) -> Node:
+    nodes = {*found.nodes, *views, *matmul.nodes}
+    proof.require_no_writes(nodes)
+    x = found.source
+    with x.graph.inserting_before(matmul.node):
+        for view in views:
+            x = editing.add_call(view.target, x, *view.args[1:], **view.kwargs)
+    args = matmul.args._replace(x=x, norm=found.specialised())
+    return matmuls.replace(matmul.form, args, nodes, matmul.results, matmul.node)

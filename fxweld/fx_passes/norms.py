@@ -1,0 +1,128 @@
+"""Recognises RMSNorm and LayerNorm over the last axis, built in or written out.
+
+    v = x - mean(x), or x
+    y = v * rsqrt(mean(v ** 2) + eps) * weight + bias
+
+The weight may be `1 + w`, as Gemma's is. It and the bias may be absent, and casts may lie anywhere.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import proof
+from fxweld.fx_passes.calls import constant, is_tensor, read, value
+from fxweld.fx_passes.spellings import Reader
+from fxweld.ops.fused import Norm
+
+
+@dataclass(frozen=True)
+class Found:
+    source: Node
+    norm: Norm  # its eps may still be symbolic
+    nodes: set[Node]  # from the source to the result
+
+    def specialised(self) -> Norm:
+        return self.norm._replace(eps=torch_private.specialised(self.norm.eps))
+
+
+def find(result: Node) -> Found | None:
+    """The norm that ends in this node, if it has its dtype and nothing else reads into it."""
+    if not is_tensor(result) or not value(result).dim() or value(result).requires_grad:
+        return None
+    reader = _NormReader(value(result))
+    found = reader.built_in(result) or reader.written_out(result)
+    if found is None:
+        return None
+    source, norm = found
+    operands = [each for each in (source, norm.weight, norm.bias) if each is not None]
+    nodes = reader.nodes_between(operands, result)
+    eps = value(norm.eps)
+    holds = (
+        all(value(each).dtype == value(result).dtype for each in operands)
+        and proof.same_shape(value(source).shape, value(result).shape)
+        and isinstance(eps, int | float | torch.SymFloat)
+        and not torch_private.depends_on_data(eps)
+        and reader.are_precise([*operands, *nodes])
+        and all(user in nodes for node in nodes - {result} for user in node.users)
+    )
+    return Found(source, norm._replace(eps=eps), nodes) if holds else None
+
+
+class _NormReader(Reader):
+    def built_in(self, result: Node) -> tuple[Node, Norm] | None:
+        call = read(self.uncast(result))
+        if call.name not in ("rms_norm", "layer_norm"):
+            return None
+        centered = call.name == "layer_norm"
+        shape = call.argument(1, "normalized_shape")
+        given = call.argument(2, "weight"), call.argument(3, "bias") if centered else None
+        weight, bias = (each and self.source(each) for each in given)
+        # For a 16-bit type, rms_norm's default differs between versions of torch.
+        is_wide = value(self.uncast(result)).dtype == torch.float32
+        default = 1e-5 if centered else torch.finfo(torch.float32).eps if is_wide else None
+        eps = call.argument(3 + centered, "eps")
+        if not isinstance(shape, list | tuple) or len(shape) != 1:
+            return None
+        norm = Norm(default if eps is None else eps, centered, 0.0, weight, bias)
+        return self.source(call.input), norm
+
+    def written_out(self, result: Node) -> tuple[Node, Norm] | None:
+        for scaled, bias in [*self.operands(result, "add"), (result, None)]:
+            if bias is not None and not self._is_vector(bias):
+                continue
+            for unit, weight in [*self.operands(scaled, "mul"), (scaled, None)]:
+                if (weight is None or self._is_vector(weight)) and (found := self._unit(unit)):
+                    offset, weight = self._offset_and_weight(weight)
+                    bias = bias and self.source(bias)
+                    return found[0], found[1]._replace(offset=offset, weight=weight, bias=bias)
+        return None
+
+    def _is_vector(self, node: Any) -> bool:
+        return is_tensor(node) and proof.same_shape(value(node).shape, self.like.shape[-1:])
+
+    def _offset_and_weight(self, node: Node | None) -> tuple[float, Node | None]:
+        for weight, offset in self.operands(node, "add"):
+            if (number := constant(offset)) is not None:
+                return number, self.source(weight)
+        return 0.0, node and self.source(node)
+
+    def _unit(self, node: Any) -> tuple[Node, Norm] | None:
+        ways = [(v, self._root(r, "rsqrt", -0.5)) for v, r in self.operands(node, "mul")]
+        ways += [(v, self._root(r, "sqrt", 0.5)) for v, r in self.operands(node, "div")]
+        for v, radicand in ways:
+            for mean, eps in self.operands(radicand, "add"):
+                squared = self._squared(self._averaged(mean))
+                if squared and is_tensor(v) and (core := self._core(v)) == self._core(squared):
+                    return core[0], Norm(eps, centered=core[1])
+        return None
+
+    def _core(self, v: Node) -> tuple[Node, bool]:
+        """x, and whether v is x less its mean."""
+        for x, mean in self.operands(v, "sub"):
+            averaged = self._averaged(mean)
+            if averaged and self.source(averaged) is self.source(x):
+                return self.source(x), True
+        return self.source(v), False
+
+    def _root(self, node: Any, name: str, exponent: float) -> Node | None:
+        call = self.call(node)
+        is_power = call.name == "pow" and constant(call.other) == exponent
+        return call.input if call.name == name or is_power else None
+
+    def _averaged(self, node: Any) -> Node | None:
+        call = self.call(node)
+        if call.name != "mean" or call.argument(2, "keepdim", "keepdims") is not True:
+            return None
+        axis = call.argument(1, "dim", "axis")
+        axes = list(axis) if isinstance(axis, list | tuple) else [axis]
+        return call.input if axes in ([-1], [value(call.input).dim() - 1]) else None
+
+    def _squared(self, node: Any) -> Node | None:
+        for a, b in self.operands(node, "mul"):
+            if is_tensor(a) and is_tensor(b) and self.source(a) is self.source(b):
+                return a
+        return self._root(node, "square", 2)

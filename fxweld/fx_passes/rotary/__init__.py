@@ -1,0 +1,139 @@
+"""The rotary embedding of a query and a key becomes one op, with what lies beside it.
+
+    q = rotate(rms_norm(q), cos, sin)      k = rotate(rms_norm(k), cos, sin)
+    keys[:, :, slots] = k                  values[:, :, slots] = v
+
+        ->      q, k = fxweld.rotary(q, k, cos, sin, ...)
+
+turns.py has the rotation's spellings, and cache.py the update's. The norms and the update are each
+taken in where they can be, and otherwise stay beside the op.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fxweld.fx_passes import editing, norms, proof
+from fxweld.fx_passes.attention.sources import permutation
+from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.fx_passes.rotary import cache, turns
+from fxweld.fx_passes.rotary.turns import Turn
+from fxweld.ops import rotary
+from fxweld.torch_private import known
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    waiting: dict[Any, Node] = {}
+    for node in list(module.graph.nodes):
+        second = turns.find(node)
+        if second is None:
+            continue
+        tables = second.cos, second.sin, second.interleaved
+        # Read again, because an earlier op may since have become its input.
+        first = turns.find(waiting.pop(tables)) if tables in waiting else None
+        if first and (tokens_first := _shared_layout(first, second)) is not None:
+            yield Candidate(node, functools.partial(_rewrite, first, second, tokens_first))
+        else:
+            waiting[tables] = node
+
+
+def _shared_layout(a: Turn, b: Turn) -> bool | None:
+    """Whether both results lie tokens first. None if one op cannot make both."""
+    results = value(a.result), value(b.result)
+    alike = results[0].dtype == results[1].dtype and known(
+        results[0].shape[3] == results[1].shape[3]
+    )
+    if not alike or not _can_wait(a.nodes | b.nodes, [a.result, b.result]):
+        return None
+    if all(proof.is_dense(each, order=(0, 2, 1, 3)) for each in results):
+        return True
+    return False if all(map(proof.is_dense, results)) else None
+
+
+def _can_wait(nodes: Collection[Node], results: Collection[Node]) -> bool:
+    """No result is read before the match ends, or is an operand of the other's rotation."""
+    last, users = max(nodes), (user for result in results for user in result.users)
+    return all(user > last or (user in nodes and read(user).in_place) for user in users)
+
+
+def _norm_before(source: Node, reader: Collection[Node]) -> tuple[norms.Found, list[Node]] | None:
+    """An RMSNorm with a weight, and any change of the heads' axes that follows it."""
+    order = permutation(source)
+    views = [source] if order and order[3] == 3 and len(read(source).input.users) == 1 else []
+    found = norms.find(read(source).input if views else source)
+    if found and not found.norm.centered and found.norm.weight and not found.norm.bias:
+        return (found, views) if set(source.users) <= set(reader) else None
+    return None
+
+
+def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Turn]) -> bool:
+    """The op writes where the match ends, and reads its other operands as it does so."""
+    written = list(update.writes.values())
+    read_only = [pair[0].source, pair[1].source, pair[0].cos, pair[0].sin, update.fields["value"]]
+    read_only += filter(None, [update.fields["positions"]])
+    amid = (n for n in proof.between(min(update.writes), max(nodes)) if n not in nodes)
+    read_only += (each for node in amid for each in node.all_input_nodes if is_tensor(each))
+    pairs = [*itertools.combinations(written, 2), *itertools.product(written, read_only)]
+    return (
+        not any(itertools.starmap(proof.shares_memory, pairs))
+        and not proof.first_write(nodes)
+        and _can_wait(nodes, [turn.result for turn in pair])
+        and not any(user in update.writes for user in pair[0].result.users)
+        and update.fields["value"] not in nodes
+    )
+
+
+def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
+    proof.require_kernels_for(value(query.result))
+    pair = [key, query] if cache.find(query.result) and not cache.find(key.result) else [query, key]
+    nodes, results = {*query.nodes, *key.nodes}, [turn.result for turn in pair]
+    proof.require_no_writes(nodes)
+    fields: dict[str, Any] = {"interleaved": query.interleaved, "tokens_first": tokens_first}
+    writes, remarks = {}, []
+    for update in cache.find(results[1]):
+        if _can_delay(update, nodes | update.nodes, pair):
+            nodes, fields, writes = nodes | update.nodes, fields | update.fields, update.writes
+            remarks.append("the cache's update")
+            break
+
+    sources, last = [turn.source for turn in pair], max(nodes)
+    before = [found for turn in pair if (found := _norm_before(turn.source, turn.nodes))]
+    normed = {node for found, views in before for node in (*found.nodes, *views)}
+    own = [found.specialised() for found, _ in before]
+    takes_norms = len(own) == 2 and own[0][:3] == own[1][:3]
+    with last.graph.inserting_before(last):
+        if takes_norms and not proof.first_write(nodes | normed) and not _meets(normed, writes):
+            sources = [_viewed(found.source, views) for found, views in before]
+            fields |= {"query_norm": own[0].weight, "key_norm": own[1].weight}
+            fields |= {"eps": own[0].eps, "offset": own[0].offset}
+            nodes |= normed
+            remarks.insert(0, "the norms")
+        tables = (_with_four_axes(table) for table in (query.cos, query.sin))
+        op = editing.add_call(rotary.OP, *rotary.Arguments(*sources, *tables)._replace(**fields))
+        new = [editing.add_call(operator.getitem, op, i) for i in range(2)]
+        new = [editing.add_call("transpose", each, 1, 2) for each in new] if tokens_first else new
+    note = f"with {' and '.join(remarks)}" if remarks else None
+    op.meta = {**results[1].meta, **op.meta, editing.NOTE: note}
+    for node, tensor in writes.items():
+        node.replace_all_uses_with(tensor)
+    editing.substitute_each(nodes, dict(zip(results, new, strict=True)))
+    return op
+
+
+def _meets(nodes: Collection[Node], writes: dict[Node, Node]) -> bool:
+    inputs = (each for node in nodes for each in node.all_input_nodes if is_tensor(each))
+    return any(itertools.starmap(proof.shares_memory, itertools.product(inputs, writes.values())))
+
+
+def _viewed(node: Node, views: list[Node]) -> Node:
+    return editing.add_call("permute", node, permutation(views[0])) if views else node
+
+
+def _with_four_axes(table: Node) -> Node:
+    missing = 4 - value(table).dim()
+    return editing.add_call(operator.getitem, table, (None,) * missing) if missing else table

@@ -1,0 +1,113 @@
+"""Recognises the rotation of one tensor.
+
+y = x * cos + cat((-x[..., h:], x[..., :h]), -1) * sin                        half-split
+y = x * cos + stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin       interleaved
+y = cat((rotation of x[..., :r], x[..., r:]), -1)                             partial
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fxweld.fx_passes import proof
+from fxweld.fx_passes.calls import Call, is_tensor, read, value
+from fxweld.fx_passes.spellings import Reader, columns_of
+from fxweld.ops import library, rotary
+
+
+@dataclass(frozen=True)
+class Turn:
+    source: Node
+    result: Node
+    cos: Node
+    sin: Node
+    interleaved: bool
+    nodes: frozenset[Node] = frozenset()
+
+
+def find(addition: Node) -> Turn | None:
+    """The rotation that has this addition, if nothing else reads into it."""
+    if read(addition).name != "add" or not is_tensor(addition) or value(addition).dim() != 4:
+        return None
+    result = _after_cast(addition)
+    reader = Reader(value(result))
+    turn = _rotation(reader, addition, result)
+    if turn is None:
+        return None
+    turn = _with_rest(reader, turn)
+    operands = turn.source, turn.cos, turn.sin
+    x, cos, sin, out = map(value, (*operands, turn.result))
+    nodes = reader.nodes_between(operands, turn.result)
+    holds = (
+        x.dtype == out.dtype in library.DTYPES
+        and cos.dtype == sin.dtype in (x.dtype, torch.float32)
+        and proof.same_shape(x.shape, out.shape)
+        and proof.same_shape(cos.shape, sin.shape)
+        and proof.same_shape(cos.shape[-1:], value(addition).shape[-1:])
+        and isinstance(x.shape[3], int)
+        and x.shape[3] <= rotary.MOST_DEPTH
+        and not out.requires_grad
+        and reader.are_precise([*operands, *nodes])
+        and all(user in nodes for node in nodes - {turn.result} for user in node.users)
+    )
+    return replace(turn, nodes=frozenset(nodes)) if holds else None
+
+
+def _after_cast(node: Node) -> Node:
+    user = next(iter(node.users), None)
+    is_cast = user and read(user).name in ("to", "type_as", "half", "bfloat16", "float")
+    return user if user and is_cast and len(node.users) == 1 and read(user).input is node else node
+
+
+def _rotation(reader: Reader, addition: Node, result: Node) -> Turn | None:
+    for plain, turned in reader.operands(addition, "add"):
+        for x, cos in reader.operands(plain, "mul"):
+            for partners, sin in reader.operands(turned, "mul"):
+                if not all(map(is_tensor, (x, cos, partners, sin))):
+                    continue
+                interleaved = _pairing(reader, partners, reader.source(x))
+                if interleaved is not None:
+                    return Turn(reader.source(x), result, cos, sin, interleaved)
+    return None
+
+
+def _joined(call: Call, name: str, rank: int) -> list[Any] | None:
+    """The two tensors that the call joins along its last axis."""
+    parts = call.argument(0, "tensors")
+    is_last = call.argument(1, "dim", "axis") in (-1, rank - 1)
+    is_pair = isinstance(parts, list | tuple) and len(parts) == 2
+    return list(parts) if call.name == name and is_last and is_pair else None
+
+
+def _pairing(reader: Reader, partners: Node, x: Node) -> bool | None:
+    """Whether the pairs are interleaved. None if these are not x's partners."""
+    shape, call = value(x).shape, reader.call(partners)
+    if not proof.same_shape(value(partners).shape, shape) or len(shape) != 4:
+        return None
+    interleaved = call.name in ("flatten", "reshape", "view")
+    parts = _joined(reader.call(call.input), "stack", 5) if interleaved else _joined(call, "cat", 4)
+    if not parts or (negation := reader.call(parts[0])).name != "neg":
+        return None
+    first, second = columns_of(parts[1]), columns_of(negation.input)
+    if not first or not second or not isinstance(shape[3], int) or shape[3] % 2:
+        return None
+    half = shape[3] // 2
+    expected = [(0, 2, half), (1, 2, half)] if interleaved else [(0, 1, half), (half, 1, half)]
+    is_of_x = all(reader.source(each.whole) is x for each in (first, second))
+    return interleaved if is_of_x and [first[1:], second[1:]] == expected else None
+
+
+def _with_rest(reader: Reader, turn: Turn) -> Turn:
+    """Takes in the columns that are not turned, where they are joined on again."""
+    user = next(iter(turn.result.users), None)
+    parts = user and len(turn.result.users) == 1 and _joined(read(user), "cat", 4)
+    if not user or not parts or parts[0] is not turn.result:
+        return turn
+    part, rest = columns_of(turn.source), columns_of(parts[1])
+    if not part or not rest or part.whole is not rest.whole:
+        return turn
+    left = value(part.whole).shape[3] - part.count
+    is_rest = part[1:3] == (0, 1) and rest[1:] == (part.count, 1, left)
+    return replace(turn, source=part.whole, result=user) if is_rest else turn

@@ -1,0 +1,66 @@
+"""experts: a gated MLP for each group of x's rows, with the weights of that group's expert.
+
+Expert e has the rows from offsets[e - 1] to offsets[e], as in `torch._grouped_mm`. Rows past the
+last offset give zeros. It is for inference.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxweld.ops import gated_mlp, library
+
+OP, OUT_OP = library.define(
+    "experts",
+    "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, Tensor offsets, "
+    + gated_mlp.GATING,
+    ("scratch", "hidden", "spare"),
+)
+# On a GPU, a grouped matmul is the better kernel for more rows than this.
+MOST_GPU_ROWS = 256
+
+
+class Arguments(NamedTuple):
+    """The op's arguments, in its order."""
+
+    x: Tensor  # [rows, hidden]
+    gate_weight: Tensor  # [experts, intermediate, hidden], like up's
+    up_weight: Tensor
+    down_weight: Tensor  # [experts, hidden, intermediate]
+    offsets: Tensor  # [experts], int32
+    activation: str
+    gate_ramp: Sequence[float] | None
+    up_ramp: Sequence[float] | None
+
+
+def reference(*args: Any) -> Tensor:
+    a = Arguments(*args)
+    out, first = a.x.new_zeros(len(a.x), a.down_weight.shape[1]), 0
+    for *weights, end in zip(*a[1:4], a.offsets.tolist(), strict=True):
+        out[first:end] = gated_mlp.reference(a.x[first:end], *weights, None, None, None, *a[5:])
+        first = end
+    return out
+
+
+def check(*args: Any) -> None:
+    a = Arguments(*args)
+    library.check_activation(a.x)
+    library.check_operand("x", a.x, a.x, "rows", "hidden")
+    library.check_operand("offsets", a.offsets, a.x, "experts", dtype=torch.int32)
+    count, depth = a.offsets.shape[0], a.x.shape[1]
+    library.check_operand("gate_weight", a.gate_weight, a.x, count, "intermediate", depth)
+    library.check_operand("up_weight", a.up_weight, a.x, *a.gate_weight.shape)
+    library.check_operand("down_weight", a.down_weight, a.x, count, "N", a.up_weight.shape[1])
+    gated_mlp.check_gating(a)
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(*args: Any) -> Tensor:
+    check(*args)
+    a = Arguments(*args)
+    return a.x.new_empty((a.x.shape[0], a.down_weight.shape[1]))
+
+
+library.forbid_gradient(OP)

@@ -1,0 +1,120 @@
+"""rotary: the rotary embedding of a query and a key, with their norms and the cache's update.
+
+    x = rms_norm(x) * (offset + norm)                 if x has a norm
+    x[:R] = x[:R] * cos + partners(x[:R]) * sin       R is the width of cos
+    keys[:, :, slots] = key, and values[:, :, slots] = value        if there are keys
+
+Of a pair (a, b), the partners are (-b, a). A pair is R / 2 apart, or adjacent if `interleaved`.
+The slots are `positions`, or else they follow `length`, which then advances. It is for inference.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxweld.ops import library
+from fxweld.ops.fused import Norm
+
+OP, OUT_OP = library.define(
+    "rotary",
+    "Tensor query, Tensor key, Tensor cos, Tensor sin, bool interleaved, bool tokens_first, "
+    "Tensor? query_norm, Tensor? key_norm, float eps, float offset, Tensor? value, "
+    "Tensor(k!)? keys, Tensor(v!)? values, Tensor? positions, Tensor(l!)? length",
+    scratch=(),
+    settings=(),
+    several=True,
+    # Functionalization takes no list from an op that writes.
+    returns="(Tensor, Tensor)",
+)
+# A row is one tile of the GPU's kernel.
+MOST_DEPTH = 1024
+
+
+class Arguments(NamedTuple):
+    """The op's arguments, in its order."""
+
+    query: Any  # [batch, heads, tokens, depth], like the key
+    key: Any
+    cos: Any  # broadcasts to [batch, heads, tokens, R], like sin; it may be float32
+    sin: Any
+    interleaved: bool = False
+    tokens_first: bool = False  # the results are [batch, tokens, heads, depth]
+    query_norm: Any = None
+    key_norm: Any = None
+    eps: float = 0.0
+    offset: float = 0.0
+    value: Any = None
+    keys: Any = None  # [batch, heads, slots, depth], like the values
+    values: Any = None
+    positions: Any = None
+    length: Any = None
+
+    @property
+    def result_shapes(self) -> list[tuple[Any, ...]]:
+        order = (0, 2, 1, 3) if self.tokens_first else (0, 1, 2, 3)
+        return [tuple(x.shape[axis] for axis in order) for x in (self.query, self.key)]
+
+
+def _rotated(a: Arguments, x: Tensor, weight: Tensor | None) -> Tensor:
+    x = x if weight is None else Norm(a.eps, offset=a.offset, weight=weight).apply(x)
+    part, rest = x[..., : a.cos.shape[3]], x[..., a.cos.shape[3] :]
+    axis = -1 if a.interleaved else -2
+    half = part.shape[3] // 2
+    first, second = part.unflatten(3, (half, 2) if a.interleaved else (2, half)).unbind(axis)
+    partners = torch.stack((-second, first), axis).flatten(3)
+    return torch.cat(((part * a.cos + partners * a.sin).to(x.dtype), rest), 3)
+
+
+def reference(*args: Any) -> list[Tensor]:
+    a = Arguments(*args)
+    results = [_rotated(a, a.query, a.query_norm), _rotated(a, a.key, a.key_norm)]
+    if a.keys is not None:
+        slots, tokens = a.positions, a.key.shape[2]
+        if slots is None:
+            slots = torch.arange(tokens, device=a.key.device) + a.length
+            a.length.add_(tokens)
+        a.keys.index_copy_(2, slots, results[1])
+        a.values.index_copy_(2, slots, a.value)
+    return [(x.transpose(1, 2) if a.tokens_first else x).contiguous() for x in results]
+
+
+def check(*args: Any) -> None:
+    a = Arguments(*args)
+    library.check_activation(a.query, "query")
+
+    def operand(name: str, *shape: Any, dtype: torch.dtype | None = None) -> None:
+        library.check_operand(name, getattr(a, name), a.query, *shape, beside="query", dtype=dtype)
+
+    leading = "batch", "heads", "tokens"
+    operand("query", *leading, "depth")
+    depth = a.query.shape[3]
+    operand("key", *leading, depth)
+    tables = torch.float32 if a.cos.dtype == torch.float32 else None
+    operand("cos", *leading, "R", dtype=tables)
+    operand("sin", *a.cos.shape, dtype=tables)
+    if a.cos.shape[3] % 2 or not a.cos.shape[3] <= depth <= MOST_DEPTH:
+        raise ValueError(f"cos must have an even width, within heads at most {MOST_DEPTH} wide")
+    for x in (a.query, a.key):
+        if any(n != 1 and n != own for n, own in zip(a.cos.shape[:3], x.shape[:3], strict=True)):
+            raise ValueError(f"cos must broadcast to {list(x.shape)}")
+    operand("query_norm", depth)
+    operand("key_norm", depth)
+    if a.keys is None:
+        return
+    if a.value is None or a.values is None or (a.positions is None) == (a.length is None):
+        raise ValueError("keys needs value, values, and either positions or length")
+    batch, heads, tokens, _ = a.key.shape
+    operand("value", batch, heads, tokens, "width")
+    operand("keys", batch, heads, "slots", depth)
+    operand("values", *a.keys.shape[:3], a.value.shape[3])
+    operand("positions", tokens, dtype=torch.int64)
+    if a.length is not None:
+        operand("length", *[1] * a.length.dim(), dtype=torch.int64)
+
+
+@torch.library.register_fake(OP, lib=library.LIBRARY)
+def _fake(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    a = Arguments(*args, **kwargs)
+    check(*a)
+    return tuple(map(a.query.new_empty, a.result_shapes))
