@@ -270,6 +270,18 @@ def graph_break_of(module: GraphModule) -> Any:
     return ending if ending is not None and ending.graph_break else None
 
 
+def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
+    from torch._dynamo import config
+
+    return config.patch(recompile_limit=config.accumulated_recompile_limit)
+
+
+def compiled_graph_count() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
 @contextlib.contextmanager
 def scratch_tracing() -> Iterator[list[Any]]:
     """Lets Dynamo trace without using up recompiles, or making sizes dynamic, in later compiles.
@@ -277,7 +289,7 @@ def scratch_tracing() -> Iterator[list[Any]]:
     On exit, the list that it yields holds Dynamo's record of each graph break.
     """
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
-    from torch._dynamo import config, convert_frame, pgo, utils
+    from torch._dynamo import convert_frame, pgo, utils
 
     def compiled_code() -> list[Any]:
         seen = (reference() for reference in convert_frame.input_codes.seen)
@@ -288,7 +300,7 @@ def scratch_tracing() -> Iterator[list[Any]]:
     breaks: list[Any] = []
     try:
         with (
-            config.patch(recompile_limit=config.accumulated_recompile_limit),
+            without_recompile_limit(),
             mock.patch.object(pgo, "_CODE_STATE", collections.defaultdict(pgo.CodeState)),
         ):
             yield breaks
@@ -297,6 +309,15 @@ def scratch_tracing() -> Iterator[list[Any]]:
         for code in compiled_code():
             if id(code) not in before:
                 reset_code(code)
+
+
+GUARDS_EVENT = "TorchDynamo Cache Lookup"
+
+
+def profiled_events(profile: Any) -> list[tuple[str, int, float]]:
+    """Each event's name, its start, and its milliseconds."""
+    events = profile.profiler.kineto_results.events()
+    return [(each.name(), each.start_ns(), each.duration_ns() / 1e6) for each in events]
 
 
 def allocation_changes(profile: Any) -> list[int]:

@@ -25,19 +25,20 @@ SHAPES = {
     "Llama-3 8B": (128256, 4096, 14336, 32, 32, 8, False),
 }
 MODELS = {"cpu": ("SmolLM2-135M",), "cuda": ("Llama-3 1B", "Llama-3 8B")}
-_CPU_TARGETS = {1: 1.25, 8: 1.5}
+_CPU_TARGETS: dict[int, float | None] = {1: 1.25, 8: 1.5}
+_H100_SHARES = {"Llama-3 1B": 0.65, "Llama-3 8B": 0.8}
 
 
-def build(name: str, device: torch.device) -> Any:
+def build(name: str, device: torch.device, **changes: int) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    config = LlamaConfig(**dict(zip(_FIELDS, SHAPES[name], strict=True)))
+    config = LlamaConfig(**dict(zip(_FIELDS, SHAPES[name], strict=True)) | changes)
     with device:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def compiled(model: Any, backend: Any) -> Any:
-    mode = "reduce-overhead" if model.device.type == "cuda" else None
+def compiled(model: Any, backend: Any, gpu_mode: str = "reduce-overhead") -> Any:
+    mode = gpu_mode if model.device.type == "cuda" else None
     return torch.compile(model, backend=backend, mode=mode, dynamic=False, fullgraph=True)
 
 
@@ -80,15 +81,48 @@ def _row(name: str, model: Any, batch: int, device: torch.device) -> Row:
         "inductor": compiled(model, "inductor"),
         "fxweld": compiled(model, Backend(strict=True)),
     }
+    if device.type == "cuda":
+        forwards["max-autotune"] = compiled(model, "inductor", "max-autotune")
     peers = {peer: stepper(model, forward, batch) for peer, forward in forwards.items()}
     if device.type == "cpu":
         peers["floor"] = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
     ms = timing.wall_clock(peers, TIMED_STEPS, device)
     if device.type == "cuda":
         ms["floor"] = bytes_a_token(model) / timing.copy_bandwidth(device)
-    target = _CPU_TARGETS[batch] if device.type == "cpu" else None
+    share, target = None, _CPU_TARGETS[batch]
+    if device.type == "cuda":
+        share, target = (_H100_SHARES[name], 1.2) if batch == 1 else (None, None)
+    best = min(ms[peer] for peer in forwards if peer != "fxweld")
     ratios = [
-        Ratio("share of bandwidth", ms["floor"] / ms["fxweld"]),
-        Ratio("x best peer", min(ms["eager"], ms["inductor"]) / ms["fxweld"], at_least=target),
+        Ratio("share of bandwidth", ms["floor"] / ms["fxweld"], at_least=share),
+        Ratio("x best peer", best / ms["fxweld"], at_least=target),
     ]
     return Row(f"{name}, batch {batch}", ms, ratios)
+
+
+def _with_experts(device: torch.device) -> Any:
+    """Four layers of Qwen1.5-MoE-A2.7B's width, with a quarter of its experts."""
+    from transformers import AutoModelForCausalLM, MixtralConfig
+
+    sizes = (32000, 2048, 1408, 4, 16, 16, False)
+    config = MixtralConfig(
+        **dict(zip(_FIELDS, sizes, strict=True)), num_local_experts=15, num_experts_per_tok=4
+    )
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def rewrites(device: torch.device) -> Iterator[Row]:
+    """What each rewrite gains: a step with it, and a step with it alone disabled."""
+    neighbours = "siblings", "norm", "epilogue", "rotary", *["sequence"] * (device.type == "cpu")
+    for model, kinds in (
+        (build(MODELS[device.type][0], device), neighbours),
+        (_with_experts(device), ("experts",)),
+    ):
+        torch.compiler.reset()
+        backends = {"fxweld": Backend(), **{kind: Backend(disable=(kind,)) for kind in kinds}}
+        peers = {name: stepper(model, compiled(model, each), 1) for name, each in backends.items()}
+        ms = timing.wall_clock(peers, TIMED_STEPS, device)
+        for kind in kinds:
+            figures = {"without": ms[kind], "fxweld": ms["fxweld"]}
+            yield Row(kind, figures, [Ratio("gain", ms[kind] / ms["fxweld"], at_least=1.0)])

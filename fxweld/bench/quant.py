@@ -24,13 +24,14 @@ from fxweld.weights.layers import QuantWeight, dequantized
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
 
-TRAINED_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODELS = {"cpu": "SmolLM2-360M", "cuda": "Llama-3 1B"}
 _PASSAGES, _PASSAGE_TOKENS = 16, 256
-_RECIPES: tuple[tuple[str, dict[str, Any]], ...] = (
-    *((scheme, {}) for scheme in ("int8", "fp8", "int4")),
-    ("int4", {"group_size": 32}),
-)
+_IN_GROUPS_OF_32 = "int4", {"group_size": 32}
+# Each with its recipes.
+TRAINED_MODELS: dict[str, Any] = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (("int8", {}), ("fp8", {}), ("int4", {}), _IN_GROUPS_OF_32),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (_IN_GROUPS_OF_32,),
+}
 _MIB = 2**20
 
 
@@ -95,7 +96,7 @@ def _matmul_on_cpu() -> Iterator[Row]:
 def _above_the_band(layer: Any, shape: str) -> Iterator[Row]:
     peers = {"fxweld": layer, "dequantize, multiply": _dequantizing(layer)}
     for rows in (64, 512):
-        x = layer.weight.like.new_empty(rows, layer.in_features).normal_()
+        x = layer.weight.scales.new_empty(rows, layer.in_features).normal_()
         ms = timing.interleaved({n: functools.partial(p, x) for n, p in peers.items()}, 7, x.device)
         ratio = Ratio("x dequantizing", ms["dequantize, multiply"] / ms["fxweld"], at_least=1)
         yield Row(f"{shape}, M={rows}, int4", ms, [ratio], note="the library's matmul")
@@ -176,21 +177,26 @@ def _perplexity(model: Any, passages: Tensor) -> float:
 
 
 def quality(device: torch.device) -> Iterator[Row]:
+    for name in TRAINED_MODELS:
+        yield from _quality_of(name, device)
+
+
+def _quality_of(name: str, device: torch.device) -> Iterator[Row]:
     """On Python's language reference, which every installation has."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer
 
-    dense = load(TRAINED_MODEL, dtype=torch.bfloat16).to(device)
-    tokenizer = AutoTokenizer.from_pretrained(TRAINED_MODEL)
-    texts = (" ".join(topics[name].split()) for name in sorted(topics))
+    dense = load(name, dtype=torch.bfloat16).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    texts = (" ".join(topics[topic].split()) for topic in sorted(topics))
     encoded = (
         tokenizer(text, truncation=True, max_length=_PASSAGE_TOKENS).input_ids for text in texts
     )
     whole = [ids for ids in encoded if len(ids) == _PASSAGE_TOKENS]
     passages = torch.tensor(whole[:_PASSAGES], device=device)
     in_bf16 = _perplexity(dense, passages)
-    for scheme, settings in _RECIPES:
+    for scheme, settings in TRAINED_MODELS[name]:
         unpacked = _perplexity(dequantized(_quantized(dense, scheme, None, **settings)), passages)
         for activations in (None, "int8") if scheme != "fp8" else (None,):
             own = _perplexity(_quantized(dense, scheme, activations, **settings), passages)
@@ -200,7 +206,7 @@ def quality(device: torch.device) -> Iterator[Row]:
                 Ratio("% over bf16", 100 * (own / in_bf16 - 1), at_most=most),
             ]
             work = ", ".join(
-                [_name(scheme, activations), *(f"{k}={v}" for k, v in settings.items())]
+                [name.split("/")[1], _name(scheme, activations), *(f"{k}={v}" for k, v in settings.items())]
             )
             figures = {"bf16": in_bf16, "dequantized": unpacked, "fxweld": own}
             yield Row(work, figures, ratios, "perplexity")

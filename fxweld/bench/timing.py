@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 Work = Callable[[], Any]
-_Clock = Callable[[], float]
+Clock = Callable[[], float]
 
 # Several times any GPU's last-level cache.
 _FLUSH_BYTES = 1 << 30
@@ -19,13 +19,13 @@ def interleaved(peers: dict[str, Work], rounds: int, device: torch.device) -> di
     if device.type != "cuda":
         return wall_clock(peers, rounds, device)
     flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
-    return _medians({name: _replay_clock(work, flush) for name, work in peers.items()}, rounds)
+    return medians({name: _replay_clock(work, flush) for name, work in peers.items()}, rounds)
 
 
 def wall_clock(peers: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
     """The same, as the caller sees it: Python and launches included."""
 
-    def clock_for(work: Work) -> _Clock:
+    def clock_for(work: Work) -> Clock:
         def clock() -> float:
             start = time.perf_counter()
             work()
@@ -35,16 +35,16 @@ def wall_clock(peers: dict[str, Work], rounds: int, device: torch.device) -> dic
 
         return clock
 
-    return _medians({name: clock_for(work) for name, work in peers.items()}, rounds)
+    return medians({name: clock_for(work) for name, work in peers.items()}, rounds)
 
 
-def _medians(clocks: dict[str, _Clock], rounds: int) -> dict[str, float]:
+def medians(clocks: dict[str, Clock], rounds: int) -> dict[str, float]:
     """The first round compiles and warms up, and is not counted."""
     times = [{name: clock() for name, clock in clocks.items()} for _ in range(rounds + 1)]
     return {name: statistics.median(each[name] for each in times[1:]) for name in clocks}
 
 
-def _replay_clock(work: Work, flush: torch.Tensor) -> _Clock:
+def _replay_clock(work: Work, flush: torch.Tensor) -> Clock:
     for _ in range(2):
         work()
     torch.cuda.synchronize()

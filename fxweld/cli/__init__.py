@@ -5,13 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from fxweld.bench.suites import SUITES
 from fxweld.errors import BuildError, UsageError
-
-SUITES = (
-    *("head", "mlp", "attention-decode", "attention-static-cache", "attention-prefill"),
-    *("attention-memory", "decode", "memory", "train-mlp", "train-step", "train-lora"),
-    *("quant-matmul", "quant-decode", "quant-memory", "quant-quality"),
-)
 
 
 def _positive(text: str) -> int:
@@ -69,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         help=f"run this suite alone; may be repeated: {', '.join(SUITES)}",
     )
     bench.add_argument("--json", metavar="FILE", help="also write the figures to this file")
+    bench.add_argument("--chart", metavar="FILE", help="draw each peer against the floor, as a PNG")
     bench.add_argument(
         "--tune", action="store_true", help="search tiles for this GPU, and write its table"
     )

@@ -12,45 +12,28 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from fxweld.bench import attention, decode, memory, ops, quant, results, timing, training, tune
+from fxweld.bench import chart, quant, results, timing, tune
+from fxweld.bench.suites import SUITES
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu import targets, tiles
 
-SUITES = {
-    "head": ops.head,
-    "mlp": ops.mlp,
-    "attention-decode": attention.decode,
-    "attention-static-cache": attention.static_cache,
-    "attention-prefill": attention.prefill,
-    "attention-memory": attention.peak_memory,
-    "decode": decode.steps,
-    "memory": memory.peaks,
-    "train-mlp": training.mlp,
-    "train-step": training.steps,
-    "train-lora": training.lora_steps,
-    "quant-matmul": quant.matmul,
-    "quant-decode": quant.steps,
-    "quant-memory": quant.footprint,
-    "quant-quality": quant.quality,
-}
-_OF_MODELS = {
-    *("decode", "memory", "train-step", "train-lora"),
-    *("quant-decode", "quant-memory", "quant-quality"),
-}
 
-
-def _lack(name: str) -> str | None:
+def _lack(name: str, device: torch.device) -> str | None:
     """What a suite needs that a machine with transformers may still not have."""
-    if name == "train-lora" and importlib.util.find_spec("peft") is None:
+    needs = SUITES[name].needs
+    if "cpu" in needs and device.type != "cpu":
+        return "--device cpu"
+    if "peft" in needs and importlib.util.find_spec("peft") is None:
         return "peft, which is not installed"
-    if name == "quant-quality":
+    if "download" in needs:
         from transformers import AutoConfig
 
         try:
-            AutoConfig.from_pretrained(quant.TRAINED_MODEL)
+            for model in quant.TRAINED_MODELS:
+                AutoConfig.from_pretrained(model)
         except OSError:
-            return f"{quant.TRAINED_MODEL}, which cannot be downloaded"
+            return f"{model}, which cannot be downloaded"
     return None
 
 
@@ -66,28 +49,39 @@ def _tune(device: torch.device) -> Iterator[results.Row]:
 
 def run(args: argparse.Namespace) -> int:
     device = loading.device(args)
-    names = ["tune", *(args.only or [])] if args.tune else args.only or list(SUITES)
-    if _OF_MODELS & set(names):
+    names = list(args.only or ([] if args.tune else SUITES))
+    if any("transformers" in SUITES[name].needs for name in names):
         loading.require_transformers()
     for name in list(names):
-        if lack := _lack(name):
+        if lack := _lack(name, device):
             if args.only:
                 raise UsageError(f"{name} needs {lack}.")
             print(f"{name} is left out: it needs {lack}.")
             names.remove(name)
-    if args.json and (Path(args.json).is_dir() or not Path(args.json).parent.is_dir()):
-        raise UsageError(f"cannot write a file at {args.json!r}.")
+    for path in filter(None, (args.json, args.chart)):
+        if Path(path).is_dir() or not Path(path).parent.is_dir():
+            raise UsageError(f"cannot write a file at {path!r}.")
+    if args.chart and not args.chart.endswith(".png"):
+        raise UsageError("--chart writes a PNG, whose name must end in .png.")
+    if args.chart and importlib.util.find_spec("matplotlib") is None:
+        raise UsageError("--chart needs matplotlib, which is not installed.")
 
     console = Console(markup=False, highlight=False)
     machine = results.machine(device)
     console.print(machine)
-    measured = {}
-    for name in names:
+    measured, floored = {}, []
+    for name in ["tune", *names] if args.tune else names:
         torch.compiler.reset()
         with torch.no_grad(), console.status(f"Measuring: {name}"):
-            rows = list((SUITES | {"tune": _tune})[name](device))
+            rows = list(_tune(device) if name == "tune" else SUITES[name].run(device))
         console.print(results.table(name, rows) if rows else f"{name}: nothing is left to do.")
         measured[name] = [asdict(row) for row in rows]
-        if args.json:  # after each suite, so that a run that is cut short keeps what it measured
+        floored += (row for row in rows if "floor" in row.figures and len(row.figures) > 1)
+        # After each suite, so that a run that is cut short keeps what it measured.
+        if args.json:
             Path(args.json).write_text(json.dumps({"machine": machine, **measured}, indent=2))
+        if args.chart and floored:
+            chart.draw(floored, machine, args.chart)
+    if args.chart and not floored:
+        console.print("No chart is drawn: these suites have no floor.")
     return 0

@@ -24,20 +24,19 @@ class QuantWeight(nn.Module):
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None
-    like: Tensor
 
     def __init__(self, weight: Quantized, depth: int, dtype: torch.dtype) -> None:
         super().__init__()
         for name in ("codes", "scales", "zeros", "order"):
             self.register_buffer(name, getattr(weight, name))
-        # Follows the model's casts, whatever dtype the checkpoint gave the scales.
-        self.register_buffer("like", weight.codes.new_empty(0, dtype=dtype), persistent=False)
+        self.dtype = dtype
         self.encoding, self.group = weight.encoding, weight.group
         self.shape = len(weight.codes), depth
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.like.dtype
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # The dtype follows the model's casts, whichever the checkpoint gave the scales.
+        self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
+        return super()._apply(fn, recurse)
 
     @property
     def device(self) -> torch.device:
@@ -86,9 +85,11 @@ class QuantLinear(nn.Module):
         if x.shape[-1] != self.in_features:
             raise ValueError(f"x must have {self.in_features} features, not {x.shape[-1]}")
         # A model casts for a layer that it keeps in fp32 only if that layer's weight is a tensor.
-        if x.dtype in library.DTYPES and not torch.is_autocast_enabled(x.device.type):
+        bias = self.bias
+        if torch.is_autocast_enabled(x.device.type):
+            x, bias = library.autocast(x, bias)
+        elif x.dtype != self.weight.dtype and x.dtype in library.DTYPES:
             x = x.to(torch.promote_types(x.dtype, self.weight.dtype))
-        x, bias = library.autocast(x, self.bias)
         return quant_linear.OP(x, *self.weight.parts, bias, self.activations)
 
     def extra_repr(self) -> str:

@@ -1,0 +1,186 @@
+"""`model.generate` on a CPU, as users call it, beside llama.cpp where that is installed."""
+
+import collections
+import contextlib
+import copy
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fxweld import torch_private
+from fxweld.backend import Backend
+from fxweld.bench import decode, llama_cpp, timing
+from fxweld.bench.decode import NEW_TOKENS, PROMPT_TOKENS
+from fxweld.bench.results import Ratio, Row
+from fxweld.weights.rounding import quantize
+from fxweld.weights.traffic import bytes_a_token
+
+MODEL = "SmolLM2-360M"
+LONG_PROMPT = 512
+_ROUNDS = 5
+_STOCK = {"inductor": {}, "freezing": {"options": {"freezing": True}}}
+
+
+class _Stamps(list[float]):
+    """A streamer that notes when the prompt, and then each token, arrives."""
+
+    def put(self, tokens: Any = None) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def milliseconds(self) -> float:
+        """To the first token if it is the only one, and otherwise between the later ones."""
+        stamps = self if len(self) == 2 else self[1:]
+        return (stamps[-1] - stamps[0]) / (len(stamps) - 1) * 1e3
+
+
+def prompt(model: Any, batch: int = 1, tokens: int = PROMPT_TOKENS) -> torch.Tensor:
+    seeded = torch.Generator().manual_seed(0)
+    return torch.randint(3, model.config.vocab_size, (batch, tokens), generator=seeded)
+
+
+def clock(model: Any, ids: torch.Tensor, count: int, cache: str = "static") -> timing.Clock:
+    # An end that never comes: the loop still looks for it, and makes every token.
+    settings = {"max_new_tokens": count, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
+
+    def run() -> float:
+        stamps = _Stamps()
+        model.generate(ids, cache_implementation=cache, streamer=stamps, **settings)
+        return stamps.milliseconds()
+
+    return run
+
+
+def compiled(model: Any, backend: Any, dynamic: bool | None = False, **settings: Any) -> Any:
+    """Another model on the same weights."""
+    twin = copy.copy(model)
+    twin.compile(backend=backend, dynamic=dynamic, **settings)
+    return twin
+
+
+def _peers(model: Any, *stock: str) -> dict[str, Any]:
+    torch.compiler.reset()
+    theirs = {name: compiled(model, "inductor", **_STOCK[name]) for name in stock}
+    return {"eager": model, **theirs, "fxweld": compiled(model, Backend(strict=True))}
+
+
+def _floor(model: Any) -> timing.Clock:
+    read = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
+    return lambda: timing.wall_clock({"floor": read}, 15, model.device)["floor"]
+
+
+@contextlib.contextmanager
+def _llama_cpp(
+    model: Any, ids: torch.Tensor, count: int, in_q4_0: bool = False
+) -> Iterator[dict[str, timing.Clock]]:
+    """Its clock by its name, or nothing where it is not installed."""
+    if not llama_cpp.is_installed():
+        yield {}
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = llama_cpp.write(model, Path(folder) / "model.gguf")
+        engine = llama_cpp.Engine(llama_cpp.in_q4_0(path) if in_q4_0 else path, ids.numel() + count)
+
+        def run() -> float:
+            stamps = _Stamps([time.perf_counter()])
+            engine.generate(ids[0].tolist(), count, stamps.put)
+            return stamps.milliseconds()
+
+        with contextlib.closing(engine):
+            yield {"llama.cpp": run}
+
+
+def _against_llama_cpp(ms: dict[str, float], at_least: float | None) -> list[Ratio]:
+    found = "llama.cpp" in ms
+    return [Ratio("x llama.cpp", ms["llama.cpp"] / ms["fxweld"], at_least)] if found else []
+
+
+def _against_torch(ms: dict[str, float], at_least: float | None = None) -> Ratio:
+    best = min(ms[name] for name in ("eager", *_STOCK) if name in ms)
+    return Ratio("x best torch", best / ms["fxweld"], at_least)
+
+
+def _share(ms: dict[str, float], at_least: float | None = None) -> Ratio:
+    return Ratio("share of the floor's speed", ms["floor"] / ms["fxweld"], at_least)
+
+
+def single(device: torch.device) -> Iterator[Row]:
+    model = decode.build(MODEL, device)
+    ids, peers = prompt(model), _peers(model, "inductor")
+    clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
+    with _llama_cpp(model, ids, NEW_TOKENS) as theirs:
+        ms = timing.medians({**clocks, "floor": _floor(model), **theirs}, _ROUNDS)
+    ratios = [_share(ms, 0.85), _against_torch(ms), *_against_llama_cpp(ms, 1.0)]
+    yield Row("bf16, batch 1", ms, ratios)
+    yield _profile("bf16", clocks["fxweld"])
+
+    torch.compiler.reset()
+    peers = {"eager": model, "fxweld": compiled(model, Backend(strict=True), dynamic=None)}
+    clocks = {name: clock(peer, ids, NEW_TOKENS, "dynamic") for name, peer in peers.items()}
+    ms = timing.medians({**clocks, "floor": _floor(model)}, 3)
+    yield Row("bf16, batch 1, default cache", ms, [_share(ms), _against_torch(ms)])
+
+
+def in_int4(device: torch.device) -> Iterator[Row]:
+    model = decode.build(MODEL, device)
+    ids = prompt(model)
+    with _llama_cpp(model, ids, NEW_TOKENS, in_q4_0=True) as theirs:
+        quantize(model, "int4", group_size=32)
+        ours = clock(_peers(model)["fxweld"], ids, NEW_TOKENS)
+        ms = timing.medians({"fxweld": ours, "floor": _floor(model), **theirs}, _ROUNDS)
+    yield Row("int4, batch 1", ms, [_share(ms), *_against_llama_cpp(ms, 1.0)])
+    yield _profile("int4", ours)
+
+
+def batched(device: torch.device) -> Iterator[Row]:
+    model = decode.build(MODEL, device)
+    ids, peers = prompt(model, batch=8), _peers(model, *_STOCK)
+    clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
+    ms = timing.medians({**clocks, "floor": _floor(model)}, 3)
+    yield Row("bf16, batch 8", ms, [_share(ms), _against_torch(ms, 2.0)])
+
+
+def prompts(device: torch.device) -> Iterator[Row]:
+    model = decode.build(MODEL, device)
+    for tokens, stock in ((PROMPT_TOKENS, ()), (LONG_PROMPT, tuple(_STOCK))):
+        ids, is_long = prompt(model, tokens=tokens), tokens == LONG_PROMPT
+        clocks = {name: clock(peer, ids, 1) for name, peer in _peers(model, *stock).items()}
+        with _llama_cpp(model, ids, 1) as theirs:
+            ms = timing.medians(clocks | theirs, _ROUNDS)
+        ratios = _against_llama_cpp(ms, round(1 / 1.2, 2) if is_long else None)
+        yield Row(
+            f"a prompt of {tokens}", ms, [_against_torch(ms, 1.0 if is_long else None), *ratios]
+        )
+
+
+def _profile(name: str, run: timing.Clock) -> Row:
+    """Where a step goes. The profiler itself slows the parts that are in Python."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step = run()
+    events = torch_private.profiled_events(profile)
+    starts = sorted(start for each, start, _ in events if each == torch_private.GUARDS_EVENT)
+    spent: dict[str, float] = collections.defaultdict(float)
+    for each, start, duration in events:
+        if start >= starts[-NEW_TOKENS + 1]:
+            spent[each.split(":")[0] if each.startswith("Torch-") else each] += duration
+
+    def ms(*names: str) -> float:
+        return sum(spent[each] for each in names) / (NEW_TOKENS - 1)
+
+    matmuls = ms(*[each for each in spent if each.endswith("_fused_out")])
+    guards, graph = ms(torch_private.GUARDS_EVENT), ms("Torch-Compiled Region")
+    between = ms("fxweld::attention_out", "fxweld::rotary_out")
+    parts = {
+        "matmuls": matmuls,
+        "attention, rotary": between,
+        "the rest of the graph": graph - matmuls - between,
+        "Dynamo's guards": guards,
+        "transformers' loop": step - graph - guards,
+    }
+    return Row(f"{name}, profiled", {}, note=", ".join(f"{k} {v:.2f}" for k, v in parts.items()))

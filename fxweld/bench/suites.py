@@ -1,0 +1,41 @@
+"""The suites of `fxweld bench`. Each is imported only when it runs."""
+
+import pkgutil
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+
+class Suite(NamedTuple):
+    function: str
+    needs: tuple[str, ...] = ()
+
+    def run(self, device: Any) -> Iterator[Any]:
+        return pkgutil.resolve_name(f"fxweld.bench.{self.function}")(device)
+
+
+_MODEL = ("transformers",)
+_MODEL_ON_CPU = (*_MODEL, "cpu")
+SUITES = {
+    "generate": Suite("generate:single", _MODEL_ON_CPU),
+    "generate-int4": Suite("generate:in_int4", _MODEL_ON_CPU),
+    "generate-batch": Suite("generate:batched", _MODEL_ON_CPU),
+    "prompt": Suite("generate:prompts", _MODEL_ON_CPU),
+    "first-tokens": Suite("startup:first_tokens", _MODEL_ON_CPU),
+    "recompiles": Suite("startup:recompiles", _MODEL_ON_CPU),
+    "decode": Suite("decode:steps", _MODEL),
+    "rewrites": Suite("decode:rewrites", _MODEL),
+    "memory": Suite("memory:peaks", _MODEL),
+    "head": Suite("ops:head"),
+    "mlp": Suite("ops:mlp"),
+    "attention-decode": Suite("attention:decode"),
+    "attention-static-cache": Suite("attention:static_cache"),
+    "attention-prefill": Suite("attention:prefill"),
+    "attention-memory": Suite("attention:peak_memory"),
+    "train-mlp": Suite("training:mlp"),
+    "train-step": Suite("training:steps", _MODEL),
+    "train-lora": Suite("training:lora_steps", (*_MODEL, "peft")),
+    "quant-matmul": Suite("quant:matmul"),
+    "quant-decode": Suite("quant:steps", _MODEL),
+    "quant-memory": Suite("quant:footprint", _MODEL),
+    "quant-quality": Suite("quant:quality", (*_MODEL, "download")),
+}
