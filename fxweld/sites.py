@@ -40,7 +40,7 @@ def _site(outcome: Outcome) -> Site:
     note = None
     if fusion := outcome.fusion:
         lowering = LOWERINGS.get(fusion.op)
-        notes = fusion.note, lowering and lowering.plan(*fusion.examples).note
+        notes = fusion.note, lowering.plan(*fusion.examples).note if lowering else None
         note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,

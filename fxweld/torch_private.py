@@ -144,6 +144,11 @@ def hint(size: Any) -> int:
     return 1 if found is None else found
 
 
+def fixed(size: Any) -> int | None:
+    """Its value, if that is the same for every size that the graph serves. Adds no guard."""
+    return hint(size) if known(size == hint(size)) else None
+
+
 def depends_on_data(size: Any) -> bool:
     return isinstance(size, torch.SymInt | torch.SymFloat) and size.node.hint is None
 

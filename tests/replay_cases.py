@@ -9,6 +9,7 @@ from torch import nn
 
 import fxweld
 from fxweld.kernels.gpu import targets
+from fxweld.ops import experts, rotary
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.training_subjects import chunking
 from fxweld.weights.twins import twin_of
@@ -118,7 +119,37 @@ def int4_graphs_in_one_pool(graphs, device):
         assert torch.equal(replayed, forward(x))
 
 
+def a_cache_that_fills_under_replay(graphs, device):
+    def step(key, keys, values, length):
+        angles = key.new_ones(1, 1, 1, 16)
+        a = rotary.Arguments(key, key, angles, angles, value=key, keys=keys, values=values)
+        return run(*a._replace(length=length))[0]
+
+    key = torch.randn(1, 2, 1, 16, device=device)
+    state = [*torch.zeros(2, 1, 2, 12, 16, device=device), torch.tensor(0, device=device)]
+    run = rotary.OP
+    graph = graphs.capture(lambda key: step(key, *state), key)
+    run, expected = rotary.reference, [each.clone() for each in state]
+    for _ in range(4):
+        key.normal_()
+        graph.replay()
+        step(key, *expected)
+        torch.testing.assert_close(state, expected)
+
+
+def a_routing_that_changes_under_replay(graphs, device):
+    x, weights = torch.randn(4, 32, device=device), torch.randn(3, 3, 32, 32, device=device) / 6
+    offsets = torch.tensor([4, 4, 4], dtype=torch.int32, device=device)
+    args = *weights, offsets, "silu", None, None
+    graph = graphs.capture(lambda x: experts.OP(x, *args), x)
+    for ends in ([0, 1, 4], [2, 2, 3]):
+        offsets.copy_(torch.tensor(ends))
+        expect_like_reference(graph.replay(), experts.reference, x, *args)
+
+
 CASES = (
+    a_cache_that_fills_under_replay,
+    a_routing_that_changes_under_replay,
     int4_graphs_in_one_pool,
     a_captured_training_step,
     new_weights_after_a_refresh,

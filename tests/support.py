@@ -43,9 +43,11 @@ def copies(args):
     return map_aggregate(tuple(args), copy)
 
 
-def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
-    """Exactly these ops are reported and run; results and arguments end as in eager."""
-    backend = fxweld.Backend(inner=inner)
+NEIGHBOURS = "siblings", "norm", "epilogue", "rotary", "sequence"
+
+
+def _run_like_eager(function, args, backend, dynamic):
+    """Results and arguments end as in eager. Returns the report, and how often each op ran."""
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     compiled(*copies(args))
     runs = ours, eagers, oracles = copies(args), copies(args), in_fp64(copies(args))
@@ -57,13 +59,37 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
     for found, eager, oracle in zip(*leaves, strict=True):
         if isinstance(eager, torch.Tensor) and eager.is_floating_point() and eager.itemsize > 1:
             expect_close(found, eager, oracle)
+        elif isinstance(eager, torch.Tensor) and eager.dtype == torch.int64:
+            assert torch.equal(found, eager)
     (report,) = backend.reports
+    return report, ran
+
+
+def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
+    """Without their neighbours, exactly these ops are reported and run, with eager's results."""
+    backend = fxweld.Backend(inner, disable=(*NEIGHBOURS, "large_linear"))
+    report, ran = _run_like_eager(function, args, backend, dynamic)
     for kind in fx_passes.PASSES:
-        launches = (
+        own = (
             ran[f"fxweld::{kind}_out"] + (kind == "gated_mlp") * ran["fxweld::quant_gated_mlp_out"]
         )
-        assert report.count(kind) == launches == counts.get(kind, 0), report
+        assert report.count(kind) == own == counts.get(kind, 0), report
     return report
+
+
+def assert_joins(function, *args, inner="eager", **counts):
+    """Exactly these neighbours are reported, their ops run, and the results are eager's."""
+    report, ran = _run_like_eager(function, args, fxweld.Backend(inner), dynamic=False)
+    assert {k: report.count(k) for k in NEIGHBOURS} == dict.fromkeys(NEIGHBOURS, 0) | counts, report
+    joined = sum(count for name, count in ran.items() if name.endswith("_fused_out"))
+    assert joined == max(map(report.count, NEIGHBOURS[:3]))
+    assert all(ran[f"fxweld::{kind}_out"] == report.count(kind) for kind in NEIGHBOURS[3:])
+    return report
+
+
+def launches(ran, kind):
+    """Of this kind's op, with neighbours or without."""
+    return ran[f"fxweld::{kind}_out"] + ran[f"fxweld::{kind}_fused_out"]
 
 
 def assert_trains(
@@ -88,8 +114,8 @@ def assert_trains(
     for kind in ("gated_mlp", "linear_cross_entropy"):
         assert report.count(kind) == ran[f"fxweld::{kind}_backward_out"] == counts.pop(kind, 0)
     for kind, count in counts.items():
-        launches = ran[f"fxweld::{kind}_out"] + ran[f"fxweld::{kind}_forward_out"]
-        assert report.count(kind) == launches == count, report
+        own = launches(ran, kind) + ran[f"fxweld::{kind}_forward_out"]
+        assert report.count(kind) == own == count, report
     return report
 
 
@@ -129,15 +155,18 @@ def forward_and_backward(function, *args):
 
 def _listing(module):
     names, lines = {}, []
+
+    def spelled(arg):
+        if isinstance(arg, list | tuple) and any(isinstance(a, torch.fx.Node) for a in arg):
+            return f"[{', '.join(map(spelled, arg))}]"
+        return names[arg] if isinstance(arg, torch.fx.Node) else repr(arg)
+
     for node in module.graph.nodes:
         if node.op == "placeholder":
             names[node] = str(node.target).removeprefix("L_").rstrip("_")
         elif node.op != "output":
             names[node] = f"t{len(lines)}"
-            arguments = ", ".join(
-                names.get(a) if isinstance(a, torch.fx.Node) else repr(a)
-                for a in read(node).args or node.args
-            )
+            arguments = ", ".join(map(spelled, read(node).args or node.args))
             lines.append(f"{names[node]} = {read(node).name}({arguments})")
     return "\n".join(lines)
 

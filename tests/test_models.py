@@ -9,7 +9,7 @@ import transformers
 import fxweld
 from fxweld.proof.accuracy import expect_close
 from tests import zoo
-from tests.support import profiled
+from tests.support import launches, profiled
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -39,9 +39,12 @@ def test_family(name, attention, dtype):
     compiled(**inputs)
     actual, ran = profiled(compiled, **inputs)
     (report,) = backend.reports
-    assert report.count("gated_mlp") == ran["fxweld::gated_mlp_out"] == family.gated_mlps
-    assert report.count("linear") == ran["fxweld::linear_out"] == family.linears
-    assert report.count("attention") == ran["fxweld::attention"] == family.attentions
+    assert report.count("gated_mlp") == launches(ran, "gated_mlp") == family.gated_mlps
+    assert report.count("linear") == launches(ran, "linear") + family.saved == family.linears
+    assert report.count("attention") == launches(ran, "attention") == family.attentions
+    assert report.count("rotary") == launches(ran, "rotary") == family.rotaries
+    assert report.count("experts") == launches(ran, "experts") == family.experts
+    assert min(report.count("norm"), report.count("epilogue")) > 0
     assert not ran["aten::linear"] + ran["aten::addmm"]
 
     outputs = actual, model(**inputs), copy.deepcopy(model).float()(**inputs)
@@ -139,8 +142,10 @@ def test_smollm_generates_eagers_tokens():
         121,
     )
     assert backend.reports[-1].count("attention") == 30
-    # The prompt has more than 32 rows everywhere but in the head.
-    assert (ran["fxweld::gated_mlp_out"], ran["fxweld::linear_out"]) == (32 * 30, 31 * 121 + 1)
+    # A step is one call, and a layer five launches.
+    assert backend.reports[-1].count("sequence") == 1
+    assert launches(ran, "gated_mlp") == launches(ran, "rotary") == 32 * 30
+    assert launches(ran, "linear") == 31 * 61 + 1  # the prompt's other projections are large
 
 
 def _text(name):

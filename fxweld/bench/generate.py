@@ -22,7 +22,7 @@ from fxweld.weights.traffic import bytes_a_token
 MODEL = "SmolLM2-360M"
 LONG_PROMPT = 512
 _ROUNDS = 5
-_STOCK = {"inductor": {}, "freezing": {"options": {"freezing": True}}}
+_STOCK: dict[str, Any] = {"inductor": {}, "freezing": {"options": {"freezing": True}}}
 
 
 class _Stamps(list[float]):

@@ -29,7 +29,12 @@ _PASSAGES, _PASSAGE_TOKENS = 16, 256
 _IN_GROUPS_OF_32 = "int4", {"group_size": 32}
 # Each with its recipes.
 TRAINED_MODELS: dict[str, Any] = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (("int8", {}), ("fp8", {}), ("int4", {}), _IN_GROUPS_OF_32),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        ("int8", {}),
+        ("fp8", {}),
+        ("int4", {}),
+        _IN_GROUPS_OF_32,
+    ),
     "HuggingFaceTB/SmolLM2-360M-Instruct": (_IN_GROUPS_OF_32,),
 }
 _MIB = 2**20
@@ -206,7 +211,11 @@ def _quality_of(name: str, device: torch.device) -> Iterator[Row]:
                 Ratio("% over bf16", 100 * (own / in_bf16 - 1), at_most=most),
             ]
             work = ", ".join(
-                [name.split("/")[1], _name(scheme, activations), *(f"{k}={v}" for k, v in settings.items())]
+                [
+                    name.split("/")[1],
+                    _name(scheme, activations),
+                    *(f"{k}={v}" for k, v in settings.items()),
+                ]
             )
             figures = {"bf16": in_bf16, "dequantized": unpacked, "fxweld": own}
             yield Row(work, figures, ratios, "perplexity")

@@ -69,7 +69,8 @@ def run(args: argparse.Namespace) -> int:
     console = Console(markup=False, highlight=False)
     machine = results.machine(device)
     console.print(machine)
-    measured, floored = {}, []
+    measured = {}
+    floored: list[results.Row] = []
     for name in ["tune", *names] if args.tune else names:
         torch.compiler.reset()
         with torch.no_grad(), console.status(f"Measuring: {name}"):

@@ -64,7 +64,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             each = pending.pop()
             if _branch(each):
                 starts.add(each)
-            elif each not in region and value(each).shape == value(down.x).shape:
+            elif each not in region and proof.same_shape(value(each).shape, value(down.x).shape):
                 region.add(each)
                 pending += filter(is_tensor, each.all_input_nodes)
         # With biases, the matmul is read by something other than its slices.
@@ -79,7 +79,7 @@ def _has_bias(start: Node) -> bool:
 
 
 def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
-    branches = [found for start in starts if (found := _branch(start))]
+    branches = list(filter(None, map(_branch, starts)))
     first, second = (matmul for matmul, _ in branches)
     region: set[Node] = set()
     for node in sorted(reached):

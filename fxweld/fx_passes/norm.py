@@ -19,7 +19,8 @@ from fxweld.torch_private import known
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for matmul in matmuls.each_in(module.graph):
-        node, reader, views = matmul.args.x, matmul.node, []
+        node, reader = matmul.args.x, matmul.node
+        views: list[Node] = []
         while matmul.args.norm.eps is None and _is_only_read_by(node, reader):
             if (found := norms.find(node)) and _can_stand_for(found.source, node, views):
                 yield Candidate(node, functools.partial(_rewrite, matmul, found, views[::-1]))
@@ -59,4 +60,6 @@ def _rewrite(matmul: Matmul, found: norms.Found, views: list[Node]) -> Node:
         for view in views:
             x = editing.add_call(view.target, x, *view.args[1:], **view.kwargs)
     args = matmul.args._replace(x=x, norm=found.specialised())
-    return matmuls.replace(matmul.form, args, nodes, matmul.results, matmul.node)
+    op = matmuls.replace(matmul.form, args, nodes, matmul.results, matmul.node)
+    editing.prune(found.scalars)
+    return op

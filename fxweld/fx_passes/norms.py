@@ -22,11 +22,17 @@ from fxweld.ops.fused import Norm
 @dataclass(frozen=True)
 class Found:
     source: Node
-    norm: Norm  # its eps may still be symbolic
+    norm: Norm  # its eps may still be a node
     nodes: set[Node]  # from the source to the result
 
     def specialised(self) -> Norm:
-        return self.norm._replace(eps=torch_private.specialised(self.norm.eps))
+        return self.norm._replace(eps=torch_private.specialised(value(self.norm.eps)))
+
+    @property
+    def scalars(self) -> list[Node]:
+        """The node that reads a symbolic eps, which the op no longer needs."""
+        eps: Any = self.norm.eps
+        return [eps] if isinstance(eps, Node) and read(eps).name == "item" else []
 
 
 def find(result: Node) -> Found | None:
@@ -49,7 +55,7 @@ def find(result: Node) -> Found | None:
         and reader.are_precise([*operands, *nodes])
         and all(user in nodes for node in nodes - {result} for user in node.users)
     )
-    return Found(source, norm._replace(eps=eps), nodes) if holds else None
+    return Found(source, norm, nodes) if holds else None
 
 
 class _NormReader(Reader):

@@ -51,7 +51,7 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 
 def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
     """Contiguous, with its axes in this order. Adds no guard."""
-    expected = 1
+    expected: Any = 1
     for axis in reversed(order or range(tensor.dim())):
         size = tensor.shape[axis]
         if not (known(size == 1) or known(tensor.stride(axis) == expected)):

@@ -144,7 +144,7 @@ def _plan_of(node: Node) -> Plan | None:
     if is_tensor(node) and value(node).requires_grad:
         return None
     examples: Any = torch.fx.node.map_arg(node.args, value)
-    plan = LOWERINGS[node.target].plan(*examples)  # type: ignore[index]
+    plan = LOWERINGS[node.target].plan(*examples)
     is_static = all(_is_static(buffer.shape) for buffer in plan.buffers)
     if plan.by_library or not is_static or not value(inputs[0]).is_cpu:
         return None

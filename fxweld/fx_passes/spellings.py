@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fxweld.fx_passes import gating, proof
 from fxweld.fx_passes.calls import Call, is_tensor, read, value
-from fxweld.torch_private import known
+from fxweld.torch_private import fixed, known
 
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone")
 
@@ -74,7 +74,7 @@ class Columns(NamedTuple):
     whole: Node
     start: int
     step: int
-    count: int
+    width: int
 
 
 def columns_of(part: Any) -> Columns | None:
@@ -89,11 +89,12 @@ def columns_of(part: Any) -> Columns | None:
     own, other = value(part), value(whole)
     if own.dim() != other.dim() or not own.dim():
         return None
-    unit, offset = other.stride(-1), own.storage_offset() - other.storage_offset()
-    numbers = unit, offset, own.stride(-1), own.shape[-1], other.shape[-1]
-    if not all(isinstance(n, int) for n in numbers) or not unit or offset % unit:
+    offset = own.storage_offset() - other.storage_offset()
+    numbers: Any = [fixed(n) for n in (other.stride(-1), offset, own.stride(-1), own.shape[-1])]
+    unit, offset, stride, width = numbers
+    if None in numbers or not unit or offset % unit:
         return None
     leading = zip(own.shape[:-1], other.shape, own.stride(), other.stride(), strict=False)
     if not all(known(a == b) and (known(a == 1) or known(s == t)) for a, b, s, t in leading):
         return None
-    return Columns(whole, offset // unit, own.stride(-1) // unit, own.shape[-1])
+    return Columns(whole, offset // unit, stride // unit, width)

@@ -17,7 +17,7 @@ from fxweld.weights.layers import dequantized
 
 WIDTH, INNER = 48, 16
 _BUFFER = re.compile(r"\b(?:buf\d+|arg\d+_1)\b")
-_LIST_OF_RESULTS = re.compile(r"\[buf[\w, ]*\]\)")
+_LIST_OF_RESULTS = re.compile(r"\[(?:buf|reinterpret).*\](?:, \d+)?\)")
 _ASSIGNMENT = re.compile(r"\s*(buf\d+) = (.*)")
 
 
@@ -39,7 +39,8 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
             launches.append(_BUFFER.findall(line))
             listed = _LIST_OF_RESULTS.search(line)
             results = len(_BUFFER.findall(listed[0])) if listed else 1
-            scratches.append(launches[-1][:-results][-len(scratch_names) :])
+            before = launches[-1][:-results]
+            scratches.append(before[len(before) - len(scratch_names) :])
         elif ".run(" in line:
             kernels.append(line)
 
@@ -50,8 +51,8 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     )
     touched = {buffer for line in kernels for buffer in _BUFFER.findall(line)}
     expect(
-        not re.search(r"clone|\.copy_|contiguous", body) and len(kernels) == layers,
-        "the wrapper copies something: each layer should have only its residual addition",
+        not re.search(r"clone|\.copy_|contiguous", body) and len(kernels) == subject.stock_kernels,
+        "the wrapper copies something: a layer has a kernel that it does not need",
     )
     expect(not touched & {b for scratch in scratches for b in scratch}, "a kernel touches scratch")
     per_layer = len(launches) // layers
@@ -81,7 +82,7 @@ def check(subject: Subject, target: str = "sm_90") -> str:
         eager, oracle = dequantized(model), dequantized(model, torch.float64)
         for dynamic, batches in ((False, [4]), (True, [5, 20, 40])):
             torch.compiler.reset()
-            backend = Backend(strict=True)
+            backend = Backend(strict=True, disable=subject.disable)
             compiled = torch.compile(_with_logits, backend=backend, dynamic=dynamic, fullgraph=True)
             for rows in batches:
                 with naming(f"dynamic={dynamic}, {rows} rows"):

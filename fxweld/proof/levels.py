@@ -27,20 +27,22 @@ def replayed_on_cpu(name: str, replays: int = 200) -> str:
     model = SUBJECTS[name].model(96, 40, torch.bfloat16, simulation.CPU)
     cpu.load()
     with SUBJECTS[name].splitting():
-        return _stress(model, 96, "eager", SimulatedGraphs(), replays)
+        return _stress(name, model, 96, "eager", SimulatedGraphs(), replays)
 
 
 def replayed_on_gpu(name: str, by_inductor: bool, replays: int = DEVICE_REPLAYS) -> str:
     # Deep and narrow, so that K is split and the partial sums need their scratch.
     model = SUBJECTS[name].model(4096, 1008, torch.bfloat16, torch.device("cuda"))
     graphs = InductorGraphs(model) if by_inductor else UserGraphs()
-    return _stress(model, 4096, "inductor", graphs, replays)
+    return _stress(name, model, 4096, "inductor", graphs, replays)
 
 
-def _stress(model: torch.nn.Module, width: int, inner: str, graphs: Any, replays: int) -> str:
+def _stress(
+    name: str, model: torch.nn.Module, width: int, inner: str, graphs: Any, replays: int
+) -> str:
     torch.compiler.reset()
     compiled = torch.compile(
-        model, backend=Backend(inner, strict=True), dynamic=True, fullgraph=True
+        model, backend=Backend(inner, True, SUBJECTS[name].disable), dynamic=True, fullgraph=True
     )
     replay.stress(model, compiled, width, graphs, replays)
     return f"{replays:,} replays"
@@ -65,7 +67,7 @@ def replayed_in_simulation(name: str, target: str, replays: int = 10) -> str:
         model = SUBJECTS[name].model(48, 16, torch.bfloat16, simulation.CPU)
         del model.layers[1 + through_inductor :]
         inner = "inductor" if through_inductor else "eager"
-        return _stress(model, 48, inner, SimulatedGraphs(), replays)
+        return _stress(name, model, 48, inner, SimulatedGraphs(), replays)
 
 
 def wrapper_inspected(name: str) -> str:

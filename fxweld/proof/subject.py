@@ -60,6 +60,10 @@ class Subject:
     # From (width, inner width): a layer, [M, width] -> [M, width], that compiles to the op.
     layer: Callable[[int, int], nn.Module]
     prepare: Callable[[nn.Module], object] = lambda model: None
+    # The kinds that would take its op into another.
+    disable: tuple[str, ...] = ("siblings", "norm", "epilogue", "sequence")
+    # Inductor's own, for its model and the logits: by default, each layer's residual addition.
+    stock_kernels: int = 3
 
     def sample(self, size: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
         return self.arguments(size, Maker(dtype, device, size.layout))

@@ -1,11 +1,13 @@
 """An op against its reference, on a real device or under the interpreter."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from fxweld import torch_private
 from fxweld.lowerings import LOWERINGS
 from fxweld.proof.accuracy import expect, expect_like_reference, naming
 from fxweld.proof.subject import Subject
@@ -35,11 +37,22 @@ def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -
     return out
 
 
+def _with_writes(op: OpOverload, function: Callable[..., Any], *args: Any) -> Any:
+    """The results, and then copies of the arguments that the op writes to, as it leaves them."""
+    formals = torch_private.schema_arguments(op)
+    places = [i for i, formal in enumerate(formals) if formal.is_write and args[i] is not None]
+    own = [arg.clone() if i in places else arg for i, arg in enumerate(args)]
+    result = function(*own)
+    return [*result, *(own[i] for i in places)] if places else result
+
+
 def check(subject: Subject, device: torch.device) -> str:
     torch.manual_seed(0)
     trials = list(subject.trials(device))
     for size, dtype, choice, _ in trials:
         args = subject.sample(size, dtype, device)
         with choice(), naming(f"{dtype}, {size}"):
-            expect_like_reference(run_poisoned(subject.op, args), subject.reference, *args)
+            actual = _with_writes(subject.op, lambda *own: run_poisoned(subject.op, own), *args)
+            reference = functools.partial(_with_writes, subject.op, subject.reference)
+            expect_like_reference(actual, reference, *args)
     return f"{len(trials)} cases"

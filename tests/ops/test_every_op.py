@@ -4,16 +4,22 @@ import torch
 from fxweld.ops import (
     attention,
     attention_forward,
+    experts,
+    fused,
     gated_mlp_backward,
     linear_cross_entropy,
     packed_linear,
     quant_gated_mlp,
+    rotary,
     snapshot,
 )
 from fxweld.proof.subjects import SUBJECTS
 
 CPU = torch.device("cpu")
 WITHOUT_GRADIENT = (
+    *(form.op for form in fused.FORMS),
+    rotary.OP,
+    experts.OP,
     packed_linear.OP,
     quant_gated_mlp.OP,
     gated_mlp_backward.OP,

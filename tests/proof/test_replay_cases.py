@@ -15,9 +15,14 @@ def _on_the_templates(case):
         case(SimulatedGraphs(), simulation.CPU)
 
 
-def test_the_templates_in_a_captured_training_step(interpreter):
-    interpreter(_on_the_templates, replay_cases.a_captured_training_step)
-
-
-def test_the_templates_follow_a_mask_that_widens(interpreter):
-    interpreter(_on_the_templates, replay_cases.a_mask_that_widens_in_place)
+@pytest.mark.parametrize(
+    "case",
+    [
+        replay_cases.a_captured_training_step,
+        replay_cases.a_mask_that_widens_in_place,
+        replay_cases.a_cache_that_fills_under_replay,
+        replay_cases.a_routing_that_changes_under_replay,
+    ],
+)
+def test_the_templates(interpreter, case):
+    interpreter(_on_the_templates, case)

@@ -113,8 +113,10 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
             fields |= {"eps": own[0].eps, "offset": own[0].offset}
             nodes |= normed
             remarks.insert(0, "the norms")
-        tables = (_with_four_axes(table) for table in (query.cos, query.sin))
-        op = editing.add_call(rotary.OP, *rotary.Arguments(*sources, *tables)._replace(**fields))
+        cos, sin = map(_with_four_axes, (query.cos, query.sin))
+        op = editing.add_call(
+            rotary.OP, *rotary.Arguments(sources[0], sources[1], cos, sin, **fields)
+        )
         new = [editing.add_call(operator.getitem, op, i) for i in range(2)]
         new = [editing.add_call("transpose", each, 1, 2) for each in new] if tokens_first else new
     note = f"with {' and '.join(remarks)}" if remarks else None
@@ -122,6 +124,7 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
     for node, tensor in writes.items():
         node.replace_all_uses_with(tensor)
     editing.substitute_each(nodes, dict(zip(results, new, strict=True)))
+    editing.prune([scalar for found, _ in before for scalar in found.scalars])
     return op
 
 

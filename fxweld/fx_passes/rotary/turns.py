@@ -15,6 +15,7 @@ from fxweld.fx_passes import proof
 from fxweld.fx_passes.calls import Call, is_tensor, read, value
 from fxweld.fx_passes.spellings import Reader, columns_of
 from fxweld.ops import library, rotary
+from fxweld.torch_private import fixed, known
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,7 @@ def find(addition: Node) -> Turn | None:
         and proof.same_shape(x.shape, out.shape)
         and proof.same_shape(cos.shape, sin.shape)
         and proof.same_shape(cos.shape[-1:], value(addition).shape[-1:])
-        and isinstance(x.shape[3], int)
-        and x.shape[3] <= rotary.MOST_DEPTH
+        and known(x.shape[3] <= rotary.MOST_DEPTH)
         and not out.requires_grad
         and reader.are_precise([*operands, *nodes])
         and all(user in nodes for node in nodes - {turn.result} for user in node.users)
@@ -91,9 +91,9 @@ def _pairing(reader: Reader, partners: Node, x: Node) -> bool | None:
     if not parts or (negation := reader.call(parts[0])).name != "neg":
         return None
     first, second = columns_of(parts[1]), columns_of(negation.input)
-    if not first or not second or not isinstance(shape[3], int) or shape[3] % 2:
+    if not first or not second or not known(shape[3] == 2 * first.width):
         return None
-    half = shape[3] // 2
+    half = first.width
     expected = [(0, 2, half), (1, 2, half)] if interleaved else [(0, 1, half), (half, 1, half)]
     is_of_x = all(reader.source(each.whole) is x for each in (first, second))
     return interleaved if is_of_x and [first[1:], second[1:]] == expected else None
@@ -108,6 +108,6 @@ def _with_rest(reader: Reader, turn: Turn) -> Turn:
     part, rest = columns_of(turn.source), columns_of(parts[1])
     if not part or not rest or part.whole is not rest.whole:
         return turn
-    left = value(part.whole).shape[3] - part.count
-    is_rest = part[1:3] == (0, 1) and rest[1:] == (part.count, 1, left)
+    left = (fixed(value(part.whole).shape[3]) or 0) - part.width
+    is_rest = part[1:3] == (0, 1) and rest[1:] == (part.width, 1, left)
     return replace(turn, source=part.whole, result=user) if is_rest else turn

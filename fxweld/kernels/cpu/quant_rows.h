@@ -64,7 +64,7 @@ template <Encoding kEncoding>
 class Reader {
   using S = Step<kEncoding>;
   // Bytes that each stream prefetches ahead of itself.
-  static constexpr int kCodesAhead = kLanes == 16 ? 2304 : 1024, kTablesAhead = 256;
+  static constexpr int kCodesAhead = kLanes == 16 ? 4096 : 1024, kTablesAhead = 256;
   const Table codes, scales, zeros;
   const Dtype scale_type;
   const int shift;

@@ -209,10 +209,11 @@ def quant_stream(
         if bias is not None:
             bias = of_sibling(bias[0], siblings[2]), bias[1]
         codes, scales = of_sibling(weight[0], siblings[3]), of_sibling(weight[2], siblings[4])
-        zeros = None
         if weight[4] is not None:
             zeros = of_sibling(weight[4], siblings[5])
-        weight = codes, weight[1], scales, weight[3], zeros, weight[5], weight[6]
+            weight = codes, weight[1], scales, weight[3], zeros, weight[5], weight[6]
+        else:
+            weight = codes, weight[1], scales, weight[3], tl.constexpr(None), 0, weight[6]
         if first >= N:
             return
     sums = _project(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)

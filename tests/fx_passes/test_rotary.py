@@ -1,0 +1,167 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxweld
+from tests.support import DTYPES, assert_joins, reasons
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+
+
+def operands(dtype=torch.float32, width=16):
+    q, k = (torch.randn(2, 3, heads, 16).to(dtype).transpose(1, 2) for heads in (4, 2))
+    angles = 3 * torch.randn(2, 1, 3, width)
+    return q, k, angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def halves(x, cos, sin):
+    half = x.shape[-1] // 2
+    return x * cos + torch.cat((-x[..., half:], x[..., :half]), dim=-1) * sin
+
+
+def chunked(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return sin * torch.cat([second.neg(), first], 3) + cos * x
+
+
+def interleaved(x, cos, sin):
+    return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
+
+
+def partial(turn):
+    def turned(x, cos, sin):
+        width = cos.shape[-1]
+        return torch.cat((turn(x[..., :width], cos, sin), x[..., width:]), -1)
+
+    return turned
+
+
+TURNS = {
+    "halves": (halves, 16),
+    "chunked": (chunked, 16),
+    "interleaved": (interleaved, 16),
+    "widened": (lambda x, cos, sin: interleaved(x.float(), cos, sin).to(x.dtype), 16),
+    "partial": (partial(halves), 8),
+    "partial interleaved": (partial(interleaved), 4),
+    "partial with no rest": (partial(halves), 16),
+}
+
+
+def both(turn):
+    return lambda q, k, cos, sin: (turn(q, cos, sin), turn(k, cos, sin))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", TURNS)
+def test_spellings(name, dtype):
+    turn, width = TURNS[name]
+    assert_joins(both(turn), *operands(dtype, width), rotary=1)
+
+
+def test_tables_of_two_axes():
+    q, k, cos, sin = operands()
+    assert_joins(both(halves), q.contiguous(), k.contiguous(), cos[0, 0], sin[0, 0], rotary=1)
+
+
+NOT_TURNS = {
+    "the other sign": lambda x, c, s: x * c + torch.cat((x[..., 8:], -x[..., :8]), -1) * s,
+    "unswapped": lambda x, c, s: x * c + torch.cat((-x[..., :8], x[..., 8:]), -1) * s,
+    "uneven": lambda x, c, s: x * c + torch.cat((-x[..., 6:], x[..., :6]), -1) * s,
+    "mixed": lambda x, c, s: x * c + torch.cat((-x[..., 1::2], x[..., ::2]), -1) * s,
+    "stacked first": lambda x, c, s: (
+        x * c + torch.stack((-x[..., 1::2], x[..., ::2]), -2).flatten(-2) * s
+    ),
+    "a difference": lambda x, c, s: x * c - torch.cat((-x[..., 8:], x[..., :8]), -1) * s,
+    "another's partners": lambda x, c, s: x.exp() * c + torch.cat((-x[..., 8:], x[..., :8]), 3) * s,
+    "one angle": lambda x, c, s: halves(x, c[..., :1], s[..., :1]),
+}
+
+
+@pytest.mark.parametrize("name", NOT_TURNS)
+def test_what_is_no_rotation(name):
+    assert_joins(both(NOT_TURNS[name]), *operands())
+
+
+def test_a_key_that_is_made_from_the_query_stays():
+    assert_joins(lambda q, k, c, s: halves(halves(q, c, s), c, s), *operands())
+
+
+def test_a_write_between_the_two_is_a_reason():
+    def function(q, k, cos, sin):
+        q = halves(q, cos, sin)
+        cos.mul_(2)
+        return q, halves(k, cos, sin)
+
+    assert "`mul_` may write" in reasons(assert_joins(function, *operands()), "rotary")[0]
+
+
+def note(report):
+    return next(site.note for site in report.sites if site.kind == "rotary")
+
+
+@pytest.mark.parametrize(("key_eps", "expected"), [(0.1, "with the norms"), (0.2, None)])
+def test_norms(key_eps, expected):
+    def function(q, k, cos, sin, g, h):
+        q = F.rms_norm(q.transpose(1, 2), (16,), g, 0.1).transpose(1, 2)
+        k = F.rms_norm(k.transpose(1, 2), (16,), h, key_eps).transpose(1, 2)
+        return both(halves)(q, k, cos, sin)
+
+    assert note(assert_joins(function, *operands(), *torch.randn(2, 16), rotary=1)) == expected
+
+
+def caches():
+    """a value, the keys, the values, and their length"""
+    return (
+        torch.randn(2, 2, 3, 8),
+        torch.randn(2, 2, 9, 16),
+        torch.randn(2, 2, 9, 8),
+        torch.tensor(4),
+    )
+
+
+def updating(between=lambda keys, length: 0, step=3):
+    def function(q, k, cos, sin, v, keys, values, length):
+        q, k = both(halves)(q, k, cos, sin)
+        slots = torch.arange(3) + length
+        length.add_(step)
+        keys.index_copy_(2, slots, k)
+        seen = between(keys, length)
+        values.index_copy_(2, slots, v)
+        return q, keys * 2, length + seen
+
+    return function
+
+
+@pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
+def test_cache_update(inner):
+    report = assert_joins(updating(), *operands(), *caches(), inner=inner, rotary=1)
+    assert note(report) == "with the cache's update"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        updating(between=lambda keys, length: keys.sum()),
+        updating(between=lambda keys, length: length * 2),
+        updating(step=2),
+    ],
+)
+def test_an_update_that_cannot_wait_stays(function):
+    assert note(assert_joins(function, *operands(), *caches(), rotary=1)) is None
+
+
+def test_given_positions():
+    def function(q, k, cos, sin, v, keys, values, slots):
+        k, q = both(halves)(k, q, cos, sin)
+        return q, keys.index_copy_(2, slots, k), values.index_copy_(2, slots, v)
+
+    report = assert_joins(function, *operands(), *caches()[:3], torch.tensor([8, 0, 3]), rotary=1)
+    assert note(report) == "with the cache's update"
+
+
+def test_a_full_cache_is_an_error_and_keeps_its_contents():
+    v, keys, values, _ = caches()
+    before, compiled = keys.clone(), torch.compile(updating(), backend=fxweld.Backend("eager"))
+    with pytest.raises(IndexError, match="position 9 is out of bounds for a cache of 9 slots"):
+        compiled(*operands(), v, keys, values, torch.tensor(7))
+    assert torch.equal(keys, before)

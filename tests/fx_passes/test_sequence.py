@@ -1,0 +1,102 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxweld
+from fxweld.kernels import cpu
+from fxweld.ops import sequence
+from tests.fx_passes import test_rotary
+from tests.support import assert_joins, weight
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+every_inner = pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
+
+
+def layer(x, w):
+    return x + F.linear(x, w)
+
+
+def operands():
+    return torch.randn(2, 3, 16), weight(16, 16)
+
+
+def lengths(report):
+    return [int(site.note.split()[0]) for site in report.sites if site.kind == "sequence"]
+
+
+@every_inner
+def test_results_that_leave_are_never_overwritten(inner):
+    def function(x, w):
+        first = layer(x, w)
+        second = layer(layer(first, w).view(6, 16), w)
+        kept = second[1:].t()
+        return first, kept, layer(layer(layer(second, w), w), w)
+
+    report = assert_joins(function, *operands(), inner=inner, epilogue=6, sequence=1)
+    assert lengths(report) == [6]
+
+
+@every_inner
+def test_a_result_is_not_the_next_calls_buffer(inner):
+    compiled = torch.compile(lambda x, w: layer(layer(x, w), w), backend=fxweld.Backend(inner))
+    x, w = operands()
+    first = compiled(x, w)
+    compiled(-x, w)
+    torch.testing.assert_close(first, layer(layer(x, w), w))
+
+
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        (lambda y, x, w: (y, w.exp()), [4]),
+        (lambda y, x, w: (y.exp(), w), [2, 2]),
+        (lambda y, x, w: (y, w.mul_(2)), [2, 2]),
+        (lambda y, x, w: (y.relu_(), w), [2, 2]),
+        (lambda y, x, w: (y.mT.reshape(2, 3, 16), w), [2, 2]),
+    ],
+)
+def test_what_ends_a_run(between, expected):
+    def function(x, w):
+        y, w = between(layer(layer(x, w), w), x, w)
+        return layer(layer(y, w), w)
+
+    report = assert_joins(function, *operands(), epilogue=4, sequence=len(expected))
+    assert lengths(report) == expected
+
+
+@every_inner
+@pytest.mark.parametrize("early", [False, True])
+def test_attention_reads_what_the_cache_was_just_given(inner, early):
+    """An alias that was made before the write is not the written argument, and ends the run."""
+
+    def function(q, k, cos, sin, v, keys, values, length):
+        seen = keys[:, :, 2:], values[:, :, 2:]
+        q = test_rotary.updating()(q, k, cos, sin, v, keys, values, length)[0]
+        return F.scaled_dot_product_attention(q, *seen, enable_gqa=True)
+
+    def late(q, k, cos, sin, v, keys, values, length):
+        q, k = test_rotary.both(test_rotary.halves)(q, k, cos, sin)
+        slots = torch.arange(3) + length
+        keys.index_copy_(2, slots, k)
+        values.index_copy_(2, slots, v)
+        return F.scaled_dot_product_attention(q, keys[:, :, 2:], values[:, :, 2:], enable_gqa=True)
+
+    args = *test_rotary.operands(), *test_rotary.caches()
+    assert_joins(function if early else late, *args, inner=inner, rotary=1, sequence=not early)
+
+
+@pytest.mark.parametrize(
+    ("program", "problem"),
+    [
+        ("fxweld::nonsense ", "names an op"),
+        ("view 1 0 1 4 1 1 ", "names a tensor"),
+        ("view 0 1 1 4 1 1 ", "leaves its buffer"),
+        ("view 0 0 1 4 1 -1 ", "malformed view"),
+        ("view 0 x ", "lacks a number"),
+        ("fxweld::linear_fused_out 0 0", "cut short"),
+    ],
+)
+def test_a_wrong_program_is_an_error(program, problem):
+    cpu.load()
+    with pytest.raises(ValueError, match=problem):
+        sequence.OUT_OP([], [torch.zeros(4)], program)
