@@ -3,6 +3,7 @@
 from fxweld import accelerate_names
 from fxweld.backend import Backend, default_backend
 from fxweld.errors import BuildError, DeclinedError
+from fxweld.fx_passes import register_pass
 from fxweld.ops.attention import attention
 from fxweld.ops.gated_mlp_autograd import gated_mlp
 from fxweld.ops.linear import linear
@@ -28,6 +29,7 @@ __all__ = [
     "prepack",
     "quantize",
     "refresh",
+    "register_pass",
     "save",
 ]
 

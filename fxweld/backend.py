@@ -30,27 +30,32 @@ class Backend:
     """A `torch.compile` backend; `backend="fxweld"` is `Backend()`.
 
     Args:
-        inner: what compiles the rewritten graph: "inductor", "aot_eager" or "eager".
+        inner: what compiles the rewritten graph: "inductor", "aot_eager", "eager", or any
+            other `torch.compile` backend as a callable.
         strict: raise, with the report's reason, where a candidate was declined.
         disable: kinds not to rewrite, such as `("gated_mlp",)`.
         recompute: in training, compute an MLP's pre-activations again instead of saving them.
+        batch_invariant: up to 32 rows, a row's projections and MLPs do not depend on the others.
 
     `reports` holds a report for each graph that this backend compiled.
     """
 
     def __init__(
         self,
-        inner: str = "inductor",
+        inner: str | Callable[..., Any] = "inductor",
         strict: bool = False,
         disable: Iterable[str] = (),
         *,
         recompute: bool = True,
+        batch_invariant: bool = False,
     ) -> None:
-        if inner not in INNER_COMPILERS:
-            raise ValueError(f"inner must be one of {', '.join(INNER_COMPILERS)}, not {inner!r}.")
+        if inner not in INNER_COMPILERS and not callable(inner):
+            names = ", ".join(INNER_COMPILERS)
+            raise ValueError(f"inner must be one of {names}, or a callable, not {inner!r}.")
         self.inner = inner
         self.strict = strict
         self.recompute = recompute
+        self.batch_invariant = batch_invariant
         self.disable = (disable,) if isinstance(disable, str) else tuple(disable)
         for kind in self.disable:
             if kind not in fx_passes.PASSES:
@@ -67,7 +72,8 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        module, outcomes = fx_passes.rewrite(module, Settings(self.disable, self.recompute))
+        settings = Settings(self.disable, self.recompute, self.batch_invariant)
+        module, outcomes = fx_passes.rewrite(module, settings)
         report = sites.report_of(module, outcomes, self.disable)
         added = twin_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
@@ -104,13 +110,15 @@ class Backend:
         return self
 
     def __repr__(self) -> str:
-        names = "inner", "strict", "disable", "recompute"
+        names = "inner", "strict", "disable", "recompute", "batch_invariant"
         return f"Backend({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
 def _runs_on_cpu_kernels(outcome: fx_passes.Outcome) -> bool:
-    x = outcome.fusion.examples[0] if outcome.fusion else None
-    return isinstance(x, torch.Tensor) and targets.target_of(x.device) is None
+    fusion = outcome.fusion
+    if fusion is None or fusion.op not in lowerings.LOWERINGS:
+        return False
+    return targets.target_of(fusion.examples[0].device) is None
 
 
 @functools.cache

@@ -6,7 +6,7 @@ class BuildError(RuntimeError):
 
 
 class DeclinedError(RuntimeError):
-    """A strict backend declined a candidate."""
+    """A strict backend, or a user's pass, declined a candidate."""
 
 
 class UsageError(Exception):

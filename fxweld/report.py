@@ -65,16 +65,22 @@ class Report:
 _LAYER_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
-def grouped(sites: Iterable[Site]) -> list[str]:
-    """A line for each set of sites that differ only in a layer's index."""
+def groups_of(sites: Iterable[Site]) -> list[tuple[Site, list[int]]]:
+    """One site for each set that differ only in a layer's index, with their indices."""
     groups: dict[Site, list[int]] = defaultdict(list)
     for site in sites:
         index = _LAYER_INDEX.search(site.module)
         pattern = replace(site, module=_LAYER_INDEX.sub("*", site.module, count=1))
         groups[pattern].append(int(index[0]) if index else 0)
+    return [
+        (replace(pattern, module=pattern.module.replace("*", _ranges(indices), 1)), indices)
+        for pattern, indices in groups.items()
+    ]
+
+
+def grouped(sites: Iterable[Site]) -> list[str]:
     lines = []
-    for pattern, indices in groups.items():
-        site = replace(pattern, module=pattern.module.replace("*", _ranges(indices), 1))
+    for site, indices in groups_of(sites):
         repeated = len(indices) > len(set(indices))
         lines.append(f"{site}, {len(indices)} sites" if repeated else str(site))
     return lines

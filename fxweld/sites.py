@@ -17,6 +17,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ROOT_AND_NOISE = re.compile(
     r".*\.cell_contents|getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)"
 )
+_CONTAINERS = "_modules", "_parameters", "_buffers", "__self__", "__dict__"
 _LIBRARY_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 
@@ -46,7 +47,7 @@ def _site(outcome: Outcome) -> Site:
         kind=outcome.kind,
         fused=fusion is not None,
         reason=outcome.reason,
-        module=_module_path(outcome.anchor),
+        module=module_path(outcome.anchor),
         source=_user_line(_FRAME.findall(outcome.anchor.meta.get("stack_trace") or "")),
         note=note,
     )
@@ -59,11 +60,12 @@ def _user_line(frames: Iterable[tuple[str, Any]]) -> str:
     return (own or lines or ["unknown:0"])[-1]
 
 
-def _module_path(node: Node) -> str:
-    """`L['self']._modules['layers'][0].mlp` -> "layers.0.mlp"."""
+def module_path(node: Node) -> str:
     stack = node.meta.get("nn_module_stack")
-    if not stack:
-        return ""
-    expression, _ = list(stack.values())[-1]
+    return dotted(list(stack.values())[-1][0]) if stack else ""
+
+
+def dotted(expression: str) -> str:
+    """`L['self']._modules['layers'][0].mlp` -> "layers.0.mlp"."""
     names = re.findall(r"\w+", _ROOT_AND_NOISE.sub("", expression))
-    return ".".join(name for name in names if name not in ("_modules", "__self__", "__dict__"))
+    return ".".join(name for name in names if name not in _CONTAINERS)

@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -59,6 +60,27 @@ def input_source(placeholder: Node) -> str:
     """The Python expression that Dynamo read this input from, or ""."""
     source = getattr(placeholder, "_dynamo_source", None)
     return "" if source is None else source.name
+
+
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
+def dtensor_step(node: Node) -> str | None:
+    """ "from_local", "redistribute" or "to_local". Before 2.14, Dynamo wraps each in a closure."""
+    target: Any = node.target
+    name = target if node.op == "call_method" else getattr(target, "__name__", "")
+    settings = [*node.args, *node.kwargs.values()]
+    if name.startswith("prim") and getattr(target, "__module__", "").startswith("torch._dynamo"):
+        name, held = name[len("prim_") :], inspect.getclosurevars(target).nonlocals
+        settings = [*held.get("args_as_value", ()), *held.get("kwargs_as_value", {}).values()]
+    elif node.op != "call_method" and not getattr(target, "__qualname__", "").startswith(
+        "DTensor."
+    ):
+        return None
+    # With run_check, from_local sends the first rank's values to the others.
+    sends = name == "from_local" and any(each is True for each in settings)
+    return name if name in ("from_local", "redistribute", "to_local") and not sends else None
 
 
 def operator_schema(target: object) -> tuple[str, str, bool] | None:
@@ -191,7 +213,7 @@ def uses_cxx11_abi() -> bool:
 
 
 def compile_with_dynamo_backend(
-    name: str, module: GraphModule, inputs: Sequence[Any]
+    name: str | Callable[..., Any], module: GraphModule, inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)(module, list(inputs))
 

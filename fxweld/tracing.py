@@ -20,7 +20,10 @@ def explain(model_or_function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def run_and_explain(
-    target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    target: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    on_graph: Callable[[GraphModule], None] = lambda module: None,
 ) -> tuple[Any, Report]:
     if not callable(target):
         raise TypeError(f"explain takes a model or a function, not {type(target).__name__}")
@@ -28,6 +31,7 @@ def run_and_explain(
 
     def record(module: GraphModule, example_inputs: Any) -> Callable[..., Any]:
         found.extend(sites.report_of(*fx_passes.rewrite(module)).sites)
+        on_graph(module)
         return module.forward
 
     # Dynamo caches by code object. A fresh one inlines the target, whose own cache stays untouched.

@@ -178,3 +178,10 @@ def python(*arguments, cwd=ROOT, check=True, **environment):
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def torchrun(*arguments):
+    """On two CPU ranks, which meet on loopback."""
+    launcher = "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    environment = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    return python("-m", *launcher, "--nproc-per-node=2", *arguments, **environment)

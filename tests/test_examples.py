@@ -1,13 +1,15 @@
 import pytest
 import transformers
 
-from tests.support import ROOT, python
+from tests.support import ROOT, python, torchrun
 
 SHOWS = {
     "direct_ops.py": "logits (4, 1000)",
     "attention.py": "2 of 2 attentions fused",
     "explain.py": "has 3 fused MLPs",
     "prepack.py": "follows the new weights",
+    "custom_pass.py": "squared_relu: 1 fused",
+    "distributed.py": "Tensor parallelism: as on one device",
     "generate.py": "The sky",
     "quantize.py": "Paris",
     "finetune.py": "as eager's",
@@ -32,4 +34,5 @@ def test_example(command, tmp_path):
         load.from_pretrained(source, num_hidden_layers=4).save_pretrained(tmp_path)
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
         options += "--model", tmp_path
-    assert SHOWS[command] in python(ROOT / "examples" / name, *options).stdout
+    run = torchrun if name == "distributed.py" else python
+    assert SHOWS[command] in run(ROOT / "examples" / name, *options).stdout

@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--batch", type=_positive, default=1, metavar="N")
     explain.add_argument("--prompt-tokens", type=_positive, default=64, metavar="N")
     explain.add_argument("--json", action="store_true", help="print the reports as JSON")
+    explain.add_argument("--html", metavar="FILE", help="also write them as one page, with graphs")
 
     bench = commands.add_parser("bench", parents=[device], help="time fxweld beside its peers")
     bench.add_argument(

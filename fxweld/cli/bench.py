@@ -59,8 +59,7 @@ def run(args: argparse.Namespace) -> int:
             print(f"{name} is left out: it needs {lack}.")
             names.remove(name)
     for path in filter(None, (args.json, args.chart)):
-        if Path(path).is_dir() or not Path(path).parent.is_dir():
-            raise UsageError(f"cannot write a file at {path!r}.")
+        loading.require_writable(path)
     if args.chart and not args.chart.endswith(".png"):
         raise UsageError("--chart writes a PNG, whose name must end in .png.")
     if args.chart and importlib.util.find_spec("matplotlib") is None:

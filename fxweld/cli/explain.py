@@ -3,45 +3,61 @@
 import argparse
 import functools
 import json
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from fxweld import tracing
-from fxweld.cli import loading
+from fxweld.cli import loading, page
+from fxweld.cli.graph_view import GraphView
 from fxweld.report import Report
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.html:
+        loading.require_writable(args.html)
     model = loading.model(args)
     loading.require_room(model, args.prompt_tokens + 2)
-    prompt, decode = _explain_generate(model, args.batch, args.prompt_tokens)
+    views: list[list[GraphView]] = [[], []]
+    prompt, decode = _explain_generate(model, args, views if args.html else None)
+    titles = (
+        f"The prompt's graph (batch {args.batch}, {args.prompt_tokens} tokens)",
+        f"The decode step's graph (batch {args.batch})",
+    )
+    if args.html:
+        sections = list(zip(titles, (prompt, decode), views, strict=True))
+        Path(args.html).write_text(page.render(args.model, sections[::-1]), encoding="utf-8")
     if args.json:
         reports = {"prompt": prompt, "decode": decode}
         print(json.dumps({k: json.loads(r.to_json()) for k, r in reports.items()}, indent=2))
         return 0
-    for title, report in (
-        (f"The prompt's graph (batch {args.batch}, {args.prompt_tokens} tokens)", prompt),
-        (f"The decode step's graph (batch {args.batch})", decode),
-    ):
+    for title, report in zip(titles, (prompt, decode), strict=True):
         breaks = "" if report.graph_breaks else "no graph breaks\n"
         print(f"{title}\n{report}\n{breaks}")
     return 0
 
 
-def _explain_generate(model: Any, batch: int, tokens: int) -> list[Report]:
+def _explain_generate(
+    model: Any, options: argparse.Namespace, views: list[list[GraphView]] | None
+) -> list[Report]:
     """Explains the first two calls that `generate` itself makes, with its own arguments."""
-    reports = []
+    reports: list[Report] = []
     forward = model.forward
+
+    def on_graph(module: GraphModule) -> None:
+        if views is not None:
+            views[len(reports)].append(GraphView.of(module))
 
     @functools.wraps(forward)
     def explained(*args: Any, **kwargs: Any) -> Any:
-        result, report = tracing.run_and_explain(forward, args, kwargs)
+        result, report = tracing.run_and_explain(forward, args, kwargs, on_graph)
         reports.append(report)
         return result
 
     model.forward = explained
-    ids = torch.zeros(batch, tokens, dtype=torch.long, device=model.device)
+    ids = torch.zeros(options.batch, options.prompt_tokens, dtype=torch.long, device=model.device)
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),

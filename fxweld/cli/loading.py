@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -99,3 +100,11 @@ def require_room(model: Any, tokens: int) -> None:
         raise UsageError(
             f"the prompt and new tokens come to {tokens}, and the model takes {limit}."
         )
+
+
+def require_writable(name: str) -> None:
+    """Before the long work whose result goes there."""
+    path = Path(name)
+    writable = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
+    if os.path.isdir(path) or not os.path.isdir(path.parent) or not writable:
+        raise UsageError(f"cannot write a file at {name!r}.")

@@ -1,5 +1,7 @@
 """The rewrites, in the order in which they run."""
 
+import functools
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,16 +12,19 @@ from fxweld import torch_private
 from fxweld.fx_passes import (
     attention,
     autocast,
+    custom,
     editing,
     epilogue,
     experts,
     gated_mlp,
+    invariance,
     linear,
     linear_cross_entropy,
     norm,
     quant_linear,
     rotary,
     sequence,
+    shards,
     siblings,
 )
 from fxweld.fx_passes.calls import reshapes_in_place, value
@@ -27,6 +32,8 @@ from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 
 # A pass yields candidates, each of which is rewritten or declined before the next is asked for.
 Pass = Callable[[GraphModule, Settings], Iterator[Candidate]]
+# Users' own passes are added to these.
+_FIRST: dict[str, Pass] = {"local_shards": shards.candidates}
 _PATTERNS: dict[str, Pass] = {
     "attention": attention.candidates,
     "quant_linear": quant_linear.candidates,
@@ -42,9 +49,10 @@ _NEIGHBOURS: dict[str, Pass] = {
     "norm": norm.candidates,
     "epilogue": epilogue.candidates,
     "rotary": rotary.candidates,
+    "batch_invariant": invariance.candidates,
     "sequence": sequence.candidates,
 }
-PASSES = _PATTERNS | _NEIGHBOURS
+PASSES = ChainMap(_NEIGHBOURS, _PATTERNS, _FIRST)
 
 # Higher-order ops that just call their child graphs. Others batch them or inline them in a kernel.
 _PLAIN_CALLERS = ("tag_activation_checkpoint", "wrap", "invoke_subgraph", "cond", "while_loop")
@@ -64,6 +72,24 @@ class Outcome(NamedTuple):
     anchor: Node  # says where the candidate stood
     fusion: Fusion | None
     reason: str | None
+
+
+def register_pass(kind: str) -> Callable[[custom.Rewrite], custom.Rewrite]:
+    """Adds a rewrite to every `Backend` and to `explain`, under this kind.
+
+    It is called with each node that makes a tensor, and returns None to pass it over. Otherwise it
+    returns a node that it added to `node.graph`, or raises `DeclinedError` with its reason.
+    """
+    if not isinstance(kind, str) or not kind:
+        raise TypeError('register_pass takes the name of a kind: @register_pass("my_kind").')
+
+    def register(rewrite: custom.Rewrite) -> custom.Rewrite:
+        if kind in PASSES:
+            raise ValueError(f"There is already a pass of the kind {kind!r}.")
+        _FIRST[kind] = functools.partial(custom.candidates, rewrite)
+        return rewrite
+
+    return register
 
 
 def rewrite(
@@ -95,13 +121,16 @@ def _run(
 def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> Iterator[Outcome]:
     if any(_name(node).endswith("_make_dual") for node in module.graph.nodes):
         obstacle = "it runs under forward-mode AD"
+    yield from (outcome for _, outcome in _run(_FIRST, module, settings, obstacle))
     found = list(_run(_PATTERNS, module, settings, obstacle))
     # A projection that an MLP took in is reported as that MLP.
     alive = {None, *module.graph.nodes}
     yield from (outcome for node, outcome in found if node in alive)
     # After a reshape in place, recorded shapes are not those that the nodes before it saw.
-    if obstacle is None and not any(map(reshapes_in_place, module.graph.nodes)):
-        yield from (outcome for _, outcome in _run(_NEIGHBOURS, module, settings, None))
+    neighbours = _NEIGHBOURS
+    if obstacle or any(map(reshapes_in_place, module.graph.nodes)):
+        neighbours = {"batch_invariant": invariance.candidates}
+    yield from (outcome for _, outcome in _run(neighbours, module, settings, obstacle))
     module.graph.lint()
     module.recompile()
 

@@ -97,5 +97,5 @@ def substitute_each(nodes: Collection[Node], results: dict[Node, Node]) -> None:
 def prune(nodes: Collection[Node]) -> None:
     """Removes those of these nodes, which have no effects, that nothing reads any more."""
     for node in sorted(set(nodes), reverse=True):
-        if not node.users:
+        if not node.users and not torch_private.is_erased(node):
             node.graph.erase_node(node)

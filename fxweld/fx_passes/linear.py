@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import editing, projections, twins
 from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.proof import Candidate, Declined, Settings
+from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 from fxweld.ops import library, linear, packed_linear
 from fxweld.torch_private import known, library_is_native
 
@@ -31,17 +31,17 @@ def _projections(module: GraphModule, large: bool) -> Iterator[projections.Proje
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for projection in _projections(module, large=False):
-        yield Candidate(projection.nodes[0], functools.partial(_rewrite, projection))
+        yield Candidate(projection.nodes[0], functools.partial(_rewrite, projection, settings))
 
 
 def large_candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for projection in _projections(module, large=True):
         out = value(projection.result)
         if out.is_cpu and out.dtype in library.DTYPES and not library_is_native(out.dtype):
-            yield Candidate(projection.nodes[0], functools.partial(_rewrite, projection))
+            yield Candidate(projection.nodes[0], functools.partial(_rewrite, projection, settings))
 
 
-def _rewrite(projection: projections.Projection) -> Node:
+def _rewrite(projection: projections.Projection, settings: Settings) -> Node:
     projection.prove()
     result = projection.result
     with result.graph.inserting_before(result):
@@ -50,6 +50,7 @@ def _rewrite(projection: projections.Projection) -> Node:
     if not twins.is_requested(projection):
         return editing.replace(projection.nodes, linear.OP, (x, *layer))
     try:
+        require(not settings.batch_invariant, "the backend is batch invariant")
         twin = twins.add_twin(projection)
     except Declined as declined:
         note = f"not prepacked here: {declined}"

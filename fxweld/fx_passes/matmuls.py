@@ -26,22 +26,27 @@ class Matmul:
         return {self.node, *self.results}
 
 
+def find(node: Node) -> Matmul | None:
+    """None for one that needs gradients."""
+    if node.op != "call_function" or node.target not in _FORMS or node.kwargs or not node.users:
+        return None
+    form = _FORMS[node.target]
+    if node.target is form.op:
+        found = Matmul(node, form, form.read(*node.args), sorted(node.users))
+    else:
+        found = Matmul(node, form, form.read_base(*node.args), [node])
+    x = value(found.args.x)
+    # There, Inductor's own fusions serve the neighbours of the library's matmul better.
+    is_gpu_prompt = x.is_cuda and known(library.row_count(x) > library.BAND)
+    trains = any(value(result).requires_grad for result in found.results)
+    return (
+        found if not (trains or is_gpu_prompt) and proof.are_plain(node.all_input_nodes) else None
+    )
+
+
 def each_in(graph: Graph) -> Iterator[Matmul]:
-    """Those that need no gradient, each read only when its turn comes."""
-    for node in [node for node in graph.nodes if node.op == "call_function"]:
-        if node.target not in _FORMS or node.kwargs or not node.users:
-            continue
-        form = _FORMS[node.target]
-        if node.target is form.op:
-            found = Matmul(node, form, form.read(*node.args), sorted(node.users))
-        else:
-            found = Matmul(node, form, form.read_base(*node.args), [node])
-        x = value(found.args.x)
-        # There, Inductor's own fusions serve the neighbours of the library's matmul better.
-        is_gpu_prompt = x.is_cuda and known(library.row_count(x) > library.BAND)
-        trains = any(value(result).requires_grad for result in found.results)
-        if not (trains or is_gpu_prompt) and proof.are_plain(node.all_input_nodes):
-            yield found
+    """Each is read only when its turn comes, because a rewrite may change its operands."""
+    return filter(None, map(find, list(graph.nodes)))
 
 
 def replace(

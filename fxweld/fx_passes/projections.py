@@ -21,7 +21,7 @@ from fxweld.torch_private import same_size
 # Between a graph input and a matmul, these leave it a weight.
 _VIEWS_AND_CASTS = (
     *("t", "T", "mT", "transpose", "permute", "getitem", "narrow", "chunk", "split", "detach"),
-    *("data", "to", "type_as", "float", "half", "bfloat16"),
+    *("data", "to", "type_as", "float", "half", "bfloat16", "to_local"),
 )
 _EINSUM = re.compile(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)")
 

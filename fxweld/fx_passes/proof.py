@@ -20,6 +20,7 @@ class Declined(Exception):
 class Settings(NamedTuple):
     disable: Collection[str] = ()
     recompute: bool = True
+    batch_invariant: bool = False
     is_nested: bool = False  # the graph is a higher-order op's
 
 

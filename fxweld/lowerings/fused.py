@@ -6,6 +6,7 @@ could no longer be copied straight to shared memory.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from fxweld.ops.quant_linear import Layer
 
 def _plan(form: fused.Form, base: Lowering, *args: Any) -> Plan:
     a = form.read(*args)
-    plans = [base.plan(*call) for call in form.base_calls(a)]
+    plans = [base.plan(*call, invariant=a.invariant) for call in form.base_calls(a)]
     band = min(plan.band or 0 for plan in plans)
 
     def largest(place: int) -> Buffer:
@@ -47,6 +48,7 @@ def _launch_on_gpu(form: fused.Form, base: Any, target: Target, *args: Any) -> N
 
     count = len(args) - (7 if form.is_gated else 5)
     a = form.read(*args[:count])
+    target = replace(target, invariant=a.invariant)
     normed, scratch, dense, *inner, results, band = args[count:]
     if a.norm.eps is not None:
         neighbours.normalize(a.x, a.norm, normed)

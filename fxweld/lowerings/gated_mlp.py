@@ -13,12 +13,12 @@ from fxweld.ops.gated_mlp import Arguments
 from fxweld.ops.library import row_count
 
 
-def plan(*args: Any) -> Plan:
+def plan(*args: Any, invariant: bool = False) -> Plan:
     a = Arguments(*args)
     routes = (
-        routing.route(a.x, a.gate_weight, "gated"),
-        routing.route(a.x, a.up_weight, "gated"),
-        routing.route(a.x, a.down_weight),
+        routing.route(a.x, a.gate_weight, "gated", invariant),
+        routing.route(a.x, a.up_weight, "gated", invariant),
+        routing.route(a.x, a.down_weight, invariant=invariant),
     )
     band = min(route.band for route in routes)
     hidden = Buffer((row_count(a.x), a.gate_weight.shape[0]), a.x.dtype)

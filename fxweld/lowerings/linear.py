@@ -11,8 +11,8 @@ from fxweld.ops import linear
 from fxweld.ops.library import row_count
 
 
-def plan(x: Tensor, weight: Tensor, bias: Tensor | None) -> Plan:
-    route = routing.route(x, weight)
+def plan(x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool = False) -> Plan:
+    route = routing.route(x, weight, invariant=invariant)
     out = Buffer((row_count(x), weight.shape[0]), x.dtype)
     return Plan([routing.scratch_for(route), out], routing.note(x, route.band, route), route.band)
 

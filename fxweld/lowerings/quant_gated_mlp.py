@@ -10,11 +10,13 @@ from fxweld.ops.library import row_count
 from fxweld.ops.quant_gated_mlp import Arguments
 
 
-def plan(*args: Any) -> Plan:
+def plan(*args: Any, invariant: bool = False) -> Plan:
     a = Arguments.of(*args)
     depth, width, features = a.x.shape[-1], a.gate.codes.shape[0], a.down.codes.shape[0]
-    routes = [routing.quantized_route(a.x, layer, depth, gated=True) for layer in (a.gate, a.up)]
-    routes.append(routing.quantized_route(a.x, a.down, width))
+    routes = [
+        routing.quantized_route(a.x, layer, depth, True, invariant) for layer in (a.gate, a.up)
+    ]
+    routes.append(routing.quantized_route(a.x, a.down, width, invariant=invariant))
     band = min(route.band for route in routes)
     dense = quant_linear.dense_for(a.x, band, (width, depth), (features, width))
     hidden, out = (Buffer((row_count(a.x), size), a.x.dtype) for size in (width, features))

@@ -37,10 +37,10 @@ def note(x: Tensor, band: int, layers: list[Layer], routes: list[routing.Route])
     return "; ".join(filter(None, (*dict.fromkeys(formats), routing.note(x, band, *routes))))
 
 
-def plan(x: Tensor, *args: Any) -> Plan:
+def plan(x: Tensor, *args: Any, invariant: bool = False) -> Plan:
     layer = Layer(*args)
     features, depth = layer.codes.shape[0], x.shape[-1]
-    route = routing.quantized_route(x, layer, depth)
+    route = routing.quantized_route(x, layer, depth, invariant=invariant)
     dense = dense_for(x, route.band, (features, depth))
     buffers = [routing.scratch_for(route), dense, Buffer((row_count(x), features), x.dtype)]
     return Plan(buffers, note(x, route.band, [layer], [route]), route.band)

@@ -1,6 +1,7 @@
 """Where one pass over a weight runs, on our kernel or the library's, and its scratch there."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from fxweld import torch_private
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu import targets, tiles
 from fxweld.lowerings.lowering import Buffer
-from fxweld.ops.library import BAND, row_count
+from fxweld.ops.library import BAND, has_contiguous_axis, row_count
 from fxweld.ops.quant_linear import Layer
 from fxweld.torch_private import known
 
@@ -24,22 +25,26 @@ class Route(NamedTuple):
     activations: str | None = None  # what x is rounded to
 
 
-def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain") -> Route:
+def _target(x: Tensor, invariant: bool) -> targets.Target | None:
     target = targets.target_of(x.device)
+    return target and replace(target, invariant=invariant)
+
+
+def route(x: Tensor, weight: Tensor, form: tiles.Form = "plain", invariant: bool = False) -> Route:
+    target = _target(x, invariant)
     rows = row_count(x)
     if target is not None:
         return _on_gpu(target, rows, form, weight.dtype, *weight.shape)
     scratch = cpu.staging_size(rows, weight.shape[1])
-    strides = zip(weight.stride(), weight.shape, strict=True)
-    if form != "packed" and not any(
-        known(stride == 1) or known(size <= 1) for stride, size in strides
-    ):
+    if form != "packed" and not has_contiguous_axis(weight):
         return Route(scratch, band=0)
     return Route(scratch, _band_on_cpu(x.dtype))
 
 
-def quantized_route(x: Tensor, layer: Layer, depth: Any, gated: bool = False) -> Route:
-    target, rows = targets.target_of(x.device), row_count(x)
+def quantized_route(
+    x: Tensor, layer: Layer, depth: Any, gated: bool = False, invariant: bool = False
+) -> Route:
+    target, rows = _target(x, invariant), row_count(x)
     if target is None:
         scratch = cpu.staging_size(rows, depth, cpu.QUANT_PADDING)
         route = Route(scratch, _band_on_cpu(x.dtype))
@@ -67,7 +72,7 @@ def _on_gpu(
     if not all(isinstance(size, int) for size in sizes):
         return Route(0, BAND, target.name)
     scratch, band, untuned = 0, 0, None
-    for block in [tiles.row_block(rows)] if isinstance(rows, int) else tiles.ROW_BLOCKS:
+    for block in [tiles.row_block(target, rows)] if isinstance(rows, int) else tiles.ROW_BLOCKS:
         shape = tiles.Shape(form, dtype, block, *sizes)
         tile, library_wins = tiles.choose(target, shape)
         if library_wins:

@@ -56,6 +56,7 @@ class Arguments(NamedTuple):
     gating: Sequence[Any] = ()  # of an MLP: its activation and its ramps
     norm: Norm = Norm()
     tail: Tail = Tail()
+    invariant: bool = False  # inside the band, a row's result does not depend on the other rows
 
 
 @dataclass(frozen=True)
@@ -79,15 +80,15 @@ class Form:
     def flatten(self, a: Arguments) -> tuple[Any, ...]:
         absent = [None] * self._layer_size * (MOST_LAYERS - len(a.layers))
         fields = (field for layer in a.layers for field in layer)
-        return a.x, *fields, *absent, *a.gating, *a.norm, *a.tail
+        return a.x, *fields, *absent, *a.gating, a.invariant, *a.norm, *a.tail
 
     def read(self, x: Any, *rest: Any) -> Arguments:
         size, tail = self._layer_size, -len(Tail._fields)
         norm = tail - len(Norm._fields)
         layers = [rest[i * size : (i + 1) * size] for i in range(MOST_LAYERS)]
         given = [layer for layer in layers if layer[0] is not None]
-        gating = rest[MOST_LAYERS * size : norm]
-        return Arguments(x, given, gating, Norm(*rest[norm:tail]), Tail(*rest[tail:]))
+        *gating, invariant = rest[MOST_LAYERS * size : norm]
+        return Arguments(x, given, gating, Norm(*rest[norm:tail]), Tail(*rest[tail:]), invariant)
 
     def read_base(self, x: Any, *rest: Any) -> Arguments:
         if self.base is gated_mlp:
@@ -127,8 +128,8 @@ class Form:
 
 
 _NEIGHBOURS = (
-    "float? eps, bool centered, float offset, Tensor? norm_weight, Tensor? norm_bias, "
-    "float scale, float? cap, Tensor? residual"
+    "bool invariant, float? eps, bool centered, float offset, Tensor? norm_weight, "
+    "Tensor? norm_bias, float scale, float? cap, Tensor? residual"
 )
 
 

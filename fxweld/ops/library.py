@@ -47,6 +47,11 @@ def row_count(x: Tensor) -> Any:
     return math.prod(x.shape[:-1])
 
 
+def has_contiguous_axis(weight: Tensor) -> bool:
+    axes = zip(weight.stride(), weight.shape, strict=True)
+    return any(torch_private.known(step == 1) or torch_private.known(n <= 1) for step, n in axes)
+
+
 def has_even_rows(x: Tensor) -> bool:
     """Whether it can be viewed as a matrix. Adds no guard."""
     axes = zip(x.shape[:-1], x.stride(), strict=False)

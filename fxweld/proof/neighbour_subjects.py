@@ -147,16 +147,17 @@ def _rotary(size: Heads, make: Maker) -> tuple[Any, ...]:
 class _Rotating(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
+        self.heads = width // 16
         self.cos, self.sin = (nn.Parameter(torch.rand(1, 1, 1, 16)) for _ in range(2))
-        self.norms = nn.ModuleList(nn.RMSNorm(16, eps=eps) for eps in (1e-6, 1e-6))
+        self.norms = nn.ModuleList(nn.RMSNorm(16, eps=1e-6) for _ in range(2))
         nn.init.normal_(self.norms[1].weight)  # type: ignore[arg-type]
 
     def forward(self, x: Tensor) -> Tensor:
         def turned(v: Tensor) -> Tensor:
             return v * self.cos + torch.cat((-v[..., 8:], v[..., :8]), -1) * self.sin
 
-        query, key = (turned(norm(x.view(1, 1, -1, 16))) for norm in self.norms)
-        return (query + key).view(x.shape)
+        query, key = (turned(norm(x.view(1, len(x), self.heads, 16))) for norm in self.norms)
+        return (query + key).view(len(x), -1)
 
 
 def _in_bf16(sizes: Any) -> Callable[[targets.Target], Iterator[Trial]]:

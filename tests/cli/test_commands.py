@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import shutil
@@ -7,7 +8,10 @@ import torch
 import transformers
 
 import fxweld
-from fxweld.cli import main
+from fxweld import tracing
+from fxweld.bench import decode, generate
+from fxweld.cli import main, page
+from fxweld.cli.graph_view import GraphView
 from fxweld.proof.subjects import SUBJECTS
 from tests import zoo
 from tests.support import python
@@ -101,3 +105,47 @@ def test_check_needs_no_test_package():
 
 def test_tuning_needs_a_gpu(capsys):
     assert "GPU's tiles" in refusal(capsys, "bench", "--tune", "--device", "cpu")
+
+
+def test_the_page_keeps_names_as_text(folder, tmp_path):
+    hostile = tmp_path / "<img src=x onerror=alert(1)>"
+    hostile.symlink_to(folder)
+    assert main(["explain", str(hostile), "--html", str(tmp_path / "page.html")]) == 0
+    text = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "&lt;img src=x" in text
+    assert not re.search(r"<img|<script|<link|https?:", text)
+    assert "model.layers.0-1.mlp" in text
+    assert "fxweld.gated_mlp_fused" in text
+    assert "<b>100%</b>" in text
+
+
+def test_the_page_gives_a_refusal_its_reason_and_line():
+    model = torch.nn.ModuleDict({"<b>0": torch.nn.Linear(8, 8).double()})
+    views, x = [], torch.ones(2, 8).double()
+    _, report = tracing.run_and_explain(
+        lambda: model["<b>0"](x), (), {}, lambda module: views.append(GraphView.of(module))
+    )
+    text = page.render("model", [("step", report, views)])
+    assert "there are no kernels for torch.float64" in text
+    assert "test_commands.py:" in text
+    assert "<b>0%</b>" in text
+    assert "<b>0<" not in text
+
+
+def test_a_file_that_cannot_be_written_is_refused_first(capsys, tmp_path):
+    assert "cannot write" in refusal(capsys, "explain", "no-model", "--html", str(tmp_path))
+    assert "cannot write" in refusal(capsys, "bench", "--chart", str(tmp_path / "no" / "a.png"))
+
+
+def test_bench_writes_its_figures_and_a_chart(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(decode.SHAPES, generate.MODEL, (211, 64, 96, 1, 2, 1, True))
+    monkeypatch.setattr(generate, "NEW_TOKENS", 4)
+    monkeypatch.setattr(generate, "Backend", functools.partial(generate.Backend, "eager"))
+    monkeypatch.setattr(generate.llama_cpp, "is_installed", lambda: False)
+    figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
+    options = "--only", "generate-int4", "--device", "cpu", "--json", figures, "--chart", chart
+    assert main(["bench", *map(str, options)]) == 0
+    timed, profile = json.loads(figures.read_text())["generate-int4"]
+    assert timed["figures"].keys() == {"fxweld", "floor"}
+    assert "Dynamo's guards" in profile["note"]
+    assert chart.read_bytes().startswith(b"\x89PNG")

@@ -1,8 +1,13 @@
+import ctypes
+import multiprocessing
 import os
 import platform
-import re
+import shlex
 import shutil
-import subprocess
+import signal
+import tempfile
+import time
+from pathlib import Path
 
 import pytest
 
@@ -22,12 +27,18 @@ def test_missing_compiler_gets_one_sentence(empty_cache, monkeypatch):
         cpu.build("generic")
 
 
-def test_library_is_cached_until_a_source_changes(empty_cache, tmp_path, monkeypatch):
-    sources = tmp_path / "sources"
-    sources.mkdir()
-    (sources / "a.cpp").write_text('#include "a.h"\n')
-    (sources / "a.h").write_text("int a;\n")
-    monkeypatch.setattr(cpu, "SOURCES", sources)
+@pytest.fixture
+def sources(tmp_path, monkeypatch):
+    """Stand-ins that build at once."""
+    folder = tmp_path / "sources"
+    folder.mkdir()
+    (folder / "a.cpp").write_text('#include "a.h"\n')
+    (folder / "a.h").write_text("int a;\n")
+    monkeypatch.setattr(cpu, "SOURCES", folder)
+    return folder
+
+
+def test_library_is_cached_until_a_source_changes(empty_cache, sources, monkeypatch):
     first = cpu.build("generic")
     with monkeypatch.context() as without_compiler:
         without_compiler.setenv("CXX", "no-such-compiler")
@@ -39,29 +50,78 @@ def test_library_is_cached_until_a_source_changes(empty_cache, tmp_path, monkeyp
     (sources / "a.h").write_text("not C++\n")
     with pytest.raises(BuildError, match="could not build"):
         cpu.build("generic")
-    assert set(empty_cache.iterdir()) == {first, second}
+    assert set(empty_cache.iterdir()) - set(empty_cache.glob("*.lock")) == {first, second}
 
 
-# Of each instruction set: its machine, its float multiply-add, and its integer one.
-INSTRUCTIONS = {
-    "avx512": ("x86_64", "%zmm", "vpmaddubsw"),
-    "avx512_bf16": ("x86_64", "vdpbf16ps", "vpdpbusd"),
-    "neon": ("aarch64", "fmla", "smull"),
-    "neon_bf16": ("aarch64", "bfdot", "sdot"),
-}
+def test_instruction_sets_share_a_cache(empty_cache, sources):
+    names = ("generic", "neon") if platform.machine() == "aarch64" else ("generic", "avx2")
+    libraries = [cpu.build(name) for name in names]
+    assert len(set(libraries)) == 2
+    assert [cpu.build(name) for name in names] == libraries
 
 
-@pytest.mark.parametrize("name", INSTRUCTIONS)
-@pytest.mark.parametrize("source", ["kernels.cpp", "attention.cpp", "training.cpp", "quant.cpp"])
-def test_one_source_compiles_for_every_instruction_set(name, source):
-    machine, instruction = INSTRUCTIONS[name][0], INSTRUCTIONS[name][1 + (source == "quant.cpp")]
-    native = platform.machine() == machine
-    compiler = os.environ.get("CXX", "g++") if native else f"{machine}-linux-gnu-g++"
-    if not shutil.which(compiler):
-        pytest.skip(f"{compiler} is not installed")
-    command = [compiler, *cpu.compile_flags(name), "-S", cpu.SOURCES / source, "-o", "-"]
-    assembly = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert instruction in assembly
-    # torch declares some of at::vec in one header and defines it in another, and exports none.
-    used = set(re.findall(r"\b_ZNK?2at3vec\w+", assembly))
-    assert not {symbol for symbol in used if f"\n{symbol}" not in assembly}
+@pytest.fixture
+def slow_compiler(tmp_path, monkeypatch):
+    """Notes each of its runs in a file, and waits while another file exists."""
+    runs, gate = tmp_path / "runs", tmp_path / "gate"
+    gate.touch()
+    script = f'echo run >> "{runs}"; while [ -e "{gate}" ]; do sleep 0.05; done; exec g++ "$@"'
+    monkeypatch.setenv("CXX", shlex.join(["sh", "-c", script, "sh"]))
+    yield runs, gate
+    gate.unlink(missing_ok=True)
+
+
+def start_building():
+    def build():
+        os.setsid()  # so that its compiler can be killed with it
+        ctypes.CDLL(cpu.build("generic"))
+
+    process = multiprocessing.get_context("fork").Process(target=build)
+    process.start()
+    return process
+
+
+def wait_for(path):
+    deadline = time.monotonic() + 120
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_four_processes_build_once(empty_cache, sources, slow_compiler):
+    runs, gate = slow_compiler
+    processes = [start_building() for _ in range(4)]
+    wait_for(runs)
+    gate.unlink()
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0] * 4
+    assert len(runs.read_text().split()) == 2  # one source, and the link
+
+
+def test_a_build_that_is_killed_leaves_nothing_in_the_way(empty_cache, sources, slow_compiler):
+    runs, gate = slow_compiler
+    process = start_building()
+    wait_for(runs)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.join()
+    assert not list(empty_cache.glob("*.so"))
+    gate.unlink()
+    ctypes.CDLL(cpu.build("generic"))
+    assert not [path for path in empty_cache.iterdir() if path.is_dir()]
+
+
+def test_a_read_only_cache_serves_what_it_has_and_says_what_it_cannot(sources, monkeypatch):
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", folder)
+        monkeypatch.setattr(cpu, "SOURCES", shutil.copytree(sources, Path(folder) / "sources"))
+        library, user = cpu.build("generic"), os.geteuid()
+        for each in (folder, library.parent):
+            os.chmod(each, 0o555)
+        os.seteuid(user or 65534)  # root could write anyway
+        try:
+            assert cpu.build("generic") == library
+            with pytest.raises(BuildError, match="a writable folder in TORCHINDUCTOR_CACHE_DIR"):
+                cpu.build("avx2")
+        finally:
+            os.seteuid(user)

@@ -50,9 +50,9 @@ def _shared_layout(a: Turn, b: Turn) -> bool | None:
     )
     if not alike or not _can_wait(a.nodes | b.nodes, [a.result, b.result]):
         return None
-    if all(proof.is_dense(each, order=(0, 2, 1, 3)) for each in results):
-        return True
-    return False if all(map(proof.is_dense, results)) else None
+    if all(map(proof.is_dense, results)):
+        return False
+    return all(proof.is_dense(each, order=(0, 2, 1, 3)) for each in results) or None
 
 
 def _can_wait(nodes: Collection[Node], results: Collection[Node]) -> bool:

@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from fxweld import torch_private
 from fxweld.errors import BuildError
@@ -135,25 +136,45 @@ def build(name: str) -> Path:
     digest = hashlib.sha256(repr((torch.__version__, flags)).encode())
     for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
         digest.update(source.read_bytes())
-    folder = Path(torch_private.compile_cache_folder()) / "fxweld"
-    library = folder / f"{name}-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
-
-    compiler = _compiler()
-    log.info("building the %s kernels into %s", name, library)
-    folder.mkdir(exist_ok=True)
-    # Built aside and renamed, so that no process ever sees half a library.
-    with tempfile.TemporaryDirectory(dir=folder) as work, ThreadPoolExecutor() as pool:
-        objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.glob("*.cpp")}
-        list(pool.map(_run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items())))
-        torch_libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
-        _run([*compiler, "-shared", *objects.values(), *torch_libraries, "-o", f"{work}/built.so"])
-        os.replace(f"{work}/built.so", library)
+    try:
+        folder = Path(torch_private.compile_cache_folder()) / "fxweld"
+        library = folder / f"{name}-{digest.hexdigest()[:16]}.so"
+        if not library.exists():
+            folder.mkdir(exist_ok=True)
+            # The system releases the lock of a process that is killed.
+            with FileLock(library.with_suffix(".lock")):
+                if not library.exists():
+                    _compile(flags, library)
+    except OSError as error:
+        raise BuildError(
+            f"fxweld cannot keep its CPU kernels in the cache ({error}): "
+            "name a writable folder in TORCHINDUCTOR_CACHE_DIR."
+        ) from error
     return library
 
 
+def _compile(flags: list[str], library: Path) -> None:
+    compiler, prefix = _compiler(), f"{library.stem}-"
+    log.info("building the kernels into %s", library)
+    for abandoned in library.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    # Built aside and renamed, so that no process ever sees half a library.
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
+        objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.glob("*.cpp")}
+        with ThreadPoolExecutor() as pool:
+            list(
+                pool.map(_run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items()))
+            )
+        torch_libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+        _run([*compiler, "-shared", *objects.values(), *torch_libraries, "-o", f"{work}/built.so"])
+        os.replace(f"{work}/built.so", library)
+
+
 _lock = threading.RLock()
+# A fork waits for a build: the child would have the lock, but not the thread that holds it.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ struct Optional : Given {
 
 struct Neighbours {
   using IsGroup = void;
+  bool invariant;  // these kernels always are
   std::optional<double> eps;
   bool centered;
   double offset;
@@ -21,7 +22,8 @@ struct Neighbours {
   MaybeTensor residual;
 
   explicit Neighbours(Arguments& in)
-      : eps(in.next<std::optional<double>>()),
+      : invariant(in.next<bool>()),
+        eps(in.next<std::optional<double>>()),
         centered(in.next<bool>()),
         offset(in.next<double>()),
         weight(in.next<MaybeTensor>()),

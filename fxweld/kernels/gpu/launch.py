@@ -102,7 +102,7 @@ def stream(
     if not out.numel():
         return
     form: tiles.Form = "gated" if gating else "packed" if fragments else "plain"
-    shape = tiles.Shape(form, x.dtype, tiles.row_block(rows), features, depth)
+    shape = tiles.Shape(form, x.dtype, tiles.row_block(target, rows), features, depth)
     tile, grid = tiling(target, shape, tile, scratch.numel(), siblings)
     up = layers[1] if gating else None
     epilogue = epilogue_of(layers, gating, tail, out)

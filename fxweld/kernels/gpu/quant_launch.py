@@ -68,7 +68,7 @@ def stream(
     if not out.numel():
         return
     form = tiles.quantized_form(layers[0].encoding, gated=bool(gating))
-    shape = tiles.Shape(form, x.dtype, tiles.row_block(rows), features, depth)
+    shape = tiles.Shape(form, x.dtype, tiles.row_block(target, rows), features, depth)
     *spaces, partials = scratch.tensor_split(
         [(i + 1) * tiles.prepared_size(rows, depth) for i in range(len(layers))]
     )

@@ -13,6 +13,7 @@ class Target:
     name: str
     shared_memory: int  # bytes that one program may use
     processors: int  # SMs or CUs of a typical card; sets how finely work is split
+    invariant: bool = False  # every row count takes one tile, and none goes to the library
 
     @property
     def is_amd(self) -> bool:

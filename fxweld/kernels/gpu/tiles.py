@@ -80,8 +80,9 @@ def prepared_size(rows: Any, depth: Any) -> Any:
     return rows * ((depth + 31) // 32) * 48
 
 
-def row_block(rows: int) -> int:
-    return next((block for block in ROW_BLOCKS if rows <= block), ROW_BLOCKS[-1])
+def row_block(target: Target, rows: int) -> int:
+    fitting = (block for block in ROW_BLOCKS if rows <= block and not target.invariant)
+    return next(fitting, ROW_BLOCKS[-1])
 
 
 def candidates(target: Target, shape: Shape) -> list[Tile]:
@@ -135,7 +136,8 @@ def _untuned(target: Target, shape: Shape) -> Tile:
 
 @functools.lru_cache(maxsize=1024)
 def choose(target: Target, shape: Shape) -> Entry:
-    return table(target).get(shape.key) or Entry(_untuned(target, shape), library_wins=False)
+    entry = table(target).get(shape.key) or Entry(_untuned(target, shape), library_wins=False)
+    return entry._replace(library_wins=False) if target.invariant else entry
 
 
 def record(target: Target, shape: Shape, entry: Entry) -> None:

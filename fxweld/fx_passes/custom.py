@@ -1,0 +1,87 @@
+"""Users' own rewrites. They run before ours, on the graph as Dynamo wrote it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.errors import DeclinedError
+from fxweld.fx_passes import editing, proof
+from fxweld.fx_passes.calls import is_tensor, may_write, value
+from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+
+Rewrite = Callable[[Node], Node | None]
+
+
+def candidates(rewrite: Rewrite, module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for node in list(module.graph.nodes):
+        if node.op == "placeholder" or not is_tensor(node) or torch_private.is_erased(node):
+            continue
+        previous = node.prev
+        found: Any
+        try:
+            with module.graph.inserting_before(node):
+                found = rewrite(node)
+        except DeclinedError as declined:
+            found = Declined(str(declined))
+        added = list(proof.between(previous.next, node))
+        if found is not None:
+            yield Candidate(node, functools.partial(_replace, node, found, added))
+        editing.prune(added)
+
+
+def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
+    if isinstance(new, Declined):
+        raise new
+    if new not in added:
+        raise TypeError(f"A pass must return None or a node that it added, not {new!r}.")
+    proof.require_plain([old])
+    require(not may_write(old), "it may write to a tensor")
+    for node in added:
+        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+        call: Any = (
+            getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+        )
+        with (
+            torch_private.fake_mode_of(value(old)),
+            torch.set_grad_enabled(value(old).requires_grad),
+        ):
+            node.meta = {**old.meta, "example_value": call(*args, **kwargs)}
+    before, after = value(old), value(new)
+    require(
+        is_tensor(new)
+        and (before.dtype, before.device) == (after.dtype, after.device)
+        and proof.same_shape(before.shape, after.shape)
+        and proof.same_strides(before, after),
+        "its replacement has another dtype, device, shape or strides",
+    )
+    require(before.requires_grad == after.requires_grad, "its replacement has no gradient")
+    match = _read_only_by(old, added)
+    # The replacement reads its operands here, and the nodes that it stands for read them earlier.
+    operands = {each for node in added for each in node.all_input_nodes}
+    proof.require_no_writes({*match, *added, *_readers_of(operands, old)})
+    editing.substitute(match, new)
+    return new
+
+
+def _read_only_by(last: Node, added: list[Node]) -> set[Node]:
+    """The node, and those without effects that nothing needs once it is gone."""
+    match = {last}
+    for node in reversed(list(proof.between(next(iter(last.graph.nodes)), last))):
+        is_pure = node.op.startswith("call") and not may_write(node)
+        if node.users and is_pure and node not in added and match.issuperset(node.users):
+            match.add(node)
+    return match
+
+
+def _readers_of(operands: set[Node], last: Node) -> set[Node]:
+    """The nodes on the way from these to `last` that read them."""
+    reached, pending = {last}, [last]
+    while pending:
+        new = set(pending.pop().all_input_nodes) - reached - operands
+        reached |= new
+        pending += new
+    return {node for node in reached if operands.intersection(node.all_input_nodes)}

@@ -1,0 +1,45 @@
+"""With `batch_invariant`, each projection and MLP inside the band keeps one order of reduction.
+
+    y = fxweld.linear(x, w)      ->      y = fxweld.linear_fused(x, w, invariant=True)
+
+The CPU's kernels always do. On a GPU, the flag fixes the tile and rules out the library.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from fxweld.fx_passes import editing, matmuls
+from fxweld.fx_passes.calls import value
+from fxweld.fx_passes.proof import Candidate, Declined, Settings
+from fxweld.ops import fused, gated_mlp_forward, library
+from fxweld.torch_private import known
+
+_MATMULS = (*(op for f in fused.FORMS for op in (f.op, f.base.OP)), gated_mlp_forward.OP)
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for node in list(module.graph.nodes) if settings.batch_invariant else ():
+        if node.target not in _MATMULS or not node.users:
+            continue
+        if not known(library.row_count(value(node.all_input_nodes[0])) > library.BAND):
+            yield Candidate(node, functools.partial(_rewrite, node))
+
+
+def _rewrite(node: Node) -> Node:
+    matmul = matmuls.find(node)
+    if matmul is None:
+        raise Declined("it needs gradients, or has a LoRA or a tensor subclass")
+    with node.graph.inserting_before(node):
+        layers = [(_streamable(weight), *rest) for weight, *rest in matmul.args.layers]
+    args = matmul.args._replace(layers=layers, invariant=True)
+    return matmuls.replace(matmul.form, args, matmul.nodes, matmul.results, node)
+
+
+def _streamable(weight: Any) -> Any:
+    """The CPU hands a weight that has no contiguous axis to the library."""
+    if library.has_contiguous_axis(value(weight)):
+        return weight
+    return editing.add_call("contiguous", weight)

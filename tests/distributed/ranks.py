@@ -1,0 +1,129 @@
+"""Runs under torchrun, on two CPU ranks. Each case compares with the unsharded model."""
+
+import copy
+import sys
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import fxweld
+from fxweld.proof.matmul_subjects import Mlp
+from tests.support import launches, profiled, reasons
+
+
+def collectives(ran):
+    return sum(count for name, count in ran.items() if name.startswith("gloo:"))
+
+
+def run_beside_stock(model, call, inner, dynamic=False):
+    """Our result, our report, and the ops that ran. There are no more collectives than stock's."""
+    counts = []
+    for backend in (inner, fxweld.Backend(inner)):
+        torch.compiler.reset()
+        compiled = copy.copy(model)
+        compiled.compile(backend=backend, dynamic=dynamic)
+        call(compiled)
+        result, ran = profiled(call, compiled)
+        counts.append(collectives(ran))
+    assert 0 < counts[1] <= counts[0], counts
+    return result, backend.reports[-1], ran
+
+
+def sharded_mlp(inner_width=32, **down):
+    torch.manual_seed(0)
+    whole = Mlp(16, inner_width)
+    plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel(**down)}
+    return whole, parallelize_module(copy.deepcopy(whole), MESH, plan)
+
+
+@torch.no_grad()
+def columns_then_rows():
+    (whole, model), x = sharded_mlp(), torch.randn(2, 3, 16)
+    for inner, dynamic in (("eager", False), ("aot_eager", True)):
+        actual, report, ran = run_beside_stock(model, lambda m: m(x) + 0, inner, dynamic)
+        torch.testing.assert_close(actual, whole(x))
+        assert report.count("gated_mlp") == launches(ran, "gated_mlp") == 1, report
+
+
+@torch.no_grad()
+def uneven_columns_and_tokens_that_are_gathered():
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(nn.Linear(16, 21)), torch.randn(4, 16)
+    style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
+    model = parallelize_module(copy.deepcopy(whole), MESH, {"0": style})
+    own = x.chunk(2)[dist.get_rank()]
+    actual, report, ran = run_beside_stock(model, lambda m: m(own) + 0, "aot_eager")
+    torch.testing.assert_close(actual, whole(x))
+    assert report.count("linear") == launches(ran, "linear") == 1, report
+
+
+def shards_that_train_are_declined():
+    (whole, model), x = sharded_mlp(), torch.randn(3, 16, requires_grad=True)
+    actual, report, _ = run_beside_stock(
+        model, lambda m: torch.autograd.grad(m(x).square().sum(), x)[0] + 0, "aot_eager"
+    )
+    torch.testing.assert_close(actual, torch.autograd.grad(whole(x).square().sum(), x)[0])
+    assert set(reasons(report, "linear")) == {"it uses the tensor subclass DTensor"}, report
+
+
+def data_parallel(wrap):
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(Mlp(16, 40), Mlp(16, 40)), torch.randn(8, 16)
+    model = wrap(copy.deepcopy(whole))
+
+    def step(model, x):
+        model.zero_grad()
+        model(x).square().mean().backward()
+
+    def own_step(model):
+        step(model, x.chunk(2)[dist.get_rank()])
+
+    optimizers = [torch.optim.SGD(each.parameters(), lr=1) for each in (whole, model)]
+    for _ in range(2):
+        ran = run_beside_stock(model, own_step, "aot_eager")[2]
+        assert ran["fxweld::gated_mlp_backward_out"] == 2
+        step(whole, x)
+        for optimizer in optimizers:
+            optimizer.step()
+    for own, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(getattr(own, "full_tensor", own.detach)(), expected)
+
+
+def ddp_whose_buckets_split_the_graph():
+    data_parallel(lambda model: nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0077))
+
+
+def fsdp2():
+    def wrap(model):
+        for module in (*model, model):
+            fully_shard(module, mesh=MESH)
+        return model
+
+    data_parallel(wrap)
+
+
+def tp_plan():
+    load, folder = transformers.AutoModelForCausalLM.from_pretrained, sys.argv[1]
+    ids, settings = torch.tensor([[5, 9, 7]]), {"min_new_tokens": 3, "max_new_tokens": 3}
+    expected = load(folder).generate(ids, **settings)
+    model = load(folder, distributed_config=transformers.distributed.DistributedConfig(tp_size=2))
+    actual, report, ran = run_beside_stock(
+        model, lambda m: m.generate(ids, **settings), "eager", None
+    )
+    assert torch.equal(actual, expected)
+    assert all(site.fused for site in report.sites), report
+    assert launches(ran, "gated_mlp") == launches(ran, "attention") == 2 * 3
+
+
+dist.init_process_group("gloo")
+MESH = init_device_mesh("cpu", (2,))
+for case in sys.argv[2:]:
+    globals()[case]()
+    print(f"{case} passed")
+dist.destroy_process_group()

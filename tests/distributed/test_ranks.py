@@ -1,0 +1,15 @@
+from tests.support import ROOT, torchrun
+
+CASES = (
+    "columns_then_rows",
+    "uneven_columns_and_tokens_that_are_gathered",
+    "shards_that_train_are_declined",
+    "ddp_whose_buckets_split_the_graph",
+    "fsdp2",
+    "tp_plan",
+)
+
+
+def test_two_ranks_give_the_result_of_one(folder):
+    output = torchrun(ROOT / "tests/distributed/ranks.py", folder, *CASES).stdout
+    assert [output.count(f"{case} passed") for case in CASES] == [2] * len(CASES)
