@@ -1,0 +1,5 @@
+import os
+
+# Before torch is imported. Test processes share the cores, so none should spin or keep a pool.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

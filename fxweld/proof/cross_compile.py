@@ -1,6 +1,9 @@
 """Builds every tile that can be selected, for a GPU that need not be here, and reads the result."""
 
+import contextlib
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +11,7 @@ import torch
 from fxweld.kernels.gpu.targets import TARGETS, Target
 from fxweld.proof import simulation, triton_private
 from fxweld.proof.accuracy import expect, naming
-from fxweld.proof.subject import Subject
+from fxweld.proof.subject import Subject, Trial
 
 _TENSOR_CORE = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_)\S*")
 
@@ -32,12 +35,23 @@ def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
         expect(tensor_core_instructions(kernel), f"{kernel.name} has no tensor-core instruction")
 
 
-def check(subject: Subject, target_name: str) -> str:
+def _sample(trials: Iterable[Trial], stride: int, turn: int) -> Iterator[Trial]:
+    """Of each choice of tile, every so many of its types and forms; others at each turn."""
+    by_choice = defaultdict(list)
+    for trial in trials:
+        by_choice[trial.choice].append(trial)
+    for place, (choice, own) in enumerate(by_choice.items()):
+        step = 1 if choice is contextlib.nullcontext else min(stride, len(own))
+        yield from own[(turn + place) % step :: step]
+
+
+def check(subject: Subject, target_name: str, stride: int = 1) -> str:
     target = TARGETS[target_name]
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
+    trials = _sample(subject.builds(target), stride, list(TARGETS).index(target_name))
     with simulation.simulating(target_name), triton_private.compiling_for(target) as kernels:
-        for size, dtype, choice, tf32 in subject.builds(target):
+        for size, dtype, choice, tf32 in trials:
             known = len(kernels)
             matmul.fp32_precision = "tf32" if tf32 else "ieee"
             try:

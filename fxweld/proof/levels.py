@@ -74,5 +74,5 @@ def wrapper_inspected(name: str) -> str:
     return generated_code.check(SUBJECTS[name])
 
 
-def cross_compiled(name: str, target: str) -> str:
-    return cross_compile.check(SUBJECTS[name], target)
+def cross_compiled(name: str, target: str, stride: int = 1) -> str:
+    return cross_compile.check(SUBJECTS[name], target, stride)

@@ -21,7 +21,7 @@ def test_siblings():
     assert_expected_inline(
         graph,
         """\
-t0 = fxweld::linear_fused(x, q, None, k, None, None, None, None, False, 0.0, None, None, 1.0, None, None)
+t0 = fxweld::linear_fused(x, q, None, k, None, None, None, False, None, False, 0.0, None, None, 1.0, None, None)
 t1 = getitem(t0, 0)
 t2 = getitem(t0, 1)""",
     )
@@ -36,7 +36,7 @@ def test_norm():
         graph,
         """\
 t0 = getitem(x, (slice(None, None, None), -1))
-t1 = fxweld::linear_fused(t0, w, None, None, None, None, None, 0.5, False, 1.0, g, None, 1.0, None, None)
+t1 = fxweld::linear_fused(t0, w, None, None, None, None, None, False, 0.5, False, 1.0, g, None, 1.0, None, None)
 t2 = getitem(t1, 0)""",
     )
 
@@ -48,7 +48,7 @@ def test_epilogue():
     assert_expected_inline(
         after(capped, torch.randn(2, 8), weight(8, 8)),
         """\
-t0 = fxweld::linear_fused(x, w, None, None, None, None, None, None, False, 0.0, None, None, 0.25, 4.0, x)
+t0 = fxweld::linear_fused(x, w, None, None, None, None, None, False, None, False, 0.0, None, None, 0.25, 4.0, x)
 t1 = getitem(t0, 0)""",
     )
 
