@@ -22,6 +22,7 @@ from torch.fx import Graph, GraphModule, Node
 # Graphs
 
 ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 
 def copy_graph(module: GraphModule) -> GraphModule:

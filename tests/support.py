@@ -20,6 +20,11 @@ ROOT = Path(__file__).parent.parent
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def examples(count):
+    """For a property test. FXWELD_EXAMPLES multiplies it."""
+    return round(count * float(os.environ.get("FXWELD_EXAMPLES", 1)))
+
+
 def weight(features, depth, dtype=torch.float32):
     return (torch.randn(features, depth) / max(depth, 1) ** 0.5).to(dtype)
 

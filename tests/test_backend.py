@@ -8,8 +8,9 @@ from torch import nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import fxweld
+from fxweld.kernels import cpu
 from fxweld.proof.accuracy import expect_like_reference
-from tests.support import ROOT, profiled, python
+from tests.support import ROOT, launches, profiled, python
 
 
 class Block(nn.Module):
@@ -27,7 +28,7 @@ def assert_runs_fused(compiled, model, x):
         compiled(x)
         actual, ran = profiled(compiled, x)
         torch.testing.assert_close(actual, model(x))
-    assert ran["fxweld::gated_mlp_out"] == ran["fxweld::linear_out"] == 1
+    assert launches(ran, "gated_mlp") == launches(ran, "linear") == 1
     return ran
 
 
@@ -83,7 +84,7 @@ def test_options_reach_inductor():
     options = {"post_grad_custom_post_pass": Spy()}
     compiled = torch.compile(model, backend=fxweld.Backend(), options=options)
     assert_runs_fused(compiled, model, torch.randn(3, 16))
-    assert "fxweld.gated_mlp.default" in seen
+    assert "fxweld.gated_mlp_fused.default" in seen
     with pytest.raises(RuntimeError, match="Unexpected optimization option nonsense"):
         torch.compile(model, backend=fxweld.Backend(), options={"nonsense": 1})(torch.randn(3, 16))
 
@@ -96,7 +97,8 @@ def test_one_graph_serves_both_sides_of_the_band(first):
         ran = assert_runs_fused(compiled, model, torch.randn(rows, 16))
         assert ran["aten::addmm"] == (4 if rows > 32 else 0)
     assert len(backend.reports) == 1
-    assert {s.note for s in backend.reports[0].sites} == {"the library's matmul above 32 rows"}
+    notes = {site.note for site in backend.reports[0].sites if site.kind != "epilogue"}
+    assert notes == {"the library's matmul above 32 rows"}
 
 
 def test_weights_are_read_where_they_are():
@@ -128,7 +130,7 @@ def test_strict_raises_with_the_reason():
 def test_strict_accepts_large_projections():
     model, backend, x = Block(), fxweld.Backend("eager", strict=True), torch.randn(33, 16)
     torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
-    assert [site.kind for site in backend.reports[0].sites] == ["gated_mlp"]
+    assert [site.kind for site in backend.reports[0].sites] == ["gated_mlp", "epilogue"]
 
 
 @torch.no_grad()
@@ -137,9 +139,7 @@ def test_disable(kind, counts):
     model, backend, x = Block(), fxweld.Backend("eager", True, (kind,)), torch.randn(3, 16)
     actual, ran = profiled(torch.compile(model, backend=backend), x)
     expect_like_reference(actual, lambda x: copy.deepcopy(model).to(x.dtype)(x), x)
-    assert (ran["fxweld::gated_mlp_out"] > 0, ran["fxweld::linear_out"] > 0) == tuple(
-        map(bool, counts)
-    )
+    assert (launches(ran, "gated_mlp") > 0, launches(ran, "linear") > 0) == tuple(map(bool, counts))
     (report,) = backend.reports
     assert (report.count("gated_mlp"), report.count("linear")) == counts
     assert f"{kind}: disabled" in str(report)
@@ -147,7 +147,7 @@ def test_disable(kind, counts):
 
 def test_bad_settings_get_one_sentence():
     with pytest.raises(
-        ValueError, match=r"^Unknown kind 'mlp' in disable: the kinds are attention"
+        ValueError, match=r"^Unknown kind 'mlp' in disable: the kinds are .*attention"
     ):
         fxweld.Backend(disable=("mlp",))
     with pytest.raises(ValueError, match=r"^inner must be one of inductor"):
@@ -177,8 +177,11 @@ CACHE_PROGRAM = """if True:
 """
 
 
+@pytest.mark.slow
 def test_processes_that_share_a_compile_cache(tmp_path):
     package = shutil.copytree(ROOT / "fxweld", tmp_path / "fxweld")
+    (tmp_path / "cache/fxweld").mkdir(parents=True)
+    shutil.copy(cpu.build(cpu.instruction_set()), tmp_path / "cache/fxweld")
 
     def run():
         cache = str(tmp_path / "cache")

@@ -26,6 +26,7 @@ def test_every_example_is_listed():
     "command",
     [pytest.param(c, marks=[pytest.mark.download] * c.startswith(DOWNLOADS)) for c in SHOWS],
 )
+@pytest.mark.slow
 def test_example(command, tmp_path):
     name, *options = command.split()
     if name == "finetune.py":

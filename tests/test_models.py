@@ -113,17 +113,12 @@ def test_t5_gated_gelu_with_dynamic_shapes():
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_smollm_generates_eagers_tokens():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
-    questions = [
-        "Why is the sky blue?",
-        "Name three rivers of Europe, and say where each one ends.",
-    ]
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    inputs = tokenizer.apply_chat_template(
-        chats, add_generation_prompt=True, padding=True, return_tensors="pt", return_dict=True
-    )
+    texts = ["The sky is blue because", "Three rivers of Europe, and where each one ends:"]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
     assert not inputs.attention_mask.all()
     settings = {
         **inputs,
@@ -145,7 +140,7 @@ def test_smollm_generates_eagers_tokens():
     # A step is one call, and a layer five launches.
     assert backend.reports[-1].count("sequence") == 1
     assert launches(ran, "gated_mlp") == launches(ran, "rotary") == 32 * 30
-    assert launches(ran, "linear") == 31 * 61 + 1  # the prompt's other projections are large
+    assert launches(ran, "linear") == 32 * 61
 
 
 def _text(name):
@@ -171,6 +166,7 @@ def _tone(name):
         ("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", _tone, 8),
     ],
 )
+@pytest.mark.slow
 def test_pretrained_attention(name, kind, inputs, attentions, attention):
     model = getattr(transformers, kind).from_pretrained(
         name, dtype=torch.float32, attn_implementation=attention

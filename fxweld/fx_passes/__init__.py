@@ -17,6 +17,7 @@ from fxweld.fx_passes import (
     epilogue,
     experts,
     gated_mlp,
+    grad_mode,
     invariance,
     linear,
     linear_cross_entropy,
@@ -98,7 +99,8 @@ def rewrite(
     """A rewritten copy of Dynamo's graph, and what became of each candidate."""
     module = torch_private.copy_graph(module)
     obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
-    autocast.mark(module, None)
+    for modes in (autocast, grad_mode):
+        modes.mark(module, None)
     return module, list(_rewrite(module, settings, obstacle))
 
 
@@ -138,7 +140,8 @@ def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> I
         if isinstance(child, GraphModule):
             holders = module.graph.find_nodes(op="get_attr", target=name)
             users = [user for holder in holders for user in holder.users]
-            autocast.mark(child, next(iter(users), None))
+            for modes in (autocast, grad_mode):
+                modes.mark(child, next(iter(users), None))
             callers = map(_name, users)
             unusual = (f"it is inside `{c}`" for c in callers if c not in _PLAIN_CALLERS)
             nested = settings._replace(is_nested=True)

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import proof
+from fxweld.fx_passes import grad_mode, proof
 from fxweld.fx_passes.calls import is_tensor, is_view, value
 
 # The key, in a fused node's meta, of a remark for the report.
@@ -28,7 +28,19 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     examples: Any = torch.fx.node.map_arg((args, kwargs), value)
     with torch_private.fake_mode_of(fake), torch.no_grad():
         node.meta["example_value"] = function(example, *examples[0], **examples[1])
+    # Later passes ask whether it needs gradients.
+    operands = (value(each) for each in node.all_input_nodes)
+    if any(t.requires_grad for t in _tensors_in(list(operands))) and grad_mode.is_on(node):
+        for result in _tensors_in(value(node)):
+            if result.is_floating_point() and not result.requires_grad:
+                result.requires_grad_()
     return node
+
+
+def _tensors_in(example: Any) -> list[torch.Tensor]:
+    if isinstance(example, list | tuple):
+        return [tensor for each in example for tensor in _tensors_in(each)]
+    return [example] if isinstance(example, torch.Tensor) else []
 
 
 def add_empty(like: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import editing, projections, twins
 from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.fx_passes.proof import Candidate, Declined, Settings
 from fxweld.ops import library, linear, packed_linear
 from fxweld.torch_private import known, library_is_native
 
@@ -47,10 +47,9 @@ def _rewrite(projection: projections.Projection, settings: Settings) -> Node:
     with result.graph.inserting_before(result):
         x = projection.add_x()
         layer = projection.add_weight_and_bias()
-    if not twins.is_requested(projection):
+    if settings.batch_invariant or not twins.is_requested(projection):
         return editing.replace(projection.nodes, linear.OP, (x, *layer))
     try:
-        require(not settings.batch_invariant, "the backend is batch invariant")
         twin = twins.add_twin(projection)
     except Declined as declined:
         note = f"not prepacked here: {declined}"

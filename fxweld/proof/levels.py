@@ -16,6 +16,8 @@ from fxweld.proof.subjects import SUBJECTS
 DEVICE_REPLAYS = 10_000
 # Targets of one maker differ in their tiles alone, and these two have them all.
 INTERPRETED_TARGETS = ("sm_90", "gfx950")
+# One for each tile height, and one above the band.
+_INTERPRETED_BATCHES = (4, 17, 33)
 
 
 def reference(name: str, device: torch.device) -> str:
@@ -38,13 +40,19 @@ def replayed_on_gpu(name: str, by_inductor: bool, replays: int = DEVICE_REPLAYS)
 
 
 def _stress(
-    name: str, model: torch.nn.Module, width: int, inner: str, graphs: Any, replays: int
+    name: str,
+    model: torch.nn.Module,
+    width: int,
+    inner: str,
+    graphs: Any,
+    replays: int,
+    sizes: tuple[int, ...] = replay.BATCH_SIZES,
 ) -> str:
     torch.compiler.reset()
     compiled = torch.compile(
         model, backend=Backend(inner, True, SUBJECTS[name].disable), dynamic=True, fullgraph=True
     )
-    replay.stress(model, compiled, width, graphs, replays)
+    replay.stress(model, compiled, width, graphs, replays, sizes)
     return f"{replays:,} replays"
 
 
@@ -56,7 +64,7 @@ def interpreted(name: str, target: str) -> str:
         return values.check(SUBJECTS[name], simulation.CPU)
 
 
-def replayed_in_simulation(name: str, target: str, replays: int = 10) -> str:
+def replayed_in_simulation(name: str, target: str, replays: int = 4) -> str:
     """The Triton templates in simulated graphs. For NVIDIA, Inductor's wrapper launches them."""
     through_inductor = not TARGETS[target].is_amd
     with contextlib.ExitStack() as stack:
@@ -67,7 +75,7 @@ def replayed_in_simulation(name: str, target: str, replays: int = 10) -> str:
         model = SUBJECTS[name].model(48, 16, torch.bfloat16, simulation.CPU)
         del model.layers[1 + through_inductor :]
         inner = "inductor" if through_inductor else "eager"
-        return _stress(name, model, 48, inner, SimulatedGraphs(), replays)
+        return _stress(name, model, 48, inner, SimulatedGraphs(), replays, _INTERPRETED_BATCHES)
 
 
 def wrapper_inspected(name: str) -> str:

@@ -37,7 +37,12 @@ class Graphs(Protocol[G]):
 
 
 def stress(
-    model: nn.Module, forward: Forward, width: int, graphs: Graphs[Any], replays: int
+    model: nn.Module,
+    forward: Forward,
+    width: int,
+    graphs: Graphs[Any],
+    replays: int,
+    sizes: tuple[int, ...] = BATCH_SIZES,
 ) -> None:
     """Each replay of `forward`, which runs `model`, must be bit-equal to the uncaptured call."""
     rng, like = random.Random(0), next(model.parameters())
@@ -49,17 +54,17 @@ def stress(
     def expect_uncaptured(replayed: Tensor, x: Tensor) -> None:
         expect(torch.equal(replayed, forward(x)), "the replay differs from the uncaptured call")
 
-    inputs = {rows: fresh(rows) for rows in BATCH_SIZES}
+    inputs = {rows: fresh(rows) for rows in sizes}
     captured = {rows: graphs.capture(forward, x) for rows, x in inputs.items()}
     pair = [(x, graphs.capture(forward, x, own_pool=True)) for x in (fresh(4), fresh(4))]
     forward(fresh(_UNCAPTURED_BATCH))
 
-    order = list(BATCH_SIZES)  # the graph that was captured last goes first
+    order = list(sizes)  # the graph that was captured last goes first
     for step in range(replays):
         rows = order.pop()
-        order = order or rng.sample(BATCH_SIZES, len(BATCH_SIZES))
+        order = order or rng.sample(sizes, len(sizes))
         # Early on, and then rarely, so that a long run is not all repacking and churn.
-        eventful = step < 2 * len(BATCH_SIZES) or step % 50 == 0
+        eventful = step < 2 * len(sizes) or step % 50 == 0
         if eventful and step % 3 == 1:
             _update_weights(model)
         inputs[rows].normal_()

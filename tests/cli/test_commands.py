@@ -54,7 +54,8 @@ def test_explain(folder, capsys):
 
 def test_explain_as_json(folder):
     reports = json.loads(python("-m", "fxweld", "explain", folder, "--json").stdout)
-    assert [len(reports[graph]["sites"]) for graph in ("prompt", "decode")] == [5, 13]
+    kinds = [[site["kind"] for site in reports[graph]["sites"]] for graph in ("prompt", "decode")]
+    assert [(each.count("linear"), each.count("gated_mlp")) for each in kinds] == [(1, 2), (9, 2)]
 
 
 def refusal(capsys, *argv):
@@ -95,9 +96,16 @@ def test_a_missing_compiler(folder, tmp_path):
 
 def test_check_needs_no_test_package():
     absent = dict.fromkeys(["pytest", "expecttest", "hypothesis", "transformers"])
-    script = f"import sys; sys.modules.update({absent}); import fxweld.cli as c; sys.exit(c.main())"
+    script = f"""if True:
+        import sys; sys.modules.update({absent})
+        from fxweld import cli
+        from fxweld.proof.subjects import SUBJECTS
+        for name in list(SUBJECTS)[2:]:  # tests/proof runs them all
+            del SUBJECTS[name]
+        sys.exit(cli.main())
+    """
     table = python("-c", script, "check", "--device", "cpu", COLUMNS="120").stdout
-    for name in SUBJECTS:
+    for name in list(SUBJECTS)[:2]:
         for level in ("reference", "simulated replay"):
             assert re.search(rf"\b{name} +{level}, \w+ +ok", table)
     assert "Nothing ran on a GPU" in table

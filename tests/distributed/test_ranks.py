@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support import ROOT, torchrun
 
 CASES = (
@@ -10,6 +12,7 @@ CASES = (
 )
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_result_of_one(folder):
     output = torchrun(ROOT / "tests/distributed/ranks.py", folder, *CASES).stdout
     assert [output.count(f"{case} passed") for case in CASES] == [2] * len(CASES)

@@ -95,6 +95,18 @@ def test_a_write_between_the_two_is_a_reason():
     assert "`mul_` may write" in reasons(assert_joins(function, *operands()), "rotary")[0]
 
 
+def test_a_rotation_that_trains_stays_though_an_earlier_pass_casts_its_result():
+    def function(q, k, cos, sin):
+        with torch.autocast("cpu", torch.bfloat16):
+            q, k = both(halves)(q.bfloat16(), k.bfloat16(), cos, sin)
+            return F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+    q, *rest = operands()
+    with torch.enable_grad():
+        report = fxweld.explain(function, q.requires_grad_(), *rest)
+    assert [site.kind for site in report.sites if site.kind != "attention"] == []
+
+
 def note(report):
     return next(site.note for site in report.sites if site.kind == "rotary")
 

@@ -15,9 +15,9 @@ from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.subjects import SUBJECTS
 from fxweld.proof.values import run_poisoned
 from fxweld.weights.layouts import layout_for
-from tests.support import DTYPES, python, weight
+from tests.support import DTYPES, examples, python, weight
 
-seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=examples(300), derandomize=True, deadline=None, database=None)
 rows = st.integers(0, 34) | st.sampled_from([1, 64, 70])
 sizes = st.integers(0, 70) | st.sampled_from([96, 257, 600])
 
@@ -141,7 +141,7 @@ def test_matmul_for_many_rows(data, dtype, wide, threads):
 
 
 @pytest.mark.parametrize("name", [n for n in SUBJECTS if "ward" in n or "entropy" in n])
-@settings(seeded, max_examples=60)
+@settings(seeded, max_examples=examples(60))
 @given(
     st.builds(
         training_subjects.Size,
@@ -199,7 +199,16 @@ def test_result_does_not_depend_on_the_thread_count():
 
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
+@pytest.mark.slow
 def test_lower_instruction_sets(capability):
     if not cpu.instruction_set().startswith({"default": "avx", "avx2": "avx512"}[capability]):
         pytest.skip("this is not below the processor's own instruction set")
-    python("-m", "pytest", __file__, "-k", "not lower", ATEN_CPU_CAPABILITY=capability)
+    python(
+        "-m",
+        "pytest",
+        __file__,
+        "-k",
+        "not lower",
+        ATEN_CPU_CAPABILITY=capability,
+        FXWELD_EXAMPLES="0.25",
+    )

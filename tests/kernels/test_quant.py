@@ -14,7 +14,7 @@ from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR, Size, ran
 from fxweld.proof.subject import Maker
 from fxweld.proof.values import run_poisoned
 from fxweld.weights import quantized
-from tests.support import DTYPES, python
+from tests.support import DTYPES, examples, python
 
 CPU = torch.device("cpu")
 FORMS = [(encoding, None) for encoding in quantized.ENCODINGS]
@@ -33,7 +33,7 @@ def sizes(draw):
 
 
 @pytest.mark.parametrize("subject", [QUANT_LINEAR, QUANT_GATED_MLP], ids=["linear", "mlp"])
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@settings(max_examples=examples(250), derandomize=True, deadline=None, database=None)
 @given(size=sizes(), dtype=st.sampled_from(DTYPES))
 def test_any_size(subject, size, dtype):
     torch.manual_seed(0)
@@ -127,6 +127,7 @@ def test_a_bad_argument_is_named(change, message):
 
 
 @pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "avx512_vnni"])
+@pytest.mark.slow
 def test_lower_instruction_sets(name):
     names = list(cpu.INSTRUCTION_SETS)
     if "neon" in cpu.instruction_set() or names.index(name) >= names.index(cpu.instruction_set()):
@@ -137,4 +138,4 @@ def test_lower_instruction_sets(name):
         "cpu.load()\n"  # or each example would try a failing build again
         f"sys.exit(pytest.main([{__file__!r}, '-k', 'not lower']))"
     )
-    assert " passed" in python("-c", script).stdout
+    assert " passed" in python("-c", script, FXWELD_EXAMPLES="0.4").stdout

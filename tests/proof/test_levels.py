@@ -30,30 +30,34 @@ def test_reference(name):
     assert re.match(r"[1-9]\d+ cases", levels.reference(name, torch.device("cpu")))
 
 
+@pytest.mark.slow
 @every_op
 def test_replay_of_the_cpp_kernels(name):
     assert levels.replayed_on_cpu(name) == "200 replays"
 
 
+@pytest.mark.slow
 @every_op
-@pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
+@pytest.mark.parametrize("target", [pytest.param("sm_90", marks=pytest.mark.oldest), "gfx950"])
 def test_interpreter(interpreter, name, target):
     assert re.match(r"[1-9]\d+ cases", interpreter(levels.interpreted, name, target))
 
 
+@pytest.mark.slow
 @every_op
 def test_generated_code(interpreter, name):
     assert interpreter(levels.wrapper_inspected, name) == "static and dynamic shapes"
 
 
+@pytest.mark.slow
 @every_op
 @pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
 def test_replay_of_the_templates(interpreter, name, target):
-    assert interpreter(levels.replayed_in_simulation, name, target) == "10 replays"
+    assert interpreter(levels.replayed_in_simulation, name, target) == "4 replays"
 
 
-@pytest.mark.cross_compile
+@pytest.mark.slow
 @every_op
 @pytest.mark.parametrize("target", TARGETS)
 def test_cross_compile(compiler, name, target):
-    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target))
+    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, 3))

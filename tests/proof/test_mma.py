@@ -68,7 +68,7 @@ def _emitted(target):
         return mma.NATIVE[target], found, cross_compile.tensor_core_instructions(kernels[-1])
 
 
-@pytest.mark.cross_compile
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_table_of_native_operands(compiler, target):
     native, emitted, in_halves = compiler(_emitted, target)

@@ -43,7 +43,7 @@ def _replay_with_faulty_launch(fault):
 
     stream, kept = launch.stream, {}
 
-    def faulty(target, x, layers, gating, scratch, out):
+    def faulty(target, x, layers, gating, scratch, out, tail):
         if fault == "cached":
             if kept.get("rows", 0) < len(x):
                 kept.update(rows=len(x), scratch=torch.empty(8192))
@@ -56,7 +56,7 @@ def _replay_with_faulty_launch(fault):
         levels.replayed_in_simulation("linear", "gfx950")
 
 
-@pytest.mark.parametrize(("fault", "symptom"), [("cached", "two streams"), ("read", "differs")])
+@pytest.mark.parametrize(("fault", "symptom"), [("cached", "does not own"), ("read", "differs")])
 def test_a_fault_in_our_own_launch_is_caught(interpreter, fault, symptom):
     with pytest.raises(Mismatch, match=symptom):
         interpreter(_replay_with_faulty_launch, fault)

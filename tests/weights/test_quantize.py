@@ -11,7 +11,7 @@ from fxweld.proof.accuracy import expect_close
 from fxweld.proof.matmul_subjects import Mlp
 from fxweld.weights.layers import dequantized
 from tests import zoo
-from tests.support import DTYPES, profiled, reasons
+from tests.support import DTYPES, launches, profiled, reasons
 
 IDS = torch.arange(3, 10)[None]
 
@@ -50,11 +50,11 @@ def test_family(name):
     for logits in (found.logits, model(IDS).logits):
         torch.testing.assert_close(logits, expected[0], atol=1e-4, rtol=1e-4)
     assert (
-        ran["fxweld::quant_gated_mlp_out"]
+        launches(ran, "quant_gated_mlp")
         == backend.reports[0].count("gated_mlp")
         == family.gated_mlps
     )
-    assert ran["fxweld::quant_linear_out"] == backend.reports[0].count("quant_linear") >= 5
+    assert launches(ran, "quant_linear") + family.saved == backend.reports[0].count("quant_linear")
 
 
 @torch.no_grad()
