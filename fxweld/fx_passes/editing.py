@@ -55,9 +55,10 @@ def first_twin(node: Node) -> Node:
     """The graph's first spelling of the same view."""
     if not is_view(node):
         return node
-    users = node.all_input_nodes[0].users
-    spelling = node.target, node.args, node.kwargs
-    return min(user for user in users if (user.target, user.args, user.kwargs) == spelling)
+    users = (user for user in node.all_input_nodes[0].users if user.target == node.target)
+    # As text, since True == 1.
+    spelling = repr((node.args, node.kwargs))
+    return min(user for user in users if repr((user.args, user.kwargs)) == spelling)
 
 
 def cast(node: _MaybeNode, dtype: torch.dtype) -> _MaybeNode:

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxweld.fx_passes import editing, proof
+from fxweld.fx_passes import autocast, editing, proof
 from fxweld.fx_passes.calls import Call, is_tensor, read, reshapes_in_place, value
 from fxweld.fx_passes.proof import require
 from fxweld.ops import library, quant_linear, snapshot
@@ -57,7 +57,9 @@ class Projection:
         require(self.bias is None or _fits_as_bias(self.bias, self.result), "its bias is not [N]")
         operands = [value(node) for node in self.operands]
         require(all(t.device == out.device for t in operands), "its operands' devices differ")
-        require(all(t.dtype in library.DTYPES for t in operands), "its operands' dtypes differ")
+        # Without autocast, eager refuses most mixtures, and tracing misjudges the others.
+        dtypes = library.DTYPES if autocast.is_on(self.result, out.device) else (out.dtype,)
+        require(all(t.dtype in dtypes for t in operands), "its operands' dtypes differ")
         require(proof.is_dense(out), "its result is not contiguous")
 
     def add_x(self, for_backward: bool = False) -> Node:

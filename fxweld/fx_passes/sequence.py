@@ -174,10 +174,12 @@ class _Program:
 
     def __init__(self, run: _Run) -> None:
         self.run = run
-        self.twins = {node: editing.first_twin(node) for each in run.read.values() for node in each}
         self.written = list(run.written.values())
-        outside = dict.fromkeys(sorted(self.twins.values()))
-        self.read = [node for node in outside if node not in self.written]
+        unwritten = (
+            node for each in run.read.values() for node in each if node not in self.written
+        )
+        self.twins = {node: editing.first_twin(node) for node in unwritten}
+        self.read = sorted(set(self.twins.values()))
         self.free: dict[Any, list[Node]] = defaultdict(list)
         self.homes = {result: node for node, result in run.caches.items()}
         self.launches: list[tuple[Any, list[Any]]] = []

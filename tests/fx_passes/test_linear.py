@@ -138,3 +138,11 @@ def test_a_transpose_outlives_its_weights_data():
         return x @ transposed
 
     assert_fuses(function, torch.randn(3, 8), weight(12, 8), linear=1)
+
+
+def test_a_wider_bias_that_eager_happens_to_accept_is_declined():
+    x, w, b = torch.randn(3, 2, 8).half().transpose(0, 1), weight(5, 8, torch.half), torch.randn(5)
+    backend = fxweld.Backend("eager")
+    actual = torch.compile(lambda *args: F.linear(*args), backend=backend)(x, w, b)
+    torch.testing.assert_close(actual, F.linear(x, w, b))
+    assert reasons(backend.reports[0], "linear") == ["its operands' dtypes differ"]

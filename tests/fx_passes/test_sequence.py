@@ -85,6 +85,26 @@ def test_attention_reads_what_the_cache_was_just_given(inner, early):
     assert_joins(function if early else late, *args, inner=inner, rotary=1, sequence=not early)
 
 
+def test_a_cache_that_is_a_second_spelling_of_an_input_is_written():
+    def function(q, k, cos, sin, v, keys, values, slots):
+        earlier = keys.contiguous().sum()
+        keys = keys.contiguous()
+        q, k = test_rotary.both(test_rotary.halves)(q, k, cos, sin)
+        keys.index_copy_(2, slots, k)
+        values.index_copy_(2, slots, v)
+        return F.scaled_dot_product_attention(q, keys, values, enable_gqa=True), earlier
+
+    args = *test_rotary.operands(), *test_rotary.caches()[:3], torch.tensor([1, 2, 5])
+    assert_joins(function, *args, inner="aot_eager", rotary=1, sequence=1)
+
+
+def test_views_that_only_look_equal_stay_apart():
+    def function(x, w):
+        return F.linear(x[True], w) * 2, F.linear(x[1], w) * 2
+
+    assert_joins(function, *operands(), epilogue=2, sequence=1)
+
+
 @pytest.mark.parametrize(
     ("program", "problem"),
     [
