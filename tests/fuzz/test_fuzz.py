@@ -12,7 +12,8 @@ KINDS = {
 def test_random_programs_give_eagers_results():
     reports = [report for seed in range(250) for report in compare.check(seed) or ()]
     sites = [site for report in reports for site in report.sites]
-    assert {site.kind for site in sites if site.fused} == KINDS
+    # Whether a large projection is a candidate depends on the processor.
+    assert {site.kind for site in sites if site.fused} - {"large_linear"} == KINDS
     assert sum(not site.fused for site in sites) > 10
 
 
