@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
 
 # Graphs
@@ -108,7 +108,9 @@ def is_plain(example: Tensor) -> bool:
 
 
 def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[Any]:
-    return example.fake_mode
+    mode = maybe_get_fake_mode(example)  # also inside a subclass
+    assert mode is not None
+    return mode
 
 
 def outside_fake_mode() -> contextlib.AbstractContextManager[Any]:

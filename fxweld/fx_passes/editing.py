@@ -21,7 +21,7 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     graph, example = tensor.graph, value(tensor)
     if isinstance(function, str):
         node = graph.call_method(function, (tensor, *args), kwargs)
-        function = getattr(torch.Tensor, function)
+        function = getattr(type(example), function)
     else:
         node = graph.call_function(function, (tensor, *args), kwargs)
     fake = example[0] if isinstance(example, list | tuple) else example

@@ -74,7 +74,8 @@ def shards_that_train_are_declined():
 
 def data_parallel(wrap):
     torch.manual_seed(0)
-    whole, x = nn.Sequential(Mlp(16, 40), Mlp(16, 40)), torch.randn(8, 16)
+    # Each MLP fills a bucket of DDP's, whose smallest is 1 MiB.
+    whole, x = nn.Sequential(Mlp(256, 400), Mlp(256, 400)), torch.randn(8, 256)
     model = wrap(copy.deepcopy(whole))
 
     def step(model, x):
@@ -96,7 +97,7 @@ def data_parallel(wrap):
 
 
 def ddp_whose_buckets_split_the_graph():
-    data_parallel(lambda model: nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.0077))
+    data_parallel(lambda model: nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
 
 
 def fsdp2():
