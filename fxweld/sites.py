@@ -17,6 +17,7 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ROOT_AND_NOISE = re.compile(
     r".*\.cell_contents|getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)"
 )
+_NAME = re.compile(r"""'(.*?)'(?=[\])])|"(.*?)"(?=[\])])|([^.\[\](), ][^.\[\](),]*)""")
 _CONTAINERS = "_modules", "_parameters", "_buffers", "__self__", "__dict__"
 _LIBRARY_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
@@ -67,5 +68,5 @@ def module_path(node: Node) -> str:
 
 def dotted(expression: str) -> str:
     """`L['self']._modules['layers'][0].mlp` -> "layers.0.mlp"."""
-    names = re.findall(r"\w+", _ROOT_AND_NOISE.sub("", expression))
+    names = map("".join, _NAME.findall(_ROOT_AND_NOISE.sub("", expression)))
     return ".".join(name for name in names if name not in _CONTAINERS)

@@ -97,3 +97,12 @@ def test_what_cannot_be_promised_is_declined():
     x, w = torch.randn(2, 8), torch.randn(5, 8, requires_grad=True)
     torch.compile(lambda x, w: F.linear(x, w), backend=backend)(x, w)
     assert "needs gradients" in reasons(backend.reports[0], "batch_invariant")[0]
+
+
+@pytest.mark.parametrize(
+    "product", [lambda x, w: (w @ x.T).T, lambda x, w: torch.tensordot(x, w.T, 1), torch.inner]
+)
+def test_a_product_that_is_no_candidate_is_declined(product):
+    backend = fxweld.Backend("eager", batch_invariant=True)
+    torch.compile(lambda x, w: product(x + 1, w), backend=backend)(*torch.randn(2, 5, 8))
+    assert "write it as `F.linear`" in reasons(backend.reports[0], "batch_invariant")[0]

@@ -67,6 +67,32 @@ def test_a_replacement_of_another_dtype_is_declined(register):
     assert "another dtype" in reasons(report, "mine")[0]
 
 
+@pytest.mark.parametrize(
+    ("function", "method", "reason"),
+    [
+        (lambda x: x.clone().add_(1) + x, "contiguous", "is a view of an operand"),
+        (lambda x: x.contiguous().add_(1) + x, "clone", "is a view of an operand"),
+        (lambda x: x.relu() + x, "relu_", "writes to an operand"),
+    ],
+)
+def test_a_replacement_that_shares_other_memory_is_declined(function, method, reason, register):
+    replaced = "clone", "contiguous", "relu"
+    register(lambda n: n.graph.call_method(method, n.args) if n.target in replaced else None)
+    assert reason in reasons(run(function, torch.randn(4))[0], "mine")[0]
+
+
+def test_a_pass_may_add_a_constant(register):
+    @register
+    def against_zero(node):
+        if node.target == "relu":
+            node.graph.owning_module.register_buffer("zero", torch.zeros(1))
+            zero = node.graph.get_attr("zero")
+            return node.graph.call_function(torch.maximum, (*node.args, zero))
+
+    report, ran = run(lambda x: x.relu(), torch.randn(4))
+    assert report.count("mine") == ran["aten::maximum"] == 1
+
+
 def test_its_own_reason_reaches_a_strict_backend(register):
     @register
     def refuse(node):

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -80,3 +81,11 @@ def test_explain_leaves_later_compiles_as_they_would_be():
     assert fxweld.explain(compiled, torch.randn(40, 8), w).sites == []
     compiled(torch.randn(20, 8), w)
     assert len(backend.reports) == 2
+
+
+@pytest.mark.parametrize("name", ["0-1", "a'b", 'c"d', "é 1", "x]y"])
+@torch.no_grad()
+def test_a_module_keeps_its_name(name):
+    layers = torch.nn.ModuleDict({name: torch.nn.Linear(8, 8)})
+    (site,) = fxweld.explain(lambda all, x: all[name](x), layers, torch.randn(2, 8)).sites
+    assert site.module == name

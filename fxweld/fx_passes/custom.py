@@ -1,6 +1,7 @@
 """Users' own rewrites. They run before ours, on the graph as Dynamo wrote it."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.fx import GraphModule, Node
 from fxweld import torch_private
 from fxweld.errors import DeclinedError
 from fxweld.fx_passes import editing, proof
-from fxweld.fx_passes.calls import is_tensor, may_write, value
+from fxweld.fx_passes.calls import is_tensor, may_write, read, value
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 
 Rewrite = Callable[[Node], Node | None]
@@ -41,15 +42,14 @@ def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
     proof.require_plain([old])
     require(not may_write(old), "it may write to a tensor")
     for node in added:
-        args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
-        call: Any = (
-            getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+        node.meta = {**old.meta, "example_value": _example(node, value(old))}
+    operands = {each for node in added for each in node.all_input_nodes}
+    outside = [each for each in {*operands, *old.all_input_nodes} - {*added} if is_tensor(each)]
+    for written in filter(is_tensor, (read(node).input for node in added if read(node).in_place)):
+        require(
+            not any(proof.shares_memory(written, each) for each in outside),
+            "its replacement writes to an operand",
         )
-        with (
-            torch_private.fake_mode_of(value(old)),
-            torch.set_grad_enabled(value(old).requires_grad),
-        ):
-            node.meta = {**old.meta, "example_value": call(*args, **kwargs)}
     before, after = value(old), value(new)
     require(
         is_tensor(new)
@@ -59,12 +59,26 @@ def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
         "its replacement has another dtype, device, shape or strides",
     )
     require(before.requires_grad == after.requires_grad, "its replacement has no gradient")
+    require(
+        all(proof.shares_memory(old, each) == proof.shares_memory(new, each) for each in outside),
+        "it or its replacement is a view of an operand, and the other is not",
+    )
     match = _read_only_by(old, added)
     # The replacement reads its operands here, and the nodes that it stands for read them earlier.
-    operands = {each for node in added for each in node.all_input_nodes}
     proof.require_no_writes({*match, *added, *_readers_of(operands, old)})
     editing.substitute(match, new)
     return new
+
+
+def _example(node: Node, replaced: torch.Tensor) -> Any:
+    mode: Any = torch_private.fake_mode_of(replaced)
+    if node.op == "get_attr":
+        held = operator.attrgetter(str(node.target))(node.graph.owning_module)
+        return mode.from_tensor(held, static_shapes=True)
+    args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
+    call: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
+    with mode, torch.set_grad_enabled(replaced.requires_grad):
+        return call(*args, **kwargs)
 
 
 def _read_only_by(last: Node, added: list[Node]) -> set[Node]:

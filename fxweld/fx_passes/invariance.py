@@ -11,21 +11,29 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, matmuls
-from fxweld.fx_passes.calls import value
+from fxweld.fx_passes import editing, matmuls, projections
+from fxweld.fx_passes.calls import is_tensor, read, value
 from fxweld.fx_passes.proof import Candidate, Declined, Settings
 from fxweld.ops import fused, gated_mlp_forward, library
 from fxweld.torch_private import known
 
 _MATMULS = (*(op for f in fused.FORMS for op in (f.op, f.base.OP)), gated_mlp_forward.OP)
+_PRODUCTS = "matmul", "mv", "addmm", "addmv", "einsum", "tensordot", "inner"
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in list(module.graph.nodes) if settings.batch_invariant else ():
-        if node.target not in _MATMULS or not node.users:
-            continue
-        if not known(library.row_count(value(node.all_input_nodes[0])) > library.BAND):
-            yield Candidate(node, functools.partial(_rewrite, node))
+        if node.target in _MATMULS and node.users:
+            if not known(library.row_count(value(node.all_input_nodes[0])) > library.BAND):
+                yield Candidate(node, functools.partial(_rewrite, node))
+        elif read(node).name in _PRODUCTS and not projections.find(node):
+            operands = filter(is_tensor, node.all_input_nodes)
+            if any(value(each).dim() == 2 and projections.is_input(each) for each in operands):
+                yield Candidate(node, _decline_spelling)
+
+
+def _decline_spelling() -> Node:
+    raise Declined("it is a product that `linear` does not read: write it as `F.linear`")
 
 
 def _rewrite(node: Node) -> Node:

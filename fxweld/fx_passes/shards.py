@@ -111,7 +111,13 @@ class _Shards:
         return None, []
 
     def unwrap(self, node: Node) -> None:
-        shard, steps = self.find(node.all_input_nodes[0])
+        # Only our own results: another's shard may need gradients where this node does not.
+        source = made = node.all_input_nodes[0]
+        while torch_private.dtensor_step(made) == "redistribute":
+            made = made.all_input_nodes[0]
+        if made not in self.sizes:
+            return
+        shard, steps = self.find(source)
         # Writes are found by the memory of recorded values, and the two nodes' may differ.
         if shard is not None and not proof.is_written_after(node, node):
             node.replace_all_uses_with(shard)

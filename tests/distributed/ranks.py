@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fxweld
@@ -70,6 +70,17 @@ def shards_that_train_are_declined():
     )
     torch.testing.assert_close(actual, torch.autograd.grad(whole(x).square().sum(), x)[0])
     assert set(reasons(report, "linear")) == {"it uses the tensor subclass DTensor"}, report
+
+
+def a_shard_taken_without_gradients_has_none():
+    def function(x, w):
+        with torch.no_grad():
+            frozen = w.to_local()
+        return (frozen * x).sum() + (w.to_local() * 2).sum()
+
+    w = distribute_tensor(torch.ones(4), MESH, [Shard(0)]).requires_grad_()
+    torch.compile(function, backend=fxweld.Backend("eager"))(torch.full((2,), 5.0), w).backward()
+    assert w.grad.to_local().tolist() == [2, 2]
 
 
 def data_parallel(wrap):

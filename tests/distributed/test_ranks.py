@@ -6,6 +6,7 @@ CASES = (
     "columns_then_rows",
     "uneven_columns_and_tokens_that_are_gathered",
     "shards_that_train_are_declined",
+    "a_shard_taken_without_gradients_has_none",
     "ddp_whose_buckets_split_the_graph",
     "fsdp2",
     "tp_plan",

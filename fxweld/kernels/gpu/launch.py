@@ -123,7 +123,7 @@ def stream(
         **epilogue,
         **_tile_arguments(target, shape, tile),
     )
-    add_partials(scratch, grid[1], epilogue)
+    add_partials(target, scratch, grid[1], epilogue)
 
 
 def _tile_arguments(target: Target, shape: tiles.Shape, tile: tiles.Tile) -> dict[str, Any]:
@@ -169,10 +169,14 @@ def epilogue_of(
     return result | biases | gating_arguments(gating)
 
 
-def add_partials(partials: Tensor, splits: int, epilogue: dict[str, Any]) -> None:
+def add_partials(target: Target, partials: Tensor, splits: int, epilogue: dict[str, Any]) -> None:
     if splits > 1:
         templates.add_partials[cdiv(epilogue["N"], _ELEMENTWISE_BLOCK), epilogue["M"]](
-            partials=partials, splits=splits, **epilogue, BLOCK=_ELEMENTWISE_BLOCK
+            partials=partials,
+            splits=splits,
+            **epilogue,
+            BLOCK=_ELEMENTWISE_BLOCK,
+            **compiler_options(target),
         )
 
 

@@ -17,10 +17,10 @@ _DEQUANTIZED_TILE = 8, 256
 
 def _weight(layer: Any, rows: slice = slice(None)) -> tuple[Any, ...]:
     codes, scales = layer.codes[rows].view(torch.uint8), layer.scales[rows]
-    zeros = (None, 0)
-    if layer.zeros is not None:
-        zeros = layer.zeros[rows].view(torch.uint8), layer.zeros.stride(0)
-    return codes, codes.stride(0), scales, scales.stride(0), *zeros, codes.shape[1]
+    weight = codes, codes.stride(0), scales, scales.stride(0), codes.shape[1]
+    if layer.zeros is None:
+        return weight
+    return *weight, layer.zeros[rows].view(torch.uint8), layer.zeros.stride(0)
 
 
 def are_alike(layers: Sequence[Any]) -> bool:
@@ -80,7 +80,8 @@ def stream(
         operands += [_prepared(x, layer, step, space), _weight(layer)]
         forms.append((layer.encoding, layer.group, step, mma.form(target, rounding or x.dtype)))
     epilogue = launch.epilogue_of(layers, gating, tail, out)
-    tables = zip(*(_weight(layer)[:5:2] for layer, _ in siblings), strict=True)
+    addresses = (filter(torch.is_tensor, _weight(layer)) for layer, _ in siblings)
+    tables = zip(*addresses, strict=True)
     quant_templates.quant_stream[grid](
         *(*operands, None, None)[:4],
         partials=partials,
@@ -95,7 +96,7 @@ def stream(
         num_stages=tile.stages,
         **launch.compiler_options(target),
     )
-    launch.add_partials(partials, grid[1], epilogue)
+    launch.add_partials(target, partials, grid[1], epilogue)
 
 
 def by_library(x: Tensor, layer: Any, dense: Tensor, out: Tensor) -> None:

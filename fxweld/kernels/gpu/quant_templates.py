@@ -6,8 +6,8 @@ A code becomes a float in registers: OR-ed into the mantissa of a power of two, 
 With rounded activations the codes go to an 8-bit MMA as they are. A step then lies in one group,
 and its sums are corrected for the zero point and scaled afterwards.
 
-A weight arrives as (codes, stride, scales, stride, zeros or None, stride, bytes a row), and its x
-as (x, row stride, column stride, blocks or None), where `prepare` has written `blocks`.
+A weight arrives as (codes, stride, scales, stride, bytes a row), then any (zeros, stride).
+Its x is (x, row stride, column stride, blocks or None), where `prepare` has written `blocks`.
 """
 
 import triton
@@ -39,7 +39,7 @@ def _codes(
     n = (first + tl.arange(0, ROWS))[:, None]
     if ENCODING == "uint4":
         at = tl.multiple_of(k // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
-        pairs = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[6]), other=0)
+        pairs = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[4]), other=0)
         codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint8)
     else:
         at = k + tl.arange(0, DEPTH)[None, :]
@@ -60,8 +60,8 @@ def _scales_and_zeros(
     group = k // GROUP if GROUP else 0 * k
     inside = (n < N) & (k < K)
     scales = tl.load(weight[2] + n * weight[3] + group, mask=inside, other=0.0)
-    if weight[4] is not None:
-        zeros = tl.load(weight[4] + n * weight[5] + group, mask=inside, other=0)
+    if len(weight) > 5:
+        zeros = tl.load(weight[5] + n * weight[6] + group, mask=inside, other=0)
         zeros = _unsigned(zeros, ENCODING)
     else:
         zeros = tl.full(scales.shape, 8 if ENCODING == "uint4" else 128, tl.uint8)
@@ -209,11 +209,11 @@ def quant_stream(
         if bias is not None:
             bias = of_sibling(bias[0], siblings[2]), bias[1]
         codes, scales = of_sibling(weight[0], siblings[3]), of_sibling(weight[2], siblings[4])
-        if weight[4] is not None:
-            zeros = of_sibling(weight[4], siblings[5])
-            weight = codes, weight[1], scales, weight[3], zeros, weight[5], weight[6]
+        if len(weight) > 5:
+            zeros = of_sibling(weight[5], siblings[5])
+            weight = codes, weight[1], scales, weight[3], weight[4], zeros, weight[6]
         else:
-            weight = codes, weight[1], scales, weight[3], tl.constexpr(None), 0, weight[6]
+            weight = codes, weight[1], scales, weight[3], weight[4]
         if first >= N:
             return
     sums = _project(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)
