@@ -32,7 +32,7 @@ def test_example(command, tmp_path):
     if name == "finetune.py":
         # Compiling the backward of all 30 layers takes ten minutes on two slow cores.
         source, load = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM
-        load.from_pretrained(source, num_hidden_layers=4).save_pretrained(tmp_path)
+        load.from_pretrained(source, num_hidden_layers=2).save_pretrained(tmp_path)
         transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
         options += "--model", tmp_path
     run = torchrun if name == "distributed.py" else python

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -114,6 +115,7 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
     """Each tile once, with the mask, cap and sinks that need the most registers."""
     shapes = [(1, 4), (2, 16), (7, 32), (255, 1)]
     seen = set()
+    choices: dict[Any, Any] = defaultdict(lambda: functools.partial(splitting, 2))
     for dtype, widths, (tokens, group) in itertools.product(DTYPES[::-1], _WIDTHS, shapes):
         for kind in ("by hand", "latent") if widths[0] > 256 else ("by hand",):
             size = Size(tokens, 64, widths[0], widths[1], group, kind=kind)
@@ -123,7 +125,9 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
             key = dtype.itemsize, widths, kind, tile.token_gen, tile.block_m
             if key not in seen or (dtype == torch.float16 and widths == _WIDTHS[1]):
                 seen.add(key)
-                yield Trial(size, dtype, functools.partial(splitting, 2))
+                choice = tile.token_gen, tile.block_m, tile.block_n, tile.warps
+                staging = tile.full_kv, tile.shared_kv, tile.double_buffer, tile.mla_mode
+                yield Trial(size, dtype, choices[choice, staging])
     # Strides and alignment specialise a kernel too.
     yield from (Trial(size, torch.bfloat16) for size in AWKWARD[:5])
 

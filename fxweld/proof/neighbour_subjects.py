@@ -75,8 +75,9 @@ def _fused(form: fused.Form, base: Subject) -> Subject:
     def builds(target: targets.Target) -> Iterator[Trial]:
         """The loops are the base op's. An MLP adds only the tail that the projections have too."""
         for index in range(1 if form.is_gated else len(choices)):
+            choice = functools.partial(forcing, index, 2)
             for size in (whole, whole._replace(rows=31, layout="transposed"))[: 2 - form.is_gated]:
-                yield Trial(size, torch.bfloat16, functools.partial(forcing, index, 2))
+                yield Trial(size, torch.bfloat16, choice)
         yield Trial(whole._replace(rows=33, layout="sliced"), torch.float16)
 
     return replace(
@@ -213,8 +214,9 @@ def _experts(size: Routing, make: Maker) -> tuple[Any, ...]:
 
 
 def _expert_builds(target: targets.Target) -> Iterator[Trial]:
-    for dtype, index in itertools.product((torch.bfloat16, torch.float32), range(len(tiles.TILES))):
-        yield Trial(Routing((1,) * 16, 256, 512), dtype, functools.partial(forcing, index, 1))
+    choices = [functools.partial(forcing, index, 1) for index in range(len(tiles.TILES))]
+    for dtype, choice in itertools.product((torch.bfloat16, torch.float32), choices):
+        yield Trial(Routing((1,) * 16, 256, 512), dtype, choice)
 
 
 class _Routed(nn.Module):

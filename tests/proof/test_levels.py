@@ -60,4 +60,5 @@ def test_replay_of_the_templates(interpreter, name, target):
 @every_op
 @pytest.mark.parametrize("target", TARGETS)
 def test_cross_compile(compiler, name, target):
-    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, 3))
+    stride = 3 if target in levels.INTERPRETED_TARGETS else len(TARGETS)
+    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, stride))
