@@ -58,7 +58,7 @@ struct Tile {
 
     for (int64_t line = 0; line < steps; line += kLineSteps, ahead.offset += ahead.pace) {
       FXWELD_UNROLL
-      for (int s = 0; s < kStreams; ++s) prefetch(w[s], ahead.offset);
+      for (int s = 0; s < kStreams; ++s) prefetch_weights(w[s], ahead.offset);
       FXWELD_UNROLL
       for (int i = 0; i < kLineSteps * D::kParts; ++i, ++staged) {
         int64_t k = (line + i / D::kParts) * D::kStep;

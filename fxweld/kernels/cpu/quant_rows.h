@@ -55,7 +55,7 @@ struct Table {
   template <typename Bits>
   C10_ALWAYS_INLINE Bits load(int64_t row, int64_t byte, int64_t ahead, bool whole = false) const {
     const uint8_t* from = data + row * stride + byte;
-    prefetch(from, ahead);
+    prefetch_weights(from, ahead);
     return whole ? load_as<Bits>(from) : load_prefix<Bits>(from, length - byte, limit);
   }
 };

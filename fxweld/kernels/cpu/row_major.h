@@ -90,7 +90,7 @@ struct Tile {
     int64_t k = 0;
     for (; k + kLine <= depth; k += kLine, ahead.offset += ahead.pace) {
       FXWELD_UNROLL
-      for (int s = 0; s < kStreams; ++s) prefetch(w[s], ahead.offset);
+      for (int s = 0; s < kStreams; ++s) prefetch_weights(w[s], ahead.offset);
       FXWELD_UNROLL
       for (int i = 0; i < kLine; i += D::kStep) step(k + i);
     }

@@ -76,6 +76,18 @@ C10_ALWAYS_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
 }
 
+#if defined(__AVX512F__)
+inline const bool is_zen4 = (__builtin_cpu_init(), __builtin_cpu_is("amdfam19h"));
+#else
+constexpr bool is_zen4 = false;
+#endif
+
+// Zen 4 streams faster when its prefetches stop at L2.
+C10_ALWAYS_INLINE void prefetch_weights(const void* base, int64_t bytes) {
+  if (!is_zen4) return prefetch(base, bytes);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 2);
+}
+
 // kLanes consecutive elements, widened to fp32.
 C10_ALWAYS_INLINE Vec widen(const float* from) { return Vec::loadu(from); }
 

@@ -12,13 +12,14 @@ constexpr int kFewestStreams = kRegisters == 16 ? 3 : 4;
 constexpr int block_for(int streams) { return (kRegisters - streams - 1) / streams; }
 constexpr int kBlock = block_for(kFewestStreams);
 
-// With 512-bit vectors a lone row is all waiting for memory, which serves two deep streams fastest.
+// With 512-bit vectors a lone row is all waiting for memory, which serves two deep streams fastest,
+// but for Zen 4.
 constexpr int kLoneRowStreams = kLanes == 16 ? 2 : kMostStreams;
 // Prefetched and not yet read, over all of a thread's streams.
 constexpr int kBytesInFlight = kLanes == 16 ? 4608 : 2048;
 
 inline int streams_for(int64_t rows) {
-  if (rows == 1) return kLoneRowStreams;
+  if (rows == 1 && !is_zen4) return kLoneRowStreams;
   return rows <= block_for(kMostStreams) ? kMostStreams : kFewestStreams;
 }
 
