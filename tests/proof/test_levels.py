@@ -58,7 +58,9 @@ def test_replay_of_the_templates(interpreter, name, target):
 
 @pytest.mark.slow
 @every_op
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    "target", [pytest.param(t, marks=[pytest.mark.oldest] * (t == "sm_80")) for t in TARGETS]
+)
 def test_cross_compile(compiler, name, target):
     stride = 3 if target in levels.INTERPRETED_TARGETS else len(TARGETS)
     assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, stride))

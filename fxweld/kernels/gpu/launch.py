@@ -44,11 +44,10 @@ def gating_arguments(gating: Gating | None) -> dict[str, Any]:
     return {"ACTIVATION": activation, "gate_ramp": gate_ramp, "up_ramp": up_ramp}
 
 
-def tail_argument(tail: Any) -> tuple[Any, ...] | None:
+def tail_argument(tail: Any) -> tuple[Any, ...]:
     if tail is None:
-        return None
-    cap = None if tail.cap is None else float(tail.cap)
-    return float(tail.scale), cap, *(strided(tail.residual) or (None, 0, 0))
+        return None, None, None
+    return float(tail.scale), None if tail.cap is None else float(tail.cap), strided(tail.residual)
 
 
 def are_alike(layers: Sequence[Any]) -> bool:
@@ -65,7 +64,8 @@ def siblings_argument(siblings: Siblings, *tables: Sequence[Any]) -> tuple[Any, 
     if not siblings:
         return None
     outs, biases = tuple(out for _, out in siblings), tuple(each.bias for each, _ in siblings)
-    return outs, tuple(out.shape[1] for out in outs), biases, *map(tuple, tables)
+    present = tables if biases[0] is None else (*tables, biases)
+    return outs, tuple(out.shape[1] for out in outs), *map(tuple, present)
 
 
 def tiling(

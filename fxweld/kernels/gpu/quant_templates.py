@@ -201,16 +201,16 @@ def quant_stream(
 ) -> None:
     """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, K a step, MMA).
 
-    `siblings` is (outs, Ns, biases, codes, scales, zeros).
+    `siblings` is (outs, Ns, codes, scales, any zeros, any biases).
     """
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
     if siblings is not None:
         out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
         if bias is not None:
-            bias = of_sibling(bias[0], siblings[2]), bias[1]
-        codes, scales = of_sibling(weight[0], siblings[3]), of_sibling(weight[2], siblings[4])
+            bias = of_sibling(bias[0], siblings[len(siblings) - 1]), bias[1]
+        codes, scales = of_sibling(weight[0], siblings[2]), of_sibling(weight[2], siblings[3])
         if len(weight) > 5:
-            zeros = of_sibling(weight[5], siblings[5])
+            zeros = of_sibling(weight[5], siblings[4])
             weight = codes, weight[1], scales, weight[3], weight[4], zeros, weight[6]
         else:
             weight = codes, weight[1], scales, weight[3], weight[4]

@@ -11,8 +11,9 @@ Where N alone cannot fill the GPU, K is split: each split stores its sums in scr
 launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
-A tail is (scale, cap or None, residual or None, its two strides), or None. Siblings share a launch:
-the grid's third axis picks the layer. With FRAGMENTS, x and the weight are in that order of
+A tail is (scale, cap, residual with its strides), each of which may be None. Triton 3.6 cannot
+compare a tuple that holds a None, so the tail itself is always there. Siblings share a launch: the
+grid's third axis picks the layer. With FRAGMENTS, x and the weight are in that order of
 weights/layouts.py, and K is padded.
 """
 
@@ -72,13 +73,13 @@ def _biased(sums: tl.tensor, bias: tl.tuple, n: tl.tensor, N: tl.tensor) -> tl.t
 def with_tail(
     values: tl.tensor, tail: tl.tuple, n: tl.tensor, m: tl.tensor, M: tl.tensor, N: tl.tensor
 ) -> tl.tensor:
-    if tail is not None:
+    if tail[0] is not None:
         values *= tail[0]
-        if tail[1] is not None:
-            values = tail[1] * hyperbolic_tangent(values)
-        if tail[2] is not None:
-            residual = tail[2] + m * tail[3] + n * tail[4]
-            values += tl.load(residual, mask=(n < N) & (m < M), other=0.0).to(tl.float32)
+    if tail[1] is not None:
+        values = tail[1] * hyperbolic_tangent(values)
+    if tail[2] is not None:
+        residual = tail[2][0] + m * tail[2][1] + n * tail[2][2]
+        values += tl.load(residual, mask=(n < N) & (m < M), other=0.0).to(tl.float32)
     return values
 
 
@@ -261,13 +262,13 @@ def stream(
     BLOCK_K: tl.constexpr,
     MMA: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K, layers). `siblings` is (outs, Ns, biases, weights)."""
+    """Grid: (blocks of N, splits of K, layers). `siblings` is (outs, Ns, weights, any biases)."""
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
     if siblings is not None:
         out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
         if bias is not None:
-            bias = of_sibling(bias[0], siblings[2]), bias[1]
-        layer = of_sibling(layer[0], siblings[3]), layer[1], layer[2]
+            bias = of_sibling(bias[0], siblings[3]), bias[1]
+        layer = of_sibling(layer[0], siblings[2]), layer[1], layer[2]
         if first >= N:
             return
     sums, up_sums = _multiply(
