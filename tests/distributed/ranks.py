@@ -32,7 +32,7 @@ def run_beside_stock(model, call, inner, dynamic=False):
         result, ran = profiled(call, compiled)
         counts.append(collectives(ran))
     assert 0 < counts[1] <= counts[0], counts
-    return result, next(each for each in reversed(backend.reports) if each.sites), ran
+    return result, backend.reports[-1], ran
 
 
 def sharded_mlp(inner_width=32, **down):
