@@ -96,6 +96,10 @@ def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
     require(all(value(each).dtype == out.dtype for each in weights), "its operands' dtypes differ")
     require(proof.is_dense(out), "its result is not contiguous")
     require(down.x in region, "its gate and up projections do not meet")
+    if first.node is second.node:
+        # A step in place on one would change the other.
+        spans = [range(c.start, c.stop, c.step) for _, c in branches if c != slice(None)]
+        require(len(spans) == 2 and set(spans[0]).isdisjoint(spans[1]), "its gate and up overlap")
     found = gating.recognise(starts, region)
     require_elementwise(region, [*starts, down.node])
     nodes = Reader(out).nodes_between([first.x, *weights, down.offsets], down.node)

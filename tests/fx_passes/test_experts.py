@@ -67,9 +67,20 @@ def returned_gate(x, gate_up, down, offsets):
     return F.grouped_mm(F.silu(gate) * up, down.mT, offs=offsets) + gate[:, :16]
 
 
+def overlapping(start):
+    def function(x, gate_up, down, offsets):
+        both = F.grouped_mm(x, gate_up.mT, offs=offsets)
+        gate, up = both[:, :24], both[:, start : start + 24]
+        return F.grouped_mm(F.silu(gate, inplace=True) * up, down.mT, offs=offsets)
+
+    return function
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
+        (overlapping(0), "its gate and up overlap"),
+        (overlapping(23), "its gate and up overlap"),
         (other_offsets, "offsets differ"),
         (returned_gate, "an intermediate is also used"),
         (lambda *args: merged(*args, activation=F.relu), "only SiLU and GELU"),
