@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fxweld
+from fxweld.proof.accuracy import expect_close, in_fp64
 from fxweld.proof.matmul_subjects import Mlp
 from fxweld.proof.training_subjects import chunking
 from tests.fx_passes.test_gated_mlp import HALVES, MUST_MATCH, merged_inputs, merged_mlp, mlp_with
@@ -251,13 +252,12 @@ def _head_loss(x, w, *unused):
     "function", [silu_mlp, _head_loss, lambda x, w, *_: x[:4] @ w[:16].T[:, :1]]
 )
 def test_the_caller_may_overwrite_the_input_of_frozen_layers(function):
-    def gradient(forward):
+    def gradient(forward, x, *weights):
         hidden = x * 2
         hidden += forward(hidden, *(w.detach() for w in weights)).mean(0)
-        return torch.autograd.grad(hidden.square().sum(), x)
+        return torch.autograd.grad(hidden.square().sum(), x)[0]
 
-    (x, *weights), backend = inputs(leading=(40,)), fxweld.Backend(strict=True)
-    torch.testing.assert_close(
-        gradient(torch.compile(function, backend=backend)), gradient(function)
-    )
+    args, backend = inputs(leading=(40,)), fxweld.Backend(strict=True)
+    actual = gradient(torch.compile(function, backend=backend), *args)
+    expect_close(actual, gradient(function, *args), gradient(function, *in_fp64(args)))
     assert backend.reports[0].sites
