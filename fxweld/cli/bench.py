@@ -7,7 +7,6 @@ import json
 import os
 from collections.abc import Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -58,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
                 raise UsageError(f"{name} needs {lack}.")
             print(f"{name} is left out: it needs {lack}.")
             names.remove(name)
-    for path in filter(None, (args.json, args.chart)):
-        loading.require_writable(path)
+    for output in filter(None, (args.json, args.chart)):
+        loading.require_writable(output)
     if args.chart and not args.chart.endswith(".png"):
         raise UsageError("--chart writes a PNG, whose name must end in .png.")
     if args.chart and importlib.util.find_spec("matplotlib") is None:
@@ -79,9 +78,11 @@ def run(args: argparse.Namespace) -> int:
         floored += (row for row in rows if "floor" in row.figures and len(row.figures) > 1)
         # After each suite, so that a run that is cut short keeps what it measured.
         if args.json:
-            Path(args.json).write_text(json.dumps({"machine": machine, **measured}, indent=2))
+            with loading.writing(args.json) as path:
+                path.write_text(json.dumps({"machine": machine, **measured}, indent=2))
         if args.chart and floored:
-            chart.draw(floored, machine, args.chart)
+            with loading.writing(args.chart):
+                chart.draw(floored, machine, args.chart)
     if args.chart and not floored:
         console.print("No chart is drawn: these suites have no floor.")
     return 0

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +27,8 @@ def run(args: argparse.Namespace) -> int:
     )
     if args.html:
         sections = list(zip(titles, (prompt, decode), views, strict=True))
-        Path(args.html).write_text(page.render(args.model, sections[::-1]), encoding="utf-8")
+        with loading.writing(args.html) as path:
+            path.write_text(page.render(args.model, sections[::-1]), encoding="utf-8")
     if args.json:
         reports = {"prompt": prompt, "decode": decode}
         print(json.dumps({k: json.loads(r.to_json()) for k, r in reports.items()}, indent=2))

@@ -108,3 +108,11 @@ def require_writable(name: str) -> None:
     writable = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
     if os.path.isdir(path) or not os.path.isdir(path.parent) or not writable:
         raise UsageError(f"cannot write a file at {name!r}.")
+
+
+@contextmanager
+def writing(name: str) -> Iterator[Path]:
+    try:
+        yield Path(name)
+    except OSError as error:
+        raise UsageError(f"cannot write a file at {name!r}: {error.strerror}.") from error

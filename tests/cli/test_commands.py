@@ -145,6 +145,10 @@ def test_a_file_that_cannot_be_written_is_refused_first(capsys, tmp_path):
     assert "cannot write" in refusal(capsys, "bench", "--chart", str(tmp_path / "no" / "a.png"))
 
 
+def test_a_full_disk_is_named(folder, capsys):
+    assert "No space left" in refusal(capsys, "explain", str(folder), "--html", "/dev/full")
+
+
 def test_bench_writes_its_figures_and_a_chart(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(decode.SHAPES, generate.MODEL, (211, 64, 96, 1, 2, 1, True))
     monkeypatch.setattr(generate, "NEW_TOKENS", 4)
