@@ -121,6 +121,8 @@ def may_write(node: Node) -> bool:
     """False only for nodes that are known to change neither a tensor nor a global mode."""
     if node.op in ("placeholder", "get_attr", "output"):
         return False
+    if torch_private.dtensor_step(node) in ("to_local", "redistribute"):
+        return False
     call = read(node)
     if call.name.startswith("embedding"):
         return call.in_place or call.kwargs.get("max_norm") is not None

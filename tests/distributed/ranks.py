@@ -18,7 +18,8 @@ from tests.support import launches, profiled, reasons
 
 
 def collectives(ran):
-    return sum(count for name, count in ran.items() if name.startswith("gloo:"))
+    # Not gloo's own events: those end on another thread, at times after the profile does.
+    return sum(count for name, count in ran.items() if name.startswith("c10d::"))
 
 
 def run_beside_stock(model, call, inner, dynamic=False):
@@ -51,12 +52,23 @@ def columns_then_rows():
         assert report.count("gated_mlp") == launches(ran, "gated_mlp") == 1, report
 
 
+class Head(nn.Module):
+    """Under torch 2.11, `compile` passes over the forward of torch's own modules."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Linear(16, 21)
+
+    def forward(self, x):
+        return self.words(x)
+
+
 @torch.no_grad()
 def uneven_columns_and_tokens_that_are_gathered():
     torch.manual_seed(0)
-    whole, x = nn.Sequential(nn.Linear(16, 21)), torch.randn(4, 16)
+    whole, x = Head(), torch.randn(4, 16)
     style = ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate())
-    model = parallelize_module(copy.deepcopy(whole), MESH, {"0": style})
+    model = parallelize_module(copy.deepcopy(whole), MESH, {"words": style})
     own = x.chunk(2)[dist.get_rank()]
     actual, report, ran = run_beside_stock(model, lambda m: m(own) + 0, "aot_eager")
     torch.testing.assert_close(actual, whole(x))

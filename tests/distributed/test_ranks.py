@@ -1,5 +1,6 @@
 import pytest
 
+from tests import zoo
 from tests.support import ROOT, torchrun
 
 CASES = (
@@ -14,6 +15,10 @@ CASES = (
 
 
 @pytest.mark.slow
-def test_two_ranks_give_the_result_of_one(folder):
-    output = torchrun(ROOT / "tests/distributed/ranks.py", folder, *CASES).stdout
+@pytest.mark.oldest
+def test_two_ranks_give_the_result_of_one(tmp_path):
+    model = zoo.build(zoo.FAMILIES["llama"])
+    model.resize_token_embeddings(212)  # transformers 5.17 shards no head unevenly
+    model.save_pretrained(tmp_path)
+    output = torchrun(ROOT / "tests/distributed/ranks.py", tmp_path, *CASES).stdout
     assert [output.count(f"{case} passed") for case in CASES] == [2] * len(CASES)
