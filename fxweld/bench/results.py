@@ -7,6 +7,10 @@ from rich import box
 from rich.table import Table
 
 from fxweld.kernels import cpu
+from fxweld.proof.outcomes import Outcome
+
+# The exit status of a run that Ctrl-C cut short, as a shell gives it.
+INTERRUPTED = 130
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,18 @@ class Row:
     ratios: list[Ratio] = field(default_factory=list)
     unit: str = "ms"
     note: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Work that raised an error where it should have given a row."""
+
+    work: str
+    outcome: Outcome  # not the error itself, whose frames would keep the work's tensors alive
+
+    @classmethod
+    def of(cls, work: str, error: Exception) -> "Failure":
+        return cls(work, Outcome.of_error(error))
 
 
 def table(title: str, rows: list[Row]) -> Table:

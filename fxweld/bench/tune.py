@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from fxweld.bench import decode, timing
-from fxweld.bench.results import Ratio, Row
+from fxweld.bench.results import Failure, Ratio, Row
 from fxweld.kernels.gpu import tiles
 from fxweld.kernels.gpu.targets import Target
 from fxweld.ops.library import BAND
@@ -43,26 +43,42 @@ def model_shapes() -> list[tiles.Shape]:
 
 def tune(
     target: Target, shapes: Iterable[tiles.Shape], device: torch.device, measure: Measure
-) -> Iterator[Row]:
+) -> Iterator[Row | Failure]:
     """Stores each result at once, and skips the shapes that the table has: so a run resumes."""
     for shape in shapes:
-        if shape.key in tiles.table(target):
-            continue
-        choices = {
-            str(tile): tile
-            for candidate in tiles.candidates(target, shape)
-            for tile in (replace(candidate, splits=splits) for splits in tiles.SPLITS)
-            if (tile.splits - 1) * tile.step_bytes < shape.depth * shape.dtype.itemsize
-        }
-        ms = measure(
-            (_quantized_peers if shape.is_quantized else _peers)(target, shape, choices, device)
-        )
-        best = min(choices, key=ms.__getitem__)
-        entry = tiles.Entry(choices[best], library_wins=ms["library"] < ms[best])
-        tiles.record(target, shape, entry)
-        figures = {"library": ms["library"], "our kernel": ms[best]}
-        note = f"{best}; sent to the library" if entry.library_wins else best
-        yield Row(shape.key, figures, [Ratio("x library", ms["library"] / ms[best])], note=note)
+        if shape.key not in tiles.table(target):
+            try:
+                yield from _search(target, shape, device, measure)
+            except Exception as error:  # noqa: BLE001 (it is reported in full, as a failure)
+                yield Failure.of(shape.key, error)
+
+
+def _search(
+    target: Target, shape: tiles.Shape, device: torch.device, measure: Measure
+) -> Iterator[Row | Failure]:
+    choices = {
+        str(tile): tile
+        for candidate in tiles.candidates(target, shape)
+        for tile in (replace(candidate, splits=splits) for splits in tiles.SPLITS)
+        if (tile.splits - 1) * tile.step_bytes < shape.depth * shape.dtype.itemsize
+    }
+    peers = (_quantized_peers if shape.is_quantized else _peers)(target, shape, choices, device)
+    # Each tile first runs alone, so that one which does not build leaves the others to compete.
+    for name in list(choices):
+        try:
+            peers[name]()
+        except Exception as error:  # noqa: BLE001 (it is reported in full, as a failure)
+            del choices[name], peers[name]
+            yield Failure.of(f"{shape.key}, {name}", error)
+    if not choices:
+        return
+    ms = measure(peers)
+    best = min(choices, key=ms.__getitem__)
+    entry = tiles.Entry(choices[best], library_wins=ms["library"] < ms[best])
+    tiles.record(target, shape, entry)
+    figures = {"library": ms["library"], "our kernel": ms[best]}
+    note = f"{best}; sent to the library" if entry.library_wins else best
+    yield Row(shape.key, figures, [Ratio("x library", ms["library"] / ms[best])], note=note)
 
 
 def _peers(

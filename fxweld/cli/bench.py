@@ -5,7 +5,8 @@ import functools
 import importlib.util
 import json
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 import torch
@@ -16,6 +17,8 @@ from fxweld.bench.suites import SUITES
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu import targets, tiles
+
+_Suite = Callable[[], Iterator[results.Row | results.Failure]]
 
 
 def _lack(name: str, device: torch.device) -> str | None:
@@ -36,14 +39,14 @@ def _lack(name: str, device: torch.device) -> str | None:
     return None
 
 
-def _tune(device: torch.device) -> Iterator[results.Row]:
+def _tuning(device: torch.device) -> _Suite:
     target = targets.target_of(device)
     if target is None:
         raise UsageError("--tune searches a GPU's tiles, and the CPU kernels have none.")
     if not os.access(tiles.TABLES.parent, os.W_OK):
         raise UsageError(f"--tune cannot write its table into {str(tiles.TABLES)!r}.")
     measure = functools.partial(timing.interleaved, rounds=20, device=device)
-    return tune.tune(target, tune.model_shapes(), device, measure)
+    return functools.partial(tune.tune, target, tune.model_shapes(), device, measure)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -64,25 +67,70 @@ def run(args: argparse.Namespace) -> int:
     if args.chart and importlib.util.find_spec("matplotlib") is None:
         raise UsageError("--chart needs matplotlib, which is not installed.")
 
+    suites = {"tune": _tuning(device)} if args.tune else {}
+    suites |= {name: functools.partial(SUITES[name].run, device) for name in names}
+    return _run_suites(suites, results.machine(device), args)
+
+
+def _run_suites(suites: dict[str, _Suite], machine: str, args: argparse.Namespace) -> int:
     console = Console(markup=False, highlight=False)
-    machine = results.machine(device)
     console.print(machine)
-    measured = {}
-    floored: list[results.Row] = []
-    for name in ["tune", *names] if args.tune else names:
-        torch.compiler.reset()
-        with torch.no_grad(), console.status(f"Measuring: {name}"):
-            rows = list(_tune(device) if name == "tune" else SUITES[name].run(device))
-        console.print(results.table(name, rows) if rows else f"{name}: nothing is left to do.")
-        measured[name] = [asdict(row) for row in rows]
-        floored += (row for row in rows if "floor" in row.figures and len(row.figures) > 1)
+    measured: dict[str, list[results.Row]] = {}
+    failures: dict[str, str] = {}  # each one's traceback
+    for name, suite in suites.items():
+        rows, known, interrupted = measured.setdefault(name, []), len(failures), False
+        try:
+            with torch.no_grad(), console.status(f"Measuring: {name}"):
+                for result in _results(name, suite):
+                    if isinstance(result, results.Row):
+                        rows.append(result)
+                        continue
+                    outcome = result.outcome
+                    console.print(f"{result.work}: {outcome.summary}", soft_wrap=True)
+                    print(outcome.traceback, end="", file=sys.stderr, flush=True)
+                    failures[result.work] = outcome.traceback or outcome.summary
+        except KeyboardInterrupt:
+            interrupted = True
+        if rows:
+            console.print(results.table(name, rows))
+        elif len(failures) == known and not interrupted:
+            console.print(f"{name}: nothing is left to do.")
         # After each suite, so that a run that is cut short keeps what it measured.
-        if args.json:
-            with loading.writing(args.json) as path:
-                path.write_text(json.dumps({"machine": machine, **measured}, indent=2))
-        if args.chart and floored:
-            with loading.writing(args.chart):
-                chart.draw(floored, machine, args.chart)
-    if args.chart and not floored:
+        _write(args, machine, measured, failures)
+        if interrupted:
+            console.print(f"Interrupted in {name}.")
+            return results.INTERRUPTED
+    if args.chart and not _with_a_floor(measured):
         console.print("No chart is drawn: these suites have no floor.")
-    return 0
+    if failures:
+        console.print(f"{len(failures)} failed.")
+    return 1 if failures else 0
+
+
+def _results(name: str, suite: _Suite) -> Iterator[results.Row | results.Failure]:
+    try:
+        torch.compiler.reset()
+        yield from suite()
+    except Exception as error:  # noqa: BLE001 (it is reported in full, as a failure)
+        yield results.Failure.of(name, error)
+
+
+def _with_a_floor(measured: dict[str, list[results.Row]]) -> list[results.Row]:
+    every = (row for rows in measured.values() for row in rows)
+    return [row for row in every if "floor" in row.figures and len(row.figures) > 1]
+
+
+def _write(
+    args: argparse.Namespace,
+    machine: str,
+    measured: dict[str, list[results.Row]],
+    failures: dict[str, str],
+) -> None:
+    if args.json:
+        figures = {name: [asdict(row) for row in rows] for name, rows in measured.items()}
+        failed = {"failures": failures} if failures else {}
+        with loading.writing(args.json) as path:
+            path.write_text(json.dumps({"machine": machine, **figures, **failed}, indent=2))
+    if args.chart and (floored := _with_a_floor(measured)):
+        with loading.writing(args.chart):
+            chart.draw(floored, machine, args.chart)

@@ -1,29 +1,25 @@
 """`fxweld check`: a table of what was proven of each op, and at which level."""
 
 import argparse
-import functools
 import importlib.util
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import Executor
-from contextlib import ExitStack
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import partial
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from fxweld.bench import results
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu.targets import TARGETS
-from fxweld.proof import levels, simulation
-from fxweld.proof.accuracy import Mismatch
+from fxweld.proof import levels, outcomes
+from fxweld.proof.outcomes import Check, Outcome
 from fxweld.proof.subjects import SUBJECTS
 
-# A level's name, and a call that waits for its outcome.
-_Proof = tuple[str, Callable[[], str]]
 _REPLAYS_IN_A_CHECK = 2_000
+_MOST_WORKERS = 8
 
 
 def run(args: argparse.Namespace) -> int:
@@ -31,51 +27,68 @@ def run(args: argparse.Namespace) -> int:
     has_triton = importlib.util.find_spec("triton") is not None
     if not has_triton and (args.all_targets or device.type == "cuda"):
         raise UsageError("this check needs Triton, which is not installed.")
-    console = Console(markup=False, highlight=False)
-    console.print(results.machine(device))
-    table = Table("op", "level", "result", box=box.SIMPLE_HEAD, pad_edge=False)
-    failures = 0
-    with ExitStack() as stack:
-        workers = min(os.cpu_count() or 1, 8)
-        interpreter, compiler = (
-            stack.enter_context(simulation.processes(workers, interpret=interpret))
-            for interpret in (True, False)
-        )
-        proofs = {name: list(_on_this_device(name, device)) for name in SUBJECTS}
-        if args.all_targets:
-            for name, own in proofs.items():
-                own += _for_all_targets(name, interpreter, compiler)
-        for name, own in proofs.items():
-            for level, prove in own:
-                with console.status(f"{name}: {level}"), torch.no_grad():
-                    try:
-                        table.add_row(name, level, f"ok: {prove()}")
-                    except Mismatch as mismatch:
-                        table.add_row(name, level, f"MISMATCH: {mismatch}")
-                        failures += 1
-    console.print(table)
-    console.print(f"{failures} failed." if failures else "All passed.", end=" ")
-    console.print("They ran on a GPU." if device.type == "cuda" else "Nothing ran on a GPU.")
+    here = list(_on_this_device(device))
+    interpreted, compiled = (
+        list(checks) if args.all_targets else [] for checks in (_interpreted(), _cross_compiled())
+    )
+    checks = here + interpreted + compiled
+    widths = max(len(each.op) for each in checks), max(len(each.level) for each in checks)
+
+    def show(op: str, level: str, result: str) -> None:
+        print(op.ljust(widths[0]), level.ljust(widths[1]), result, sep="   ", flush=True)
+
+    print(results.machine(device), end="\n\n")
+    show("op", "level", "result")
+    done = failures = 0
+    try:
+        with closing(_outcomes(device, here, interpreted, compiled)) as finished:
+            for check, outcome in finished:
+                show(check.op, check.level, outcome.summary)
+                print(outcome.traceback, end="", file=sys.stderr, flush=True)
+                done, failures = done + 1, failures + (not outcome.passed)
+    except KeyboardInterrupt:
+        print(f"\nInterrupted after {done} of {len(checks)} checks, of which {failures} failed.")
+        return results.INTERRUPTED
+    print(f"\n{failures} failed." if failures else "\nAll passed.", end=" ")
+    print("They ran on a GPU." if device.type == "cuda" else "Nothing ran on a GPU.")
     return 1 if failures else 0
 
 
-def _on_this_device(name: str, device: torch.device) -> Iterator[_Proof]:
-    yield f"reference, {device.type}", functools.partial(levels.reference, name, device)
-    if device.type == "cpu":
-        yield "simulated replay, cpu", functools.partial(levels.replayed_on_cpu, name)
-        return
-    for level, by_inductor in (("torch.cuda.graph", False), ("reduce-overhead", True)):
-        replay = functools.partial(levels.replayed_on_gpu, name, by_inductor, _REPLAYS_IN_A_CHECK)
-        yield f"replay, {level}", replay
+def _outcomes(
+    device: torch.device, here: list[Check], interpreted: list[Check], compiled: list[Check]
+) -> Generator[tuple[Check, Outcome], None, None]:
+    if device.type == "cuda":
+        # A kernel that faults spoils its whole process, which must therefore not be this one.
+        yield from outcomes.in_workers(here, 1, interpret=False)
+    else:
+        yield from ((check, outcomes.attempt(check.prove)) for check in here)
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    yield from outcomes.in_workers(interpreted, workers, interpret=True)
+    yield from outcomes.in_workers(compiled, workers, interpret=False)
 
 
-def _for_all_targets(name: str, interpreter: Executor, compiler: Executor) -> Iterator[_Proof]:
-    for target in levels.INTERPRETED_TARGETS:
-        yield f"interpreter, {target}", interpreter.submit(levels.interpreted, name, target).result
-    yield "generated code, sm_90", interpreter.submit(levels.wrapper_inspected, name).result
-    for target in levels.INTERPRETED_TARGETS:
-        outcome = interpreter.submit(levels.replayed_in_simulation, name, target)
-        yield f"simulated replay, {target}", outcome.result
-    for target in TARGETS:
-        outcome = compiler.submit(levels.cross_compiled, name, target)
-        yield f"cross-compile, {target}", outcome.result
+def _on_this_device(device: torch.device) -> Iterator[Check]:
+    for op in SUBJECTS:
+        yield Check(op, f"reference, {device.type}", partial(levels.reference, op, device))
+        if device.type == "cpu":
+            yield Check(op, "simulated replay, cpu", partial(levels.replayed_on_cpu, op))
+            continue
+        for level, by_inductor in (("torch.cuda.graph", False), ("reduce-overhead", True)):
+            replay = partial(levels.replayed_on_gpu, op, by_inductor, _REPLAYS_IN_A_CHECK)
+            yield Check(op, f"replay, {level}", replay)
+
+
+def _interpreted() -> Iterator[Check]:
+    for op in SUBJECTS:
+        for target in levels.INTERPRETED_TARGETS:
+            yield Check(op, f"interpreter, {target}", partial(levels.interpreted, op, target))
+        yield Check(op, "generated code, sm_90", partial(levels.wrapper_inspected, op))
+        for target in levels.INTERPRETED_TARGETS:
+            replay = partial(levels.replayed_in_simulation, op, target)
+            yield Check(op, f"simulated replay, {target}", replay)
+
+
+def _cross_compiled() -> Iterator[Check]:
+    for op in SUBJECTS:
+        for target in TARGETS:
+            yield Check(op, f"cross-compile, {target}", partial(levels.cross_compiled, op, target))

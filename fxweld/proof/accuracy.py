@@ -20,11 +20,14 @@ def expect(condition: Any, failure: str) -> None:
 
 @contextlib.contextmanager
 def naming(case: str) -> Iterator[None]:
-    """Says in which case a mismatch arose."""
+    """Says in which case a mismatch, or any other error, arose."""
     try:
         yield
     except Mismatch as mismatch:
         raise Mismatch(f"{case}: {mismatch}") from mismatch
+    except Exception as error:
+        error.add_note(f"In the case: {case}")
+        raise
 
 
 def in_fp64(args: Sequence[Any]) -> Any:

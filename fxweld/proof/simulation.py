@@ -19,7 +19,7 @@ from fxweld.proof import triton_private
 CPU = torch.device("cpu")
 
 
-def _start(interpret: bool) -> None:
+def prepare_process(interpret: bool) -> None:
     os.environ["TRITON_INTERPRET"] = str(int(interpret))
     torch.set_num_threads(1)
     if interpret:
@@ -28,7 +28,8 @@ def _start(interpret: bool) -> None:
 
 
 def processes(count: int = 1, *, interpret: bool) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _start, (interpret,))
+    context = multiprocessing.get_context("spawn")
+    return ProcessPoolExecutor(count, context, prepare_process, (interpret,))
 
 
 def simulating(target: str) -> contextlib.AbstractContextManager[Any]:
