@@ -5,9 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from fxweld.backend import Backend
 from fxweld.proof import torch_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
@@ -76,10 +75,10 @@ class InductorGraphs(_OnDevice):
     # All of Inductor's graphs share one pool, so two streams may only take turns.
     concurrent = False
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, compiled: Forward) -> None:
+        """`compiled` is the uncaptured call's model and passes, under mode="reduce-overhead"."""
         super().__init__()
-        backend = Backend(strict=True)
-        self.compiled = torch.compile(model, backend=backend, mode="reduce-overhead", dynamic=True)
+        self.compiled = compiled
 
     def capture(self, forward: Forward, x: Tensor, *, own_pool: bool = False) -> DeviceGraph:
         def replay() -> Tensor:

@@ -35,8 +35,20 @@ def replayed_on_cpu(name: str, replays: int = 200) -> str:
 def replayed_on_gpu(name: str, by_inductor: bool, replays: int = DEVICE_REPLAYS) -> str:
     # Deep and narrow, so that K is split and the partial sums need their scratch.
     model = SUBJECTS[name].model(4096, 1008, torch.bfloat16, torch.device("cuda"))
-    graphs = InductorGraphs(model) if by_inductor else UserGraphs()
+    graphs: InductorGraphs | UserGraphs
+    if by_inductor:
+        graphs = InductorGraphs(_compiled(name, model, "inductor", mode="reduce-overhead"))
+    else:
+        graphs = UserGraphs()
     return _stress(name, model, 4096, "inductor", graphs, replays)
+
+
+def _compiled(
+    name: str, model: torch.nn.Module, inner: str, mode: str | None = None
+) -> replay.Forward:
+    """A replay and its reference both come from here, since other passes would round otherwise."""
+    backend = Backend(inner, True, SUBJECTS[name].disable)
+    return torch.compile(model, backend=backend, mode=mode, dynamic=True, fullgraph=True)
 
 
 def _stress(
@@ -49,10 +61,7 @@ def _stress(
     sizes: tuple[int, ...] = replay.BATCH_SIZES,
 ) -> str:
     torch.compiler.reset()
-    compiled = torch.compile(
-        model, backend=Backend(inner, True, SUBJECTS[name].disable), dynamic=True, fullgraph=True
-    )
-    replay.stress(model, compiled, width, graphs, replays, sizes)
+    replay.stress(model, _compiled(name, model, inner), width, graphs, replays, sizes)
     return f"{replays:,} replays"
 
 
