@@ -12,7 +12,7 @@ from fxweld.bench import memory
 from fxweld.weights.layers import QuantLinear
 from tests import zoo
 from tests.support import profiled
-from tests.weights.writers import FAMILY, IDS, write
+from tests.weights.writers import FAMILY, IDS, edit_config, edit_tensors, write
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 LAYER = "model.layers.1.mlp.up_proj"
@@ -20,18 +20,6 @@ LAYER = "model.layers.1.mlp.up_proj"
 
 def assert_same_logits(model, expected):
     torch.testing.assert_close(model(IDS).logits, expected(IDS).logits, atol=2e-4, rtol=1e-4)
-
-
-def edit_config(folder, edit):
-    config = json.loads((folder / "config.json").read_text())
-    edit(config)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(

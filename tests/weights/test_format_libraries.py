@@ -8,7 +8,19 @@ import transformers
 
 import fxweld
 from fxweld.weights.layers import QuantLinear
-from tests.weights.test_checkpoints import assert_same_logits, divisible
+from tests import zoo
+from tests.weights.test_architectures import SIZES
+from tests.weights.test_checkpoint_settings import llava, move_to_text_config
+from tests.weights.test_checkpoints import LAYER, assert_same_logits, divisible
+from tests.weights.writers import (
+    FAMILY,
+    IDS,
+    add_tensors,
+    edit_config,
+    edit_settings,
+    edit_tensors,
+    write_dense,
+)
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -20,6 +32,23 @@ def by_transformers(folder):
     )
     assert not any(info.values()), info
     return model
+
+
+def compress(folder, model, groups):
+    library = pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization
+
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if scheme := getattr(layer, "quantization_scheme", None):
+            layer.weight_scale.uniform_(0.3, 0.6).div_(2 ** (scheme.weights.num_bits - 1))
+            if not scheme.weights.symmetric:
+                layer.weight_zero_point.random_(-3, 4)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    compressor.update_config(folder)
 
 
 @pytest.mark.parametrize(
@@ -37,28 +66,80 @@ def by_transformers(folder):
     ids=str,
 )
 def test_we_read_what_compressed_tensors_writes(tmp_path, weights):
-    library = pytest.importorskip("compressed_tensors")
-    from compressed_tensors import quantization
-
     model, weights = divisible("qwen2"), dict(weights)
     layout = weights.pop("format", None)
     groups = {"all": {"targets": ["Linear"], "weights": weights, "format": layout}}
     groups["finer"] = {"targets": ["re:.*o_proj"], "weights": {"num_bits": 8, "group_size": 64}}
-    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for layer in model.modules():
-        if scheme := getattr(layer, "quantization_scheme", None):
-            layer.weight_scale.uniform_(0.3, 0.6).div_(2 ** (scheme.weights.num_bits - 1))
-            if not scheme.weights.symmetric:
-                layer.weight_zero_point.random_(-3, 4)
-    compressor = library.ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(tmp_path, max_shard_size="200KB")
-    compressor.update_config(tmp_path)
-
+    compress(tmp_path, model, groups)
     ours = fxweld.load(tmp_path)
     assert sum(isinstance(layer, QuantLinear) for layer in ours.modules()) == 14
     assert_same_logits(ours, model)
+
+
+def test_a_target_may_name_a_module_or_its_tensors_on_disk(tmp_path):
+    model, weights = llava(), {"num_bits": 4, "group_size": 32}
+    in_model, on_disk = r"re:model\.language_model\..*_proj$", r"re:language_model\.model\.layers"
+    compress(tmp_path, model, {"text": {"targets": [in_model], "weights": weights}})
+    for target in (in_model, on_disk):
+        # The class comes last, so this scheme must never be chosen.
+        groups = {"rest": {"targets": ["Linear"], "weights": {"num_bits": 8}}}
+        groups["text"] = {"targets": [target], "weights": weights}
+        edit_settings(tmp_path, config_groups=groups)
+        assert_same_logits(fxweld.load(tmp_path), model)
+    edit_config(tmp_path, move_to_text_config)
+    assert_same_logits(fxweld.load(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("weights", "respelled"),
+    [
+        ({"num_bits": 4, "group_size": 32}, {"num_bits": 4, "group_size": 32, "type": "INT"}),
+        ({"strategy": "channel"}, {"group_size": -1}),
+        ({"strategy": "tensor"}, {}),
+        (
+            {"type": "float", "strategy": "block", "block_structure": [32, 32]},
+            {"type": "Float", "strategy": "BLOCK", "block_structure": "32x32"},
+        ),
+        ({"strategy": "channel"}, "W8A16"),
+    ],
+    ids=str,
+)
+def test_spellings_that_compressed_tensors_accepts(tmp_path, weights, respelled):
+    model = llava().model.language_model
+    model.config.architectures = ["LlamaModel"]
+    compress(tmp_path, model, {"all": {"targets": ["Linear"], "weights": weights}})
+    groups = {"all": {"targets": ["Linear"], "weights": respelled}}
+    groups = {respelled: ["Linear"]} if isinstance(respelled, str) else groups
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups}
+    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    expected = model(IDS).last_hidden_state
+    torch.testing.assert_close(fxweld.load(tmp_path)(IDS).last_hidden_state, expected)
+
+
+def test_the_files_of_older_compressed_tensors(tmp_path):
+    from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
+
+    model = divisible("llama")
+    fxweld.quantize(model, "int4", group_size=32, activations=None)
+    fxweld.save(model, tmp_path)
+
+    def as_of_old(tensors):
+        name, shape = f"{LAYER}.weight_zero_point", tensors[f"{LAYER}.weight_scale"].shape
+        tensors[name] = unpack_from_int32(tensors[name], 4, shape, packed_dim=0).contiguous()
+        tensors[f"{LAYER}.weight_g_idx"] = torch.full((192,), -1, dtype=torch.int32)
+
+    edit_tensors(tmp_path, as_of_old)
+    edit_config(tmp_path, lambda c: c.update(compression_config=c.pop("quantization_config")))
+    assert_same_logits(fxweld.load(tmp_path), model)
+
+
+def test_a_checkpoint_that_rounds_only_its_kv_cache_is_dense(tmp_path):
+    dense = write_dense(tmp_path)
+    settings = {"quant_method": "compressed-tensors", "format": "dense", "config_groups": None}
+    settings["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    add_tensors(tmp_path, {"model.layers.0.self_attn.k_scale": torch.ones(1)})
+    assert_same_logits(fxweld.load(tmp_path), dense)
 
 
 @pytest.mark.parametrize("name", ["llama", "llama_bias"])
@@ -114,3 +195,53 @@ def test_we_read_what_autoawq_writes(tmp_path):
     theirs.config.quantization_config = config
     theirs.save_pretrained(tmp_path)
     assert_same_logits(fxweld.load(tmp_path), model)
+
+
+def test_we_read_the_activation_scales_of_autoawq(folder, tmp_path, monkeypatch):
+    # AutoAWQ imports a name that transformers has dropped, and takes Triton for a sign of a GPU.
+    monkeypatch.setattr("transformers.activations.PytorchGELUTanh", torch.nn.GELU, raising=False)
+    library = pytest.importorskip("awq")
+    monkeypatch.setattr("awq.modules.linear.gemm.TRITON_AVAILABLE", False)
+    sizes = SIZES | {"vocab_size": 211, "hidden_size": 128, "intermediate_size": 256}
+    transformers.GPTNeoXForCausalLM(transformers.GPTNeoXConfig(**sizes)).save_pretrained(tmp_path)
+    theirs = library.AutoAWQForCausalLM.from_pretrained(str(tmp_path), device_map="cpu")
+    theirs.quantize(
+        transformers.AutoTokenizer.from_pretrained(folder),
+        {"q_group_size": 32},
+        calib_data=torch.randint(3, 211, (4, 64)).tolist(),
+        max_calib_seq_len=64,
+    )
+    theirs.save_quantized(str(tmp_path / "packed"))
+    ours = fxweld.load(tmp_path / "packed")
+    assert ours.gpt_neox.layers[0].mlp.act.scales.ne(1).any()
+    torch.testing.assert_close(ours(IDS).logits, theirs.model(IDS).logits, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["auto_gptq", "auto_awq", "llm_compressor"])
+def test_we_read_what_auto_round_writes(folder, tmp_path, layout):
+    library = pytest.importorskip("auto_round")
+    model = zoo.build(
+        zoo.Family("llama", "", FAMILY.config | {"intermediate_size": 256, "head_dim": 32})
+    )
+    for parameter in model.parameters():
+        parameter.copy_(parameter.half())  # as two of the exports store it
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    theirs = library.AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu")
+    expected = theirs.quantize()[0].float()(IDS).logits
+    theirs.save_quantized(str(tmp_path), format=layout)
+    ours = fxweld.load(next(tmp_path.rglob("config.json")).parent, dtype=torch.float32)
+    torch.testing.assert_close(ours(IDS).logits, expected, atol=2e-4, rtol=1e-4)
+
+
+def test_we_read_what_llm_compressor_writes(tmp_path):
+    library = pytest.importorskip("llmcompressor")
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    write_dense(tmp_path / "dense", llava())
+    model = transformers.LlavaForConditionalGeneration.from_pretrained(tmp_path / "dense")
+    weights = {"num_bits": 4, "group_size": 32, "symmetric": False}
+    groups = {"text": {"targets": [r"re:model\.language_model\..*_proj$"], "weights": weights}}
+    library.oneshot(model=model, recipe=QuantizationModifier(config_groups=groups))
+    expected = model(IDS).logits
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(fxweld.load(tmp_path)(IDS).logits, expected, atol=2e-4, rtol=1e-4)

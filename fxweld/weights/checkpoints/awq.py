@@ -1,38 +1,42 @@
 """AWQ, in its GEMM layout: qweight [K, N / 8], scales [G, N] and qzeros [G, N / 8]."""
 
-from torch import Tensor
+import re
 
-from fxweld.weights import quantized
+from torch import Tensor, nn
+
+from fxweld.weights import layers, quantized
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import WORDS, Place
-from fxweld.weights.checkpoints.files import Settings, Tensors
+from fxweld.weights.checkpoints.files import Tensors
+from fxweld.weights.checkpoints.naming import Naming
+from fxweld.weights.checkpoints.settings import Merged
 from fxweld.weights.quantized import Quantized
 
 # A word's nibbles hold the columns 0, 2, 4, 6, 1, 3, 5, 7. This is where each column is.
 _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]
+# What models call the module of an MLP's activation.
+_ACTIVATION = re.compile(r"act|gelu")
 
 
 class Awq:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Merged) -> None:
         self.settings = settings
-        # AutoAWQ's own quant_config.json has other names.
-        legacy = "w_bit" in settings.values
-        self.group_key = "q_group_size" if legacy else "group_size"
-        settings.get("w_bit" if legacy else "bits", (4,))
-        for key in ("version", "format", "checkpoint_format"):
-            settings.get(key, ("gemm", "GEMM"), None)
-        settings.refuse("rotation", "adapter")
-        if settings.values.get("backend") == "llm-awq":
-            settings.fail("backend", "is 'llm-awq', and fxweld supports AutoAWQ's layout")
+        settings.refuse(*fields.TRANSFORMS)
+        for source in settings.sources:
+            for key in ("version", "format", "checkpoint_format"):
+                source.get(key, ("gemm",), None)
+            if source.values.get("backend") == "llm-awq":
+                source.fail("backend", "is 'llm-awq', and fxweld supports AutoAWQ's layout")
 
     def layer_of(self, name: str, tensors: Tensors) -> str | None:
         layer, _, part = name.rpartition(".")
         return layer if part in ("qweight", "qzeros") else None
 
     def read(self, place: Place, tensors: Tensors) -> Quantized:
-        name, _, features, depth = place
-        size = self.settings.get(self.group_key, int)
-        group = fields.group_of(self.settings, self.group_key, size, place)
+        name, features, depth = place.name, place.features, place.depth
+        settings = fields.with_overrides(self.settings, place)
+        settings.get("bits", (4,), 4)
+        group = fields.stated_group(settings, place, tensors)
         count, width = quantized.group_count(depth, group), fields.word_count(features, 4)
 
         def by_feature(words: Tensor) -> Tensor:
@@ -43,3 +47,42 @@ class Awq:
         scales = tensors.take_scales(f"{name}.scales", (count, features))
         zeros = by_feature(tensors.take(f"{name}.qzeros", WORDS, (count, width)))
         return fields.assemble(codes, scales.t(), zeros, "uint4", group)
+
+
+class ScaledActivation(nn.Module):
+    """Where no norm or matmul comes before a layer, AWQ's scales divide the activation.
+
+    They differ within a group of the next layer's columns, so they cannot be folded into it.
+    """
+
+    scales: Tensor
+
+    def __init__(self, act: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.act = act
+        self.register_buffer("scales", scales)
+        self.train(act.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.act(x) / self.scales
+
+
+def take_activation_scales(naming: Naming, tensors: Tensors) -> dict[str, Tensor]:
+    """By the path of the activation that they divide. Those that are all 1 are left out."""
+    found = {}
+    for name in tensors:
+        owner, _, part = name.rpartition(".")
+        if part != "scales" or (path := naming.path_of(owner)) is None:
+            continue
+        parent, _, own = path.rpartition(".")
+        if not _ACTIVATION.search(own) or naming.modules[path].state_dict():
+            continue
+        # The MLP's last layer takes the activation.
+        siblings = naming.modules[parent].children()
+        widths = [layers.matrix_of(each).shape[1:] for each in siblings if layers.is_linear(each)]
+        scales = tensors.take_scales(name, *map(tuple, reversed(widths)))
+        if not scales.all():
+            tensors.fail(name, "divides the activation by 0")
+        if scales.ne(1).any():
+            found[path] = scales
+    return found

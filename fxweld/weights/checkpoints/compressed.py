@@ -4,9 +4,13 @@ pack-quantized     weight_packed int32 [N, K / fields], offset to be unsigned; w
                    weight_zero_point int32 [N / fields, G], packed down the columns
 the other three    weight int8 or fp8 [N, K]; weight_zero_point of that dtype
 all                weight_scale [N, G]; in older files, weight_g_idx [K]
+
+The format's own package parses the schemes and matches their targets. It takes about a second to
+import, so that waits for a checkpoint that needs it.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,96 +18,147 @@ from torch import Tensor
 from fxweld.weights import quantized
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
-from fxweld.weights.checkpoints.files import Settings, Tensors
+from fxweld.weights.checkpoints.files import Tensors
+from fxweld.weights.checkpoints.settings import Merged, Settings
 from fxweld.weights.layers import QuantWeight
 from fxweld.weights.quantized import BY_CHANNEL, ENCODINGS, Quantized
 
 _PACKED, _NAIVE, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
-_FORMATS = (_PACKED, _NAIVE, "int-quantized", "float-quantized")
-# These serve a runtime that rounds activations or the cache to fixed scales.
-_UNUSED = (
-    *("input_scale", "input_zero_point", "output_scale", "output_zero_point"),
-    *("q_scale", "k_scale", "v_scale", "k_zero_point", "v_zero_point"),
-)
+# The last three name no layout. A layer's tensors show which of the first four it has.
+_FORMATS = (_PACKED, _NAIVE, "int-quantized", "float-quantized", _MIXED, "dense", "fakequant")
+# What a scheme says of the stored weights. Its other fields are about calibration.
+_STORAGE = ("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure")
+
+
+class _Scheme(NamedTuple):
+    group: Settings
+    weights: Settings  # with the package's defaults and spellings
+    is_ordered: bool
+
+
+def reader(settings: Merged) -> "CompressedTensors | None":
+    """None where the weights are dense, and only activations or the KV cache are rounded."""
+    settings.refuse("transform_config", "moe_sparsity_config")
+    if settings.get("sparsity_config", dict, None):
+        settings.within("sparsity_config").get("format", ("dense",))
+    settings.get("format", _FORMATS, None)
+    schemes = dict(pair for source in reversed(settings.sources) for pair in _schemes(source))
+    return CompressedTensors(settings, schemes) if schemes else None
+
+
+def _schemes(settings: Settings) -> Iterator[tuple[str, _Scheme]]:
+    """Each target of a scheme that rounds weights."""
+    from compressed_tensors import quantization  # type: ignore[import-untyped]
+
+    groups = Settings(
+        settings.get("config_groups", dict, {}), settings.file, f"{settings.path}config_groups."
+    )
+    for name, value in groups.values.items():
+        if isinstance(value, list):
+            try:
+                value = quantization.preset_name_to_scheme(name, value).model_dump()
+            except (KeyError, ValueError) as error:
+                groups.fail(name, f"is no preset scheme with its targets: {error}")
+        group = Settings(value, groups.file, f"{groups.path}{name}.")
+        if (given := group.get("weights", dict, None)) is None:
+            continue
+        stated = {key: given[key] for key in _STORAGE if given.get(key) is not None}
+        try:
+            parsed = quantization.QuantizationArgs(**stated)
+        except (ValueError, TypeError) as error:
+            group.fail("weights", f"is not valid: {' '.join(str(error).split())}")
+        values = parsed.model_dump(mode="json", include=set(_STORAGE))
+        # The package no longer knows this order, which published files have.
+        is_ordered = str(given.get("actorder")).lower() in ("true", "group", "dynamic")
+        scheme = _Scheme(group, Settings(values, group.file, f"{group.path}weights."), is_ordered)
+        for target in map(str, group.get("targets", list)):
+            if target.startswith("re:"):
+                group.pattern("targets", target.removeprefix("re:"))
+            yield target, scheme
 
 
 class CompressedTensors:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        settings.refuse("transform_config", "moe_sparsity_config")
-        if settings.get("sparsity_config", dict, None):
-            settings.within("sparsity_config").get("format", ("dense",))
-        self.format = settings.get("format", (*_FORMATS, _MIXED))
-        groups = settings.within("config_groups")
-        self.schemes = [groups.within(name) for name in groups.values]
+    def __init__(self, settings: Settings, schemes: dict[str, _Scheme]) -> None:
+        self.settings, self.schemes = settings, schemes
 
     def layer_of(self, name: str, tensors: Tensors) -> str | None:
         layer, _, part = name.rpartition(".")
-        if part in _UNUSED:
-            tensors.take(name)
         holds_codes = part == "weight" and tensors.stored_dtype(name) in ("I8", "F8_E4M3")
         return layer if holds_codes or part in ("weight_packed", "weight_scale") else None
 
-    def _scheme_for(self, place: Place) -> Settings:
-        """A layer's own name comes first, then patterns, then its class."""
-        classes = [kind.__name__ for kind in type(place.module).__mro__]
-        matching = [
-            ((2 if target in classes else int(target.startswith("re:")), target), scheme)
-            for scheme in self.schemes
-            for target in map(str, scheme.get("targets", list))
-            if target in (place.name, *classes)
-            or (target.startswith("re:") and scheme.matches("targets", target[3:], place.name))
+    def _scheme_for(self, place: Place) -> _Scheme:
+        """Older writers name modules in their targets, and newer ones the tensors on disk."""
+        from compressed_tensors.utils import match_targets  # type: ignore[import-untyped]
+
+        classes = {kind.__name__ for kind in type(place.module).__mro__}
+        matches = [
+            target
+            for name in {place.path, place.name}
+            for target in match_targets(name, place.module, self.schemes)
         ]
-        if not matching:
-            self.settings.fail("config_groups", f"has no scheme for {place.name}")
-        return min(reversed(matching), key=lambda match: match[0])[1]
+        if not matches:
+            self.settings.fail("config_groups", f"has no scheme for {place.path}")
+        # This is the package's order too: a layer's own name, then patterns, then its class.
+        return self.schemes[min(matches, key=lambda t: (t in classes, t.startswith("re:"), t))]
 
     def read(self, place: Place, tensors: Tensors) -> Quantized:
-        name, _, features, depth = place
+        name, features, depth = place.name, place.features, place.depth
         scheme = self._scheme_for(place)
-        own = scheme.get("format", _FORMATS, *([] if self.format == _MIXED else [self.format]))
-        settings = scheme.within("weights")
-        is_float = settings.get("type", ("int",) if own == _PACKED else ("int", "float")) == "float"
+        scheme.group.get("format", _FORMATS, None)
+        settings = scheme.weights
+        is_packed = f"{name}.weight_packed" in tensors or f"{name}.weight" not in tensors
+        is_float = settings.get("type", ("int", "float")) == "float"
         bits = settings.get("num_bits", (8,) if is_float else UNSIGNED)
-        symmetric = settings.get("symmetric", (True,) if is_float else bool, True)
+        symmetric = settings.get("symmetric", (True,) if is_float else bool)
         group, rows = _granularity(settings, place)
+
+        # The codes come first, since their shape vouches for the size of all that follows.
+        if is_float:
+            codes = tensors.take(f"{name}.weight", [torch.float8_e4m3fn], (features, depth))
+        elif is_packed:
+            codes = _take_packed(tensors, place, bits)
+        else:
+            codes = _take_signed(tensors, f"{name}.weight", bits, (features, depth))
+            codes = quantized.pack(codes) if bits == 4 else codes
+
         table = -(-features // rows), quantized.group_count(depth, group)
-        shapes = [table, (), (1,)] if table == (1, 1) else [table]
+        shapes: list[tuple[int, ...]] = [table]
+        shapes += [table[:1]] * (table[1] == 1) + [()] * (table == (1, 1))
 
         def by_feature(values: Tensor) -> Tensor:
             return values.reshape(table).repeat_interleave(rows, 0)[:features]
 
         scales = by_feature(tensors.take_scales(f"{name}.weight_scale", *shapes))
         zeros, zeros_name = None, f"{name}.weight_zero_point"
-        encoding = "fp8" if is_float else UNSIGNED[bits]
-        if own == _PACKED:
-            words = tensors.take(
-                f"{name}.weight_packed", WORDS, (features, word_count(depth, bits))
-            )
-            codes = fields.codes_of(words, bits, depth)
-            if (shape := tensors.take(f"{name}.weight_shape").tolist()) != [features, depth]:
-                tensors.fail(f"{name}.weight_shape", f"is {shape}, and must be {[features, depth]}")
-        elif is_float:
-            codes = tensors.take(f"{name}.weight", [torch.float8_e4m3fn], (features, depth))
-        else:
-            codes = _take_signed(tensors, f"{name}.weight", bits, (features, depth))
-            codes = quantized.pack(codes) if bits == 4 else codes
         if symmetric:
             if zeros_name in tensors and tensors.take(zeros_name).float().any():
                 tensors.fail(zeros_name, "is not zero, though its scheme is symmetric")
-        elif own == _PACKED and rows == 1:
+        # Older writers left the zero points of packed weights unpacked.
+        elif is_packed and rows == 1 and tensors.peek(zeros_name).dtype != torch.int8:
             words = tensors.take(zeros_name, WORDS, (word_count(features, bits), table[1]))
             zeros = fields.fields_of(words.t(), bits, features).t()
         else:
             zeros = by_feature(_take_signed(tensors, zeros_name, bits, *shapes))
+        encoding = "fp8" if is_float else UNSIGNED[bits]
         weight = fields.assemble(codes.view(torch.uint8), scales, zeros, encoding, group)
-        is_ordered = settings.values.get("actorder") in (True, "group", "dynamic")
-        if is_ordered or f"{name}.weight_g_idx" in tensors:
-            return fields.in_order(weight, tensors, f"{name}.weight_g_idx", depth)
+
+        order = f"{name}.weight_g_idx"
+        if order in tensors and tensors.peek(order).eq(-1).all():
+            tensors.drop(order)  # the writer made room for an order, and then found none
+        elif scheme.is_ordered or order in tensors:
+            return fields.in_order(weight, tensors, order, depth)
         return weight
 
 
-def _take_signed(tensors: Tensors, name: str, bits: int, *shapes: Any) -> Tensor:
+def _take_packed(tensors: Tensors, place: Place, bits: int) -> Tensor:
+    name, whole = place.name, [place.features, place.depth]
+    words = tensors.take(f"{name}.weight_packed", WORDS, (whole[0], word_count(whole[1], bits)))
+    if (shape := tensors.take(f"{name}.weight_shape").tolist()) != whole:
+        tensors.fail(f"{name}.weight_shape", f"is {shape}, and must be {whole}")
+    return fields.codes_of(words, bits, place.depth)
+
+
+def _take_signed(tensors: Tensors, name: str, bits: int, *shapes: tuple[int, ...]) -> Tensor:
     codes = tensors.take(name, [torch.int8], *shapes).view(torch.uint8) + 2 ** (bits - 1)
     if int(codes.max()) >= 2**bits:
         tensors.fail(name, f"holds a value that needs more than {bits} bits")
@@ -117,19 +172,15 @@ def _granularity(settings: Settings, place: Place) -> tuple[int, int]:
         return fields.group_of(settings, "group_size", settings.get("group_size", int), place), 1
     if strategy != "block":
         return BY_CHANNEL, place.features if strategy == "tensor" else 1
-    block = settings.get("block_structure", list)
-    if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
-        settings.fail("block_structure", f"is {block}, and must be [rows, columns]")
-    return fields.group_of(settings, "block_structure", block[1], place), min(
-        block[0], place.features
-    )
+    rows, columns = settings.get("block_structure", list)
+    return fields.group_of(settings, "block_structure", columns, place), min(rows, place.features)
 
 
 def written(
     name: str, weight: QuantWeight, is_table: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A layer's scheme, and its tensors. transformers cannot open a packed embedding table."""
-    (features, depth), bits = weight.shape, ENCODINGS[weight.encoding].bits
+    features, depth, bits = len(weight.codes), weight.depth, ENCODINGS[weight.encoding].bits
     if weight.group and depth % weight.group:
         raise ValueError(
             f"Cannot save {name}: groups of {weight.group} do not divide its {depth} columns, and "

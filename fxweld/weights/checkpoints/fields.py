@@ -1,23 +1,27 @@
 """What the formats share: fields packed into int32, zero points, and activation order."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxweld.weights import quantized
-from fxweld.weights.checkpoints.files import Settings, Tensors
+from fxweld.weights.checkpoints.files import Tensors
+from fxweld.weights.checkpoints.settings import Merged, Settings
 from fxweld.weights.quantized import BY_CHANNEL, ENCODINGS, GROUPS, Quantized
 
 WORDS = (torch.int32,)
 UNSIGNED = {4: "uint4", 8: "uint8"}
+# The settings by which GPTQModel and auto-round ask for more than a matmul in each layer.
+TRANSFORMS = ("rotation", "adapter", "rotation_config", "spinquant_config")
 
 
 class Place(NamedTuple):
-    """A quantized layer, under its name in the checkpoint."""
+    """A quantized layer. Writers' settings call it by either of its names."""
 
-    name: str
-    module: Any
+    name: str  # in the checkpoint
+    path: str  # in the model
+    module: nn.Module
     features: int
     depth: int
 
@@ -53,7 +57,28 @@ def group_of(settings: Settings, key: str, size: int, place: Place) -> int:
     return BY_CHANNEL
 
 
-def assemble(codes: Tensor, scales: Tensor, zeros: Any, encoding: str, group: int) -> Quantized:
+def stated_group(settings: Settings, place: Place, tensors: Tensors) -> int:
+    """Where none is stated, readers take 128 or whole rows, and the scales show which."""
+    has_one = tensors.shapes.get(f"{place.name}.scales", ())[:1] == (1,)
+    size = settings.get("group_size", int, -1 if has_one else 128)
+    return group_of(settings, "group_size", size, place)
+
+
+def with_overrides(settings: Merged, place: Place) -> Merged:
+    """The layer's own settings: those of the first pattern in `dynamic` that matches."""
+    for name in (place.name, place.path):
+        for key in settings.get("dynamic", dict, {}):
+            pattern = settings.pattern("dynamic", key.removeprefix("+:").removeprefix("-:"))
+            if pattern.match(name):
+                dynamic = settings.within("dynamic")
+                own = [dynamic.within(key)] if dynamic.values[key] else []
+                return Merged([*own, *settings.sources])
+    return settings
+
+
+def assemble(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, encoding: str, group: int
+) -> Quantized:
     """Drops zero points that all have the default value."""
     if zeros is not None and zeros.eq(ENCODINGS[encoding].zero).all():
         zeros = None

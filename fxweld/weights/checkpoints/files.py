@@ -2,82 +2,93 @@
 
 import contextlib
 import json
-import re
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
 
+from fxweld.weights.checkpoints.settings import Settings
+
+if TYPE_CHECKING:
+    from safetensors import safe_open
+
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-_REQUIRED = object()
+# The keywords of `from_pretrained` that say where its files are.
+HUB_KEYWORDS = (
+    *("revision", "cache_dir", "token", "subfolder", "local_files_only", "force_download"),
+    "proxies",
+)
 
 
-class Settings:
-    """A JSON object in a file."""
+class Folder:
+    """A local folder, or a repository of the hub. Its files stay open until `stack` closes."""
 
-    def __init__(self, values: Any, file: str, path: str = "") -> None:
-        self.values, self.file, self.path = values, file, path
-        if not isinstance(values, dict):
-            raise ValueError(f"{file}: {path.rstrip('.') or 'its content'} must be an object.")
+    def __init__(
+        self, source: str, keywords: Mapping[str, object], stack: contextlib.ExitStack
+    ) -> None:
+        self.source, self.stack = source, stack
+        self.hub = {key: keywords[key] for key in HUB_KEYWORDS if key in keywords}
 
-    @classmethod
-    def read(cls, file: str) -> "Settings":
+    def find(self, name: str) -> str | None:
+        from transformers.utils import cached_file
+
+        return cached_file(
+            self.source, name, **self.hub, _raise_exceptions_for_missing_entries=False
+        )
+
+    def read(self, name: str) -> Settings | None:
+        if not (file := self.find(name)):
+            return None
         try:
-            return cls(json.loads(Path(file).read_bytes()), file)
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            values = json.loads(Path(file).read_bytes())
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"{file}: it is not whole JSON: {error}.") from error
+        return Settings(values, file)
 
-    def fail(self, key: str, cause: str) -> NoReturn:
-        raise ValueError(f"{self.file}: {self.path}{key} {cause}.")
+    def open(self, names: Sequence[str]) -> "Tensors | None":
+        """The tensors of the first of these that is there: a safetensors file, or an index."""
+        for name in names:
+            if name.endswith(".safetensors") and (file := self.find(name)):
+                return Tensors(file, [file], self.stack)
+            if name.endswith(".json") and (index := self.read(name)):
+                return Tensors(index.file, list(self._shards(index)), self.stack)
+        return None
 
-    def get(self, key: str, allowed: type | Collection[Any], default: Any = _REQUIRED) -> Any:
-        """`allowed` is a type, or the values that we support. null counts as absent."""
-        found = self.values.get(key)
-        if found is None:
-            return self.fail(key, "is missing") if default is _REQUIRED else default
-        if isinstance(allowed, type):
-            if not isinstance(found, allowed):
-                self.fail(key, f"is {found!r}, and must be of type {allowed.__name__}")
-        elif not any(found == each and type(found) is type(each) for each in allowed):
-            self.fail(key, f"is {found!r}, and fxweld supports {', '.join(map(repr, allowed))}")
-        return found
-
-    def matches(self, key: str, pattern: str, name: str) -> bool:
-        try:
-            return bool(re.match(pattern, name))
-        except re.error as error:
-            self.fail(key, f"holds {pattern!r}, which is no regular expression: {error}")
-
-    def within(self, key: str) -> "Settings":
-        return Settings(self.get(key, dict), self.file, f"{self.path}{key}.")
-
-    def refuse(self, *keys: str) -> None:
-        """These would change what the weights mean."""
-        for key in keys:
-            if self.values.get(key):
-                self.fail(key, "is set, and fxweld does not support it")
+    def _shards(self, index: Settings) -> Iterator[str]:
+        homes = index.within("weight_map")
+        for name in dict.fromkeys(homes.get(tensor, str) for tensor in homes.values):
+            if os.path.dirname(name) or not (file := self.find(name)):
+                raise FileNotFoundError(f"{index.file}: the shard {name} is missing.")
+            yield file
 
 
 class Tensors:
     """The tensors of safetensors files. Each is taken once, so that what remains is known."""
 
     def __init__(self, listing: str, files: Collection[str], stack: contextlib.ExitStack) -> None:
-        from safetensors import SafetensorError, safe_open
-
         self.listing = listing  # the file that answers for a tensor which is nowhere
         self.homes: dict[str, str] = {}
-        self.remaining: dict[str, Any] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.remaining: dict[str, safe_open] = {}
         for file in files:
-            try:
-                opened = stack.enter_context(safe_open(file, "pt"))
-            except SafetensorError as error:
-                raise ValueError(f"{file}: it is truncated or damaged: {error}.") from error
-            for name in opened.keys():  # noqa: SIM118
-                if name in self.homes:
-                    self.fail(name, f"is also in {file}")
-                self.homes[name], self.remaining[name] = file, opened
+            self.add(file, stack)
+
+    def add(self, file: str, stack: contextlib.ExitStack) -> None:
+        """Only its header is read."""
+        from safetensors import SafetensorError, safe_open
+
+        try:
+            opened = stack.enter_context(safe_open(file, "pt"))
+        except SafetensorError as error:
+            raise ValueError(f"{file}: it is truncated or damaged: {error}.") from error
+        for name in opened.keys():  # noqa: SIM118
+            if name in self.homes:
+                self.fail(name, f"is also in {file}")
+            self.homes[name], self.remaining[name] = file, opened
+            self.shapes[name] = tuple(opened.get_slice(name).get_shape())
 
     def __contains__(self, name: str) -> bool:
         return name in self.remaining
@@ -92,19 +103,32 @@ class Tensors:
         """As safetensors names it, such as "BF16"."""
         return self.remaining[name].get_slice(name).get_dtype()
 
-    def take(self, name: str, dtypes: Collection[torch.dtype] = (), *shapes: Any) -> Tensor:
-        """It must have one of these dtypes and one of these shapes, where any are given."""
+    def drop(self, name: str) -> None:
+        del self.remaining[name]
+
+    def peek(self, name: str) -> Tensor:
         if name not in self.remaining:
             self.fail(name, "is missing")
-        tensor = self.remaining.pop(name).get_tensor(name)
+        return self.remaining[name].get_tensor(name)
+
+    def take(
+        self, name: str, dtypes: Collection[torch.dtype] = (), *shapes: tuple[int, ...]
+    ) -> Tensor:
+        """It must have one of these dtypes and one of these shapes, where any are given."""
+        tensor = self.peek(name)
+        self.drop(name)
         if dtypes and tensor.dtype not in dtypes:
             self.fail(name, f"is {tensor.dtype}, and must be {' or '.join(map(str, dtypes))}")
         if shapes and tensor.shape not in shapes:
             self.fail(name, f"has shape {list(tensor.shape)}, and must have {list(shapes[0])}")
         return tensor
 
-    def take_scales(self, name: str, *shapes: Any) -> Tensor:
+    def take_scales(self, name: str, *shapes: tuple[int, ...]) -> Tensor:
         scales = self.take(name, (torch.float16, torch.bfloat16, torch.float32), *shapes)
         if not scales.isfinite().all():
             self.fail(name, "is not finite")
         return scales
+
+    def take_all(self) -> dict[str, Tensor]:
+        """They are views of the mapped files, so nothing is read yet."""
+        return {name: self.take(name) for name in self}

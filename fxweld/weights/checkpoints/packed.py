@@ -1,0 +1,137 @@
+"""Loads a quantized checkpoint: we read its packed weights, and transformers loads the rest."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+from fxweld.ops import quant_linear
+from fxweld.weights import layers
+from fxweld.weights.checkpoints import awq, skeletons, strays
+from fxweld.weights.checkpoints.fields import Place
+from fxweld.weights.checkpoints.files import Tensors
+from fxweld.weights.checkpoints.formats import Format, Quantization
+from fxweld.weights.checkpoints.naming import Naming
+from fxweld.weights.checkpoints.settings import Settings
+from fxweld.weights.layers import QuantWeight
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# The values of `device_map` that leave the choice of devices to transformers.
+POLICIES = ("auto", "balanced", "balanced_low_0", "sequential")
+
+
+def load(
+    naming: Naming,
+    tensors: Tensors,
+    config: Settings,
+    quantization: Quantization,
+    activations: str | None,
+    keywords: dict[str, object],
+) -> "PreTrainedModel":
+    skeleton, device = naming.model, _device(keywords.pop("device_map", None))
+    try:
+        places = _places(naming, quantization.format, tensors)
+        skeletons.require_fit(naming, tensors, config, places.values())
+        read = {path: quantization.format.read(place, tensors) for path, place in places.items()}
+    except ValueError as error:
+        if not quantization.disputes:
+            raise
+        raise ValueError(
+            " ".join([str(error), "The settings disagree:", *quantization.disputes])
+        ) from error
+    for weight in read.values():
+        quant_linear.check_rounding(activations, weight.encoding)
+    divisors = awq.take_activation_scales(naming, tensors)
+    strays.settle(naming, tensors, allows_other_heads=False)
+
+    if not isinstance(dtype := keywords["dtype"], torch.dtype):
+        dtype = skeleton.config.dtype or next(iter(read.values())).scales.dtype
+    weights, state = {}, tensors.take_all()
+    dense = {naming.path_of(n.removesuffix(".weight")) for n in state if n.endswith(".weight")}
+    stood_in = set()
+    for path, place in places.items():
+        own, original = _dtype_of(skeleton, path, dtype), place.module.get_parameter("weight")
+        weights[path] = QuantWeight(read[path], place.depth, own)
+        if f"{place.name}.weight" in state:
+            tensors.fail(f"{place.name}.weight", "is dense, and its layer has codes too")
+        if id(original) not in stood_in:
+            # One element stands in for each weight while transformers loads the rest.
+            state[f"{place.name}.weight"] = torch.full((), math.nan, dtype=own).expand_as(original)
+            stood_in.add(id(original))
+    weights |= _shared(skeleton, weights, dense)
+
+    keywords.pop("quantization_config", None)  # it tunes other libraries' kernels
+    model = type(skeleton).from_pretrained(None, **keywords | {"state_dict": state, "dtype": dtype})
+    layers.install(model, {model.get_submodule(p): w for p, w in weights.items()}, activations)
+    for path, scales in divisors.items():
+        model.set_submodule(path, awq.ScaledActivation(model.get_submodule(path), scales.to(dtype)))
+    return model.to(device)
+
+
+def _places(naming: Naming, form: Format, tensors: Tensors) -> dict[str, Place]:
+    """By their names in the model."""
+    places: dict[str, Place] = {}
+    for tensor in tensors:
+        if (name := form.layer_of(tensor, tensors)) is None:
+            continue
+        if naming.is_rearranged(f"{name}.weight"):
+            tensors.fail(tensor, "is quantized, and transformers rearranges this layer's weight")
+        path = naming.path_of(name) or ""
+        module = naming.modules[path]
+        if not (layers.is_linear(module) or layers.is_embedding(module)):
+            owner = f"a {type(module).__name__}" if path else "nothing in the model"
+            tensors.fail(tensor, f"belongs to {owner}, and must belong to a plain nn.Linear")
+        places[path] = Place(name, path, module, *layers.matrix_of(module).shape)
+    if not places:
+        raise ValueError(
+            f"{tensors.listing}: no tensor is quantized in the way that its config says."
+        )
+    return places
+
+
+def _dtype_of(skeleton: "PreTrainedModel", path: str, dtype: torch.dtype) -> torch.dtype:
+    """Some layers overflow in 16 bits, and their model lists them."""
+    kept = [*(skeleton._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        kept += skeleton._keep_in_fp32_modules or ()
+    is_kept = any(re.search(glob.replace("*", ".*"), f"{path}.weight") for glob in kept)
+    return torch.float32 if is_kept else dtype
+
+
+def _shared(
+    skeleton: "PreTrainedModel", weights: Mapping[str, QuantWeight], dense: set[str | None]
+) -> dict[str, QuantWeight]:
+    """The layers that take another's weight: those tied to it, and those that store its copy."""
+    shared, modules = {}, dict(skeleton.named_modules())
+    owners = {id(modules[path].weight): weight for path, weight in weights.items()}
+    tables = [weight for path, weight in weights.items() if isinstance(modules[path], nn.Embedding)]
+    for path, module in modules.items():
+        if path in weights:
+            shared[path] = next((t for t in tables if _are_equal(t, weights[path])), weights[path])
+        elif id(getattr(module, "weight", None)) in owners and path not in dense:
+            shared[path] = owners[id(module.weight)]
+    return shared
+
+
+def _are_equal(a: QuantWeight, b: QuantWeight) -> bool:
+    return a.shape == b.shape and all(
+        own.equal(other)
+        if torch.is_tensor(own) and torch.is_tensor(other)
+        else type(own) is type(other) and own == other
+        for own, other in zip(a.parts, b.parts, strict=True)
+    )
+
+
+def _device(device_map: object) -> object:
+    if isinstance(device_map, dict) and set(device_map) == {""}:
+        return device_map[""]
+    if device_map == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if isinstance(device_map, dict) or device_map in POLICIES:
+        raise ValueError("With a quantized checkpoint, device_map must name one device.")
+    return "cpu" if device_map is None else device_map
