@@ -66,11 +66,12 @@ def _fused(form: fused.Form, base: Subject) -> Subject:
     choices = tiles.QUANTIZED_TILES if form.is_quantized else tiles.TILES
     if form.is_quantized:
         sizes, whole = quant_subjects.AWKWARD, quant_subjects.Size(32, 256, 512)
-    split = functools.partial(forcing, 0, 2)
+    short = whole._replace(rows=3, features=32, layout="sliced")
+    split_with_residual = Trial(short, torch.bfloat16, functools.partial(forcing, 0, 2))
 
     def trials(device: torch.device) -> Iterator[Trial]:
         yield from _each_dtype_in_turn(sizes, device)
-        yield Trial(whole._replace(rows=3, features=32, layout="sliced"), torch.bfloat16, split)
+        yield split_with_residual
 
     def builds(target: targets.Target) -> Iterator[Trial]:
         """The loops are the base op's. An MLP adds only the tail that the projections have too."""
@@ -79,6 +80,7 @@ def _fused(form: fused.Form, base: Subject) -> Subject:
             for size in (whole, whole._replace(rows=31, layout="transposed"))[: 2 - form.is_gated]:
                 yield Trial(size, torch.bfloat16, choice)
         yield Trial(whole._replace(rows=33, layout="sliced"), torch.float16)
+        yield split_with_residual
 
     return replace(
         base,

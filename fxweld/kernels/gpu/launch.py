@@ -47,7 +47,8 @@ def gating_arguments(gating: Gating | None) -> dict[str, Any]:
 def tail_argument(tail: Any) -> tuple[Any, ...]:
     if tail is None:
         return None, None, None
-    return float(tail.scale), None if tail.cap is None else float(tail.cap), strided(tail.residual)
+    cap = None if tail.cap is None else float(tail.cap)
+    return float(tail.scale), cap, *(strided(tail.residual) or (None,))
 
 
 def are_alike(layers: Sequence[Any]) -> bool:

@@ -11,10 +11,12 @@ Where N alone cannot fill the GPU, K is split: each split stores its sums in scr
 launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
-A tail is (scale, cap, residual with its strides), each of which may be None. Triton 3.6 cannot
-compare a tuple that holds a None, so the tail itself is always there. Siblings share a launch: the
-grid's third axis picks the layer. With FRAGMENTS, x and the weight are in that order of
-weights/layouts.py, and K is padded.
+Siblings share a launch: the grid's third axis picks the layer. With FRAGMENTS, x and the weight
+are in that order of weights/layouts.py, and K is padded.
+
+A tail is (scale, cap, residual, its two strides), where any of the first three may be None. Triton
+3.6 cannot compare a tuple that holds a None, so the tail itself is always there. It is flat because
+3.6 also loses the constants of an inner tuple, such as a stride of 1, if the outer one has a None.
 """
 
 import triton
@@ -78,7 +80,7 @@ def with_tail(
     if tail[1] is not None:
         values = tail[1] * hyperbolic_tangent(values)
     if tail[2] is not None:
-        residual = tail[2][0] + m * tail[2][1] + n * tail[2][2]
+        residual = tail[2] + m * tail[3] + n * tail[4]
         values += tl.load(residual, mask=(n < N) & (m < M), other=0.0).to(tl.float32)
     return values
 
