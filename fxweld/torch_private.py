@@ -300,6 +300,12 @@ def graph_break_of(module: GraphModule) -> Any:
     return ending if ending is not None and ending.graph_break else None
 
 
+def graph_break() -> None:
+    """Has Python run the whole call that Dynamo is inlining, from its start."""
+    with torch._dynamo.patch_dynamo_config(nested_graph_breaks=False):
+        torch._dynamo.graph_break()
+
+
 def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
     from torch._dynamo import config
 
@@ -358,6 +364,12 @@ def allocation_changes(profile: Any) -> list[int]:
 
 def original_module(module: Any) -> Any:
     return getattr(module, "_orig_mod", module)
+
+
+def without_wrappers(name: str) -> str:
+    """A module's or tensor's name, less what torch.compile and checkpoint wrappers put into it."""
+    wrappers = "_orig_mod", "_checkpoint_wrapped_module"
+    return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
 def uncompiled(target: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,29 +1,35 @@
 """The modules that hold quantized weights."""
 
+import abc
 import copy
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from fxweld.ops import library, quant_linear
+from fxweld.weights import adapters, owners
 from fxweld.weights.prepack import PrepackedLinear
-from fxweld.weights.quantized import Quantized, describe
+from fxweld.weights.quantized import ENCODINGS, Quantized, describe
+from fxweld.weights.reading import ReadsAsTensor, refuse_write
+
+_Model = TypeVar("_Model", bound=nn.Module)
 
 
-class QuantWeight(nn.Module):
-    """Stands where a layer's weight stood, with its `shape`, `dtype` and `device`.
+class QuantWeight(ReadsAsTensor, nn.Module):
+    """Stands where a layer's weight stood. It can be read as that tensor, but not written.
 
-    It is no tensor, so code that would read or write it as one fails. As a module, it stays shared
-    between tied layers when they move.
+    As a module, it stays shared between tied layers when they move.
     """
 
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None
+    # Whether it stands for a Conv1D's weight, whose shape is [in_features, out_features].
+    is_transposed = False
 
     def __init__(self, weight: Quantized, depth: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -33,7 +39,7 @@ class QuantWeight(nn.Module):
         self.encoding, self.group = weight.encoding, weight.group
         self.shape = len(weight.codes), depth
 
-    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The dtype follows the model's casts, whichever the checkpoint gave the scales.
         self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
         return super()._apply(fn, recurse)
@@ -43,40 +49,90 @@ class QuantWeight(nn.Module):
         return self.codes.device
 
     @property
+    def depth(self) -> int:
+        return self.shape[0 if self.is_transposed else 1]
+
+    @property
     def parts(self) -> Quantized:
         return Quantized(self.codes, self.scales, self.zeros, self.order, self.encoding, self.group)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A dense copy, [out_features, in_features]."""
-        return self.parts.dequantize(self.shape[1], dtype or self.dtype)
+        return self.parts.dequantize(self.depth, dtype or self.dtype)
+
+    def dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        matrix = self.dequantize(dtype)
+        return (matrix.t() if self.is_transposed else matrix).contiguous()
+
+    def data_ptr(self) -> int:
+        """Code compares these to learn whether two weights are tied."""
+        return self.codes.data_ptr()
+
+    def mul_(self, factor: float) -> Self:
+        """A number can go into the scales, so this write needs no rounding."""
+        if not isinstance(factor, (int, float)):
+            refuse_write("it can be scaled only by a number")
+        if factor != 1:
+            with torch.inference_mode(False):
+                self.scales = self.scales.float() * factor
+        return self
+
+    def div_(self, divisor: float) -> Self:
+        return self.mul_(1 / divisor)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "data" or (name == "requires_grad" and value):
-            raise AttributeError(f"A QuantWeight is no tensor: its {name} cannot be set.")
+            refuse_write(f"its {name} cannot be set")
         super().__setattr__(name, value)
 
     def get_extra_state(self) -> tuple[str, int]:
         """Being no tensor, this also stops a `save_pretrained` that `install` cannot reach."""
         return self.encoding, self.group
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        # PEFT saves an adapted head or embedding whole, in a file that holds only tensors.
+        if adapters.is_wrapped(prefix.removesuffix("weight.")):
+            numbers = list(ENCODINGS).index(self.encoding), self.group
+            state[f"{prefix}_extra_state"] = torch.tensor(numbers)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # Before any code is copied: those of two encodings may have one shape.
-        stored = tuple(state.get(f"{prefix}_extra_state", self.get_extra_state()))
-        if stored != self.get_extra_state():
+        stored = state.get(f"{prefix}_extra_state", self.get_extra_state())
+        if isinstance(stored, Tensor):
+            stored = list(ENCODINGS)[int(stored[0])], int(stored[1])
+        if tuple(stored) != self.get_extra_state():
             own = describe(self.encoding, self.group)
             raise RuntimeError(f"{prefix[:-1]} is {own}, and cannot load {describe(*stored)}.")
         super()._load_from_state_dict(state, prefix, *args)
 
-    def set_extra_state(self, state: Any) -> None:
+    def set_extra_state(self, state: object) -> None:
         """It equals our own, as checked above."""
 
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {describe(self.encoding, self.group)}"
 
 
-class QuantLinear(nn.Module):
-    weight: QuantWeight
-    bias: Tensor | None
+class _QuantLayer(nn.Module):
+    """A quantized layer is still an instance of its dense class, by which PEFT finds it."""
+
+    weight: Any  # a QuantWeight, where the dense class declares a tensor
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A layer that is given a dense weight becomes dense."""
+        super().__setattr__(name, value)
+        if name == "weight" and isinstance(value, nn.Parameter):
+            self.__class__ = dense_class(self)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # An adapter may bring its own dense head, and PEFT would drop that without a word.
+        if adapters.is_wrapped(prefix) and f"{prefix}weight" in state:
+            make_dense(self)
+        nn.Module._load_from_state_dict(self, state, prefix, *args)
+
+
+class _QuantMatmul(_QuantLayer):
+    bias: Any
     in_features: int
     out_features: int
     activations: str | None
@@ -96,17 +152,16 @@ class QuantLinear(nn.Module):
         return f"bias={self.bias is not None}, activations={self.activations}"
 
 
-class QuantEmbedding(nn.Embedding):
-    def forward(self, ids: Tensor) -> Tensor:
-        weight: Any = self.weight
-        # Unlike indexing, index_select refuses a negative id.
-        parts = weight.parts.rows(lambda table: table.index_select(0, ids.reshape(-1)))
-        rows = parts.dequantize(self.embedding_dim, weight.dtype)
-        return rows.reshape(*ids.shape, self.embedding_dim)
+class QuantLinear(_QuantMatmul, nn.Linear, metaclass=abc.ABCMeta):
+    """A quantized Conv1D counts as an instance too, but not as an `nn.Linear`."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """pickle cannot find a class that was made at run time."""
-        return _blank_embedding, (type(self).__bases__[0],), self.__getstate__()
+
+class QuantEmbedding(_QuantLayer, nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        # Unlike indexing, index_select refuses a negative id.
+        parts = self.weight.parts.rows(lambda table: table.index_select(0, ids.reshape(-1)))
+        rows = parts.dequantize(self.embedding_dim, self.weight.dtype)
+        return rows.reshape(*ids.shape, self.embedding_dim)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -131,52 +186,66 @@ def matrix_of(module: Any) -> Tensor:
     return module.weight.t() if is_conv1d(module) else module.weight
 
 
+def dense_class(module: nn.Module) -> type:
+    """The class that it had before it was quantized or prepacked."""
+    kinds = type(module).__mro__
+    return next(k for k in kinds if not issubclass(k, _QuantLayer) and k is not PrepackedLinear)
+
+
 @functools.cache
-def _quantized_embedding(kind: type) -> type:
-    """A subclass's own forward, such as one that scales, reaches ours through `super()`."""
-    if kind is nn.Embedding:
-        return QuantEmbedding
-    return type(f"Quant{kind.__name__}", (kind, QuantEmbedding), {})
+def _quantized_class(kind: type) -> type:
+    if kind in (nn.Linear, nn.Embedding):
+        return QuantLinear if kind is nn.Linear else QuantEmbedding
+    name, members = f"Quant{kind.__name__}", {"__reduce__": _reduce}
+    if issubclass(kind, nn.Embedding):
+        # A subclass's own forward, such as one that scales, reaches ours through `super()`.
+        return type(name, (kind, QuantEmbedding), members)
+    made = type(name, (_QuantMatmul, kind), members | {"__repr__": nn.Module.__repr__})
+    return QuantLinear.register(made)
 
 
-def _blank_embedding(kind: type) -> Any:
-    return object.__new__(_quantized_embedding(kind))
+def _reduce(layer: nn.Module) -> tuple[object, ...]:
+    """pickle cannot find a class that was made at run time."""
+    return _blank_layer, (dense_class(layer),), layer.__getstate__()
 
 
-def install(model: Any, weights: Mapping[Any, QuantWeight], activations: str | None) -> None:
+def _blank_layer(kind: type) -> nn.Module:
+    return object.__new__(_quantized_class(kind))
+
+
+# Pickles of version 0.1.0 refer to these names.
+_blank_embedding, _refuse_to_save = _blank_layer, owners.refuse_to_save
+
+
+def install(model: nn.Module, weights: Mapping[Any, QuantWeight], activations: str | None) -> None:
     """Converts each of these layers where it stands, so that its hooks and its aliases remain."""
     for layer, weight in weights.items():
-        del layer.weight
-        if issubclass(kind := layer.__class__, nn.Embedding):
-            layer.__class__ = _quantized_embedding(kind)
-        else:
-            layer.__class__ = QuantLinear
-            layer.out_features, layer.in_features = weight.shape
+        if not isinstance(layer, nn.Embedding):
+            layer.out_features, layer.in_features = len(weight.codes), weight.depth
             layer.activations = activations
+        if is_conv1d(layer):
+            weight.shape, weight.is_transposed = (layer.in_features, layer.out_features), True
+        del layer.weight
+        layer.__class__ = _quantized_class(dense_class(layer))
         layer.weight = weight.train(layer.training)
-    for module in model.modules():
-        # Not PEFT's wrappers, which save their adapters alone.
-        if hasattr(type(module), "config_class") and not weights.keys().isdisjoint(
-            module.modules()
-        ):
-            module.save_pretrained = _refuse_to_save
+    owners.adjust(model)
+    adapters.convert_future_copies(model, make_dense)
 
 
-def dequantized(model: nn.Module, dtype: torch.dtype | None = None) -> Any:
-    """A copy in plain torch, with the weights that the codes stand for."""
-    model, dense = copy.deepcopy(model), {}
-    layer: Any
+def make_dense(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Gives each quantized layer the frozen weight that its codes stand for. Ties remain."""
+    dense: dict[QuantWeight, nn.Parameter] = {}
     for layer in list(model.modules()):
-        if issubclass(kind := layer.__class__, (QuantLinear, QuantEmbedding)):
-            weight = layer.weight
-            if weight not in dense:
-                dense[weight] = nn.Parameter(weight.dequantize(dtype), requires_grad=False)
-            del layer.weight
-            layer.__class__ = nn.Linear if kind is QuantLinear else kind.__base__
-            layer.weight = dense[weight]
-        vars(layer).pop("save_pretrained", None)
+        if isinstance(layer, _QuantLayer):
+            if layer.weight not in dense:
+                dense[layer.weight] = nn.Parameter(layer.weight.dense(dtype), requires_grad=False)
+            layer.weight = dense[layer.weight]
+
+
+def dequantized(model: _Model, dtype: torch.dtype | None = None) -> _Model:
+    """A copy in plain torch, with the weights that the codes stand for."""
+    model = copy.deepcopy(model)
+    make_dense(model, dtype)
+    for module in model.modules():
+        vars(module).pop("save_pretrained", None)
     return model.to(dtype) if dtype else model
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
-    raise TypeError("Nothing could open what this would write: use fxweld.save(model, folder).")

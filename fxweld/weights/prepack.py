@@ -11,6 +11,7 @@ from torch import nn
 from fxweld import torch_private
 from fxweld.ops import library
 from fxweld.weights import twins
+from fxweld.weights.reading import ReadsAsTensor
 
 
 class PrepackedLinear(nn.Linear):
@@ -45,7 +46,11 @@ def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
     `layers` adds the `nn.Linear` layers whose names match these patterns, such as "*.o_proj".
     """
     model = unwrapped(model)
-    linears = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    linears = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and not isinstance(module.weight, ReadsAsTensor)
+    }
     chosen = dict(_head(model, linears))
     for pattern in (layers,) if isinstance(layers, str) else layers:
         names = fnmatch.filter(linears, pattern)

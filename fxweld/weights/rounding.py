@@ -1,6 +1,7 @@
 """`quantize`: rounds a model's weights to the nearest code, with no calibration data."""
 
 import fnmatch
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxweld.ops import quant_linear
-from fxweld.weights import layers, quantized
+from fxweld.weights import adapters, layers, left_dense, quantized
 from fxweld.weights.prepack import obstacle_of, unwrapped
 from fxweld.weights.quantized import BY_CHANNEL, GROUPS, Quantized
 
@@ -29,6 +30,8 @@ def quantize(
 ) -> dict[str, int | None]:
     """Quantizes the linear layers in place, and returns each one's group size by its name.
 
+    It warns of the layers that it must leave dense, and of other large weights that it leaves.
+
     Args:
         scheme: "int4", "int8" or "fp8".
         group_size: the largest group: 32, 64 or 128. None gives each output channel one scale.
@@ -41,12 +44,18 @@ def quantize(
         raise ValueError(f"scheme must be one of {list(SCHEMES)}, not {scheme!r}.")
     if group_size not in (*GROUPS, None):
         raise ValueError(f"group_size must be one of {[*GROUPS, None]}, not {group_size!r}.")
-    modules = _without(dict(model.named_modules()), skip)
-    chosen = {name: module for name, module in modules.items() if layers.is_linear(module)}
+    modules, kept = _candidates(model, skip), adapters.needing_dense_weights(model)
+    convertible = {name: module for name, module in modules.items() if module not in kept}
+    chosen = {name: module for name, module in convertible.items() if layers.is_linear(module)}
     if not chosen:
-        raise ValueError("The model has no dense nn.Linear to quantize.")
+        left = left_dense.describe(model, modules, kept)
+        raise ValueError(f"The model has no dense nn.Linear to quantize. {left}".rstrip())
     tied = {id(layer.weight) for layer in chosen.values() if not layers.is_conv1d(layer)}
-    chosen |= {n: m for n, m in modules.items() if layers.is_embedding(m) and id(m.weight) in tied}
+    chosen |= {
+        name: module
+        for name, module in convertible.items()
+        if layers.is_embedding(module) and id(module.weight) in tied
+    }
     for name, layer in chosen.items():
         if obstacle := _obstacle(layer):
             raise ValueError(f"Cannot quantize {name or 'the layer'}: {obstacle}.")
@@ -66,18 +75,16 @@ def quantize(
             rounded = round_weight(matrix, SCHEMES[scheme], _group_for(depth, group_size))
             made[key] = layers.QuantWeight(rounded, depth, matrix.dtype)
         weights[layer] = made[key]
+    others = {name: module for name, module in modules.items() if name not in chosen}
+    if left := left_dense.describe(model, others, kept):
+        warnings.warn(left, stacklevel=2)
     layers.install(model, weights, activations)
     return {name: weights[layer].group or None for name, layer in chosen.items()}
 
 
-def _without(modules: dict[str, Any], patterns: Iterable[str]) -> dict[str, Any]:
-    """PEFT's adapters are small, and there to be trained: they are always left."""
-    skipped = {
-        inner
-        for module in modules.values()
-        for name in getattr(type(module), "adapter_layer_names", ())
-        for inner in getattr(module, name).modules()
-    }
+def _candidates(model: nn.Module, patterns: Iterable[str]) -> dict[str, Any]:
+    """PEFT's adapters are small, and there to be trained: they are always skipped."""
+    modules, skipped = dict(model.named_modules()), adapters.trained_modules(model)
     for pattern in (patterns,) if isinstance(patterns, str) else patterns:
         names = fnmatch.filter(modules, pattern)
         if not names:

@@ -1,5 +1,6 @@
 """Models that transformers treats specially as it ties, casts or renames their weights."""
 
+import contextlib
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import fxweld
+from fxweld.weights.layers import dequantized
 from tests.weights.writers import IDS
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -84,3 +86,53 @@ def test_transformers_opens_a_saved_tied_head(tmp_path, build):
     assert not json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"]
     theirs = type(model).from_pretrained(tmp_path)
     torch.testing.assert_close(logits(theirs), logits(model), atol=1e-4, rtol=1e-4)
+
+
+READERS = {
+    "mamba": {"time_step_rank": 32},
+    "jamba": {"mamba_dt_rank": 32, "num_key_value_heads": 2, "num_experts": 1}
+    | {"num_hidden_layers": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "rwkv": {"num_hidden_layers": 2, "rescale_every": 1},
+}
+
+
+@pytest.mark.filterwarnings("ignore:quantize leaves")
+@pytest.mark.parametrize("model_type", READERS)
+def test_a_model_whose_own_code_reads_its_weights(tmp_path, model_type):
+    config = transformers.AutoConfig.for_model(model_type, **SIZES | READERS[model_type])
+    model, ids = transformers.AutoModelForCausalLM.from_config(config).eval(), IDS[:, :3]
+    fxweld.quantize(model, "int8", activations=None)
+    fxweld.save(model, tmp_path)
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    expected = dequantized(model).generate(ids, **settings).logits
+    for each in (model, fxweld.load(tmp_path)):
+        each.tie_weights()
+        found = each.generate(ids, **settings).logits
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    if model_type == "rwkv":
+        with pytest.raises(ValueError, match=r"rwkv\.layers_are_rescaled: it is True"):
+            fxweld.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("skip", [(), "*.word_embeddings", "*.decoder"])
+def test_tie_weights_changes_nothing(tmp_path, skip):
+    model = transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)).eval()
+    fxweld.quantize(model, "int8", activations=None, skip=skip)
+    expected = logits(model)
+    fxweld.save(model, tmp_path)
+    for each in (model, fxweld.load(tmp_path)):
+        each.tie_weights()
+        assert torch.equal(logits(each), expected)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_resizing_the_vocabulary_works_unless_its_table_is_quantized(is_tied):
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=is_tied)
+    model = transformers.LlamaForCausalLM(config).eval()
+    fxweld.quantize(model, "int8", activations=None)
+    expected = logits(model)
+    refusal = pytest.raises(AttributeError, match="resize the vocabulary")
+    with refusal if is_tied else contextlib.nullcontext():
+        model.resize_token_embeddings(100)
+    assert logits(model).shape[-1] == model.config.vocab_size == (96 if is_tied else 100)
+    torch.testing.assert_close(logits(model)[..., :96], expected)

@@ -133,7 +133,7 @@ def test_a_failure_leaves_the_model_as_it_was(settings, message):
     assert all(type(layer) is nn.Linear for layer in model)
 
 
-def test_a_quantized_weight_cannot_be_mistaken_for_a_tensor(tmp_path):
+def test_a_quantized_weight_cannot_be_written_or_saved_as_a_tensor(tmp_path):
     model = zoo.build(zoo.FAMILIES["llama"])
     fxweld.quantize(model, "int4")
     with pytest.raises(AttributeError):
@@ -169,7 +169,7 @@ def test_a_state_dict_loads_into_its_own_scheme_alone():
     assert torch.equal(layers[2].weight.codes, codes)
 
 
-@pytest.mark.parametrize("name", ["llama_bias", "gemma2"])
+@pytest.mark.parametrize("name", ["llama_bias", "gemma2", "gpt2"])
 def test_pickling(name):
     model = zoo.build(zoo.FAMILIES[name])
     fxweld.quantize(model, "int4")
@@ -181,6 +181,21 @@ def test_a_replaced_forward_is_refused():
     layer.forward = layer.forward
     with pytest.raises(ValueError, match="its forward was replaced"):
         fxweld.quantize(layer, "int8")
+
+
+def test_it_names_what_it_leaves_dense():
+    model = zoo.build(zoo.FAMILIES["mixtral"])
+    sizes = {name: each.nbytes for name, each in model.named_parameters()}
+    share = sum(size for name, size in sizes.items() if ".mlp." in name) / sum(sizes.values())
+    with pytest.warns(UserWarning, match=rf"(?s){share:.1%}.*layers\.1\.mlp\.experts\.down_proj"):
+        fxweld.quantize(model, "int8")
+
+
+@pytest.mark.filterwarnings("error")
+def test_it_is_silent_about_tables_norms_and_skipped_layers():
+    model = zoo.build(zoo.FAMILIES["llama"])
+    fxweld.quantize(model, "int8", skip="*.mlp")
+    assert len(fxweld.quantize(model, "int4")) == 6
 
 
 def test_lora_trains_and_saves_over_quantized_weights(tmp_path):

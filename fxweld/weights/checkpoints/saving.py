@@ -1,82 +1,193 @@
-"""`save`: writes a transformers model as compressed-tensors."""
+"""`save`: writes a transformers model as compressed-tensors, if `load` could open it again."""
 
 import copy
+import json
 import os
+import re
 import tempfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor, nn
 
-from fxweld.weights.checkpoints import compressed
-from fxweld.weights.checkpoints.files import INDEX, WEIGHTS
+from fxweld import torch_private
+from fxweld.ops import library
+from fxweld.weights import layers
+from fxweld.weights.checkpoints import (
+    adapters,
+    comparing,
+    compressed,
+    configs,
+    replacing,
+    skeletons,
+)
 from fxweld.weights.checkpoints.naming import Naming
-from fxweld.weights.layers import QuantEmbedding, QuantLinear
+from fxweld.weights.checkpoints.settings import Settings
+from fxweld.weights.layers import QuantWeight
 from fxweld.weights.prepack import unwrapped
 
-# An earlier checkpoint's files, which would contradict the new one.
-_STALE = (INDEX, "model-*-of-*.safetensors", "quantize_config.json", "quant_config.json")
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes the weights and the config. The folder's old files stay whole if this fails."""
+    """Writes the weights and the config, in place of the folder's own.
+
+    What `load` could not open as the same model is refused, before the folder is touched.
+    """
     from safetensors.torch import save_file
     from transformers import PreTrainedModel
 
-    source: Any = unwrapped(model)
+    source, target = unwrapped(model), Path(folder)
     if not isinstance(source, PreTrainedModel):
         raise TypeError(f"model must be a transformers model, not {type(source).__name__}")
-    if getattr(source.config, "quantization_config", None):
-        raise ValueError("Another library quantized this model: use its save_pretrained.")
-    config, tensors = _contents(source)
-    target = Path(folder)
-    target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target, prefix=".saving-") as draft:
-        save_file(tensors, Path(draft, WEIGHTS), metadata={"format": "pt"})
-        config.save_pretrained(draft)
-        if source.can_generate():
-            source.generation_config.to_json_file(Path(draft, "generation_config.json"))
-        files = sorted(Path(draft).iterdir())
-        for file in files:
-            if (target / file.name).is_dir():
-                raise IsADirectoryError(f"Cannot write {target / file.name}: it is a folder.")
-        for file in files:
-            file.replace(target / file.name)
-    for stale in [file for pattern in _STALE for file in target.glob(pattern)]:
-        stale.unlink()
-
-
-def _contents(model: Any) -> tuple[Any, dict[str, Tensor]]:
-    config, state, schemes = copy.deepcopy(model.config), model.state_dict(), {}
-    naming = Naming(model)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, (QuantLinear, QuantEmbedding)):
-            weight: Any = module.weight
-            for part in weight.state_dict():
-                del state[f"{name}.weight.{part}"]
-            schemes[name], tensors = compressed.written(
-                name, weight, isinstance(module, nn.Embedding)
+    for name in (adapters.CONFIG, *getattr(type(source.config), "extra_files", ())):
+        if (target / name).exists():
+            raise ValueError(
+                f"Cannot save beside {target / name}: transformers would apply it to these "
+                "weights whenever it opens them. Save the model in another folder."
             )
-            state |= tensors
+    files, tensors = _contents(source)
+    replacing.replace(target, files, lambda path: save_file(tensors, path, {"format": "pt"}))
+
+
+def _contents(model: "PreTrainedModel") -> tuple[dict[str, bytes], dict[str, Tensor]]:
+    """The small files by their names, and the tensors."""
+    modules, config = comparing.modules_of(model), _config_of(model)
+    weights = {name: each for name, each in modules.items() if isinstance(each, QuantWeight)}
+    state = {torch_private.without_wrappers(n): t for n, t in model.state_dict().items()}
+    state = {name: each for name, each in state.items() if name.rpartition(".")[0] not in weights}
+
+    built = _rebuilt(model, config)
+    ties = built.get_expanded_tied_weights_keys(all_submodels=True)
+    shares_codes = any(name in weights for pair in ties.items() for name in pair)
+    # transformers ties dense weights alone. In an encoder-decoder, the flag also scales logits.
+    if shares_codes and not config.is_encoder_decoder:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        built = _rebuilt(model, config)
+    for name, cause in _obstacles(modules, state, weights, built):
+        raise ValueError(f"Cannot save {name or 'the model'}: {cause}.")
+
+    if not shares_codes:
+        state = {n: t for n, t in state.items() if n not in ties or not t.equal(state[ties[n]])}
+    schemes = {}
+    for name, weight in weights.items():
+        layer = name.removesuffix(".weight")
+        is_table = isinstance(modules[layer], nn.Embedding)
+        schemes[layer], tensors = compressed.written(layer, weight, is_table)
+        state |= tensors
     if schemes:
         config.quantization_config = compressed.settings_of(schemes)
+    return _small_files(model, config), _unshared(state)
 
-    for name in (*state, *(f"{layer}.weight" for layer in schemes)):
+
+def _config_of(model: "PreTrainedModel") -> "PreTrainedConfig":
+    import transformers
+
+    config = copy.deepcopy(model.config)
+    if any(
+        getattr(each, "quantization_config", None) for each in (config, config.get_text_config())
+    ):
+        raise ValueError("Another library quantized this model: use its save_pretrained.")
+    # These name files of the folder that the model came from.
+    for key in ("transformers_weights", "configuration_files"):
+        vars(config).pop(key, None)
+    # `load` cannot find a user's subclass by its name, so its base is named.
+    known = (
+        kind
+        for kind in type(model).__mro__
+        if getattr(kind, "config_class", None) is type(config) and not model.is_remote_code()
+        if getattr(transformers, kind.__name__, None) is kind
+    )
+    config.architectures, config.dtype = [next(known, type(model)).__name__], model.dtype
+    return config
+
+
+def _rebuilt(model: "PreTrainedModel", config: "PreTrainedConfig") -> "PreTrainedModel":
+    """What `load` would build from this config, with no memory behind it."""
+    from transformers import AutoConfig
+    from transformers.modeling_utils import local_torch_dtype
+
+    is_remote = model.is_remote_code()
+    with configs.blaming(Settings(config.to_dict(), "Cannot save config")):
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            read = (type(config) if is_remote else AutoConfig).from_pretrained(folder)
+        with torch.device("meta"), local_torch_dtype(model.dtype):
+            return type(model)(read) if is_remote else skeletons.build(read, False)
+
+
+def _obstacles(
+    modules: Mapping[str, nn.Module],
+    state: Mapping[str, Tensor],
+    weights: Mapping[str, QuantWeight],
+    built: "PreTrainedModel",
+) -> Iterator[tuple[str, str]]:
+    """Each name that would not load as it is, and why. Each check needs those before it to pass."""
+    for name, tensor in state.items():
+        if type(tensor) is not Tensor or tensor.layout != torch.strided:
+            yield name, f"it is a {type(tensor).__name__}, not a plain, dense tensor"
+    dense = {name: module for name, module in modules.items() if name not in weights}
+    yield from comparing.module_differences(dense, built)
+    own: dict[str, Tensor | QuantWeight] = {**state, **weights}
+    theirs, naming = built.state_dict(), Naming(built)
+    shapes: dict[str, tuple[int, ...]] = {name: tensor.shape for name, tensor in state.items()}
+    for name, weight in weights.items():
+        is_conv1d = layers.is_conv1d(built.get_submodule(name.removesuffix(".weight")))
+        shapes[name] = (len(weight.codes), weight.depth)[:: -1 if is_conv1d else 1]
+    yield from comparing.tensor_differences(shapes, theirs)
+    for name, each in own.items():
+        if each.device.type == "meta":
+            yield name, "it is on the meta device, and has no values"
         if naming.is_rearranged(name):
-            raise ValueError(f"Cannot save {name}: transformers would rearrange it when loading.")
+            yield name, "transformers would rearrange it when loading"
+        if each.dtype not in (dtypes := _loaded_dtypes(built, name, theirs[name].dtype)):
+            yield name, f"it is {each.dtype}, and would load as {dtypes[0]}"
+    for name, weight in weights.items():
+        if weight.scales.dtype not in library.DTYPES:
+            yield name, f"there are no kernels for scales in {weight.scales.dtype}"
+        if not weight.scales.isfinite().all():
+            yield name, "its scales are not finite"
 
-    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
-    if any(name.rpartition(".weight")[0] in schemes for pair in ties.items() for name in pair):
-        # transformers ties dense weights alone. In an encoder-decoder, the flag also scales logits.
-        if not config.is_encoder_decoder:
-            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    else:
-        state = {n: t for n, t in state.items() if n not in ties or not t.equal(state[ties[n]])}
+
+def _loaded_dtypes(built: "PreTrainedModel", name: str, own: torch.dtype) -> list[torch.dtype]:
+    """The dtype that a tensor would load in, then the model's, if that one is widened to it."""
+    dtype = built.config.dtype
+    kept = (re.search(glob.replace("*", ".*"), name) for glob in built._get_dtype_plan(dtype))
+    loaded = torch.float32 if own.is_floating_point and any(kept) else own
+    return [loaded, dtype] if loaded == torch.float32 else [loaded]
+
+
+def _small_files(model: "PreTrainedModel", config: "PreTrainedConfig") -> dict[str, bytes]:
+    from transformers import GenerationConfig
+    from transformers.dynamic_module_utils import custom_object_save
+
+    with tempfile.TemporaryDirectory() as folder:
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=config)
+            if "AutoModelForCausalLM" not in getattr(config, "auto_map", ()):
+                raise ValueError(
+                    f"Cannot save {type(model).__name__}: load opens a model that has its own "
+                    "code only as an AutoModelForCausalLM, whose code is in a module's file."
+                )
+        config.save_pretrained(folder)
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    if model.can_generate():
+        with configs.blaming(Settings({}, "Cannot save generation_config")):
+            text = model.generation_config.to_json_string()
+            GenerationConfig.from_dict(json.loads(text))
+        files["generation_config.json"] = text.encode()
+    return files
+
+
+def _unshared(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses tensors that share memory."""
     stored, tensors = set(), {}
     for name, tensor in state.items():
         tensor = tensor.cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()
         tensors[name] = tensor.clone() if address in stored else tensor
         stored.add(address)
-    return config, tensors
+    return tensors
