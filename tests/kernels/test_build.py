@@ -53,6 +53,24 @@ def test_library_is_cached_until_a_source_changes(empty_cache, sources, monkeypa
     assert set(empty_cache.iterdir()) - set(empty_cache.glob("*.lock")) == {first, second}
 
 
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda b: b"",
+        lambda b: b[: len(b) // 2],
+        lambda b: b[:-1],
+        lambda b: b[:999] + bytes(len(b) - 999),
+    ],
+    ids=["empty", "half", "a byte short", "zeros"],
+)
+def test_a_damaged_library_is_built_again(empty_cache, sources, damage):
+    library = cpu.build("generic")
+    whole = library.read_bytes()
+    library.write_bytes(damage(whole))
+    assert cpu.build("generic").read_bytes() == whole
+    ctypes.CDLL(library)
+
+
 def test_instruction_sets_share_a_cache(empty_cache, sources):
     names = ("generic", "neon") if platform.machine() == "aarch64" else ("generic", "avx2")
     libraries = [cpu.build(name) for name in names]

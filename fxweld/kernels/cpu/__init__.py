@@ -139,11 +139,11 @@ def build(name: str) -> Path:
     try:
         folder = Path(torch_private.compile_cache_folder()) / "fxweld"
         library = folder / f"{name}-{digest.hexdigest()[:16]}.so"
-        if not library.exists():
+        if not _is_whole(library):
             folder.mkdir(exist_ok=True)
             # The system releases the lock of a process that is killed.
             with FileLock(library.with_suffix(".lock")):
-                if not library.exists():
+                if not _is_whole(library):
                     _compile(flags, library)
     except OSError as error:
         raise BuildError(
@@ -151,6 +151,14 @@ def build(name: str) -> Path:
             "name a writable folder in TORCHINDUCTOR_CACHE_DIR."
         ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """A library ends with its checksum, since loading a truncated one kills the process."""
+    if not library.exists():
+        return False
+    content, size = library.read_bytes(), hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-size]).digest() == content[-size:]
 
 
 def _compile(flags: list[str], library: Path) -> None:
@@ -166,8 +174,11 @@ def _compile(flags: list[str], library: Path) -> None:
                 pool.map(_run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items()))
             )
         torch_libraries = [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
-        _run([*compiler, "-shared", *objects.values(), *torch_libraries, "-o", f"{work}/built.so"])
-        os.replace(f"{work}/built.so", library)
+        built = Path(work, "built.so")
+        _run([*compiler, "-shared", *objects.values(), *torch_libraries, "-o", str(built)])
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
+        built.replace(library)
 
 
 _lock = threading.RLock()
