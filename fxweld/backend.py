@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from fxweld import fx_passes, lowerings, sites, torch_private
 from fxweld.errors import DeclinedError
+from fxweld.fx_passes import unfused
 from fxweld.fx_passes.calls import value
 from fxweld.fx_passes.proof import Settings
 from fxweld.fx_passes.twins import twin_inputs
@@ -32,7 +33,8 @@ class Backend:
     Args:
         inner: what compiles the rewritten graph: "inductor", "aot_eager", "eager", or any
             other `torch.compile` backend as a callable.
-        strict: raise, with the report's reason, where a candidate was declined.
+        strict: raise, with the report's reason, where a candidate was declined. A site of the
+            kind `matmul` never was a candidate.
         disable: kinds not to rewrite, such as `("gated_mlp",)`.
         recompute: in training, compute an MLP's pre-activations again instead of saving them.
         batch_invariant: up to 32 rows, a row's projections and MLPs do not depend on the others.
@@ -82,7 +84,7 @@ class Backend:
         # Only now, because Dynamo may abandon a graph while it compiles and trace a better one.
         self.reports.append(report)
         log.info("compiled a graph:\n%s", report)
-        declined = [site for site in report.sites if not site.fused]
+        declined = [s for s in report.sites if not s.fused and s.kind != unfused.KIND]
         if self.strict and declined:
             raise DeclinedError("\n".join(grouped(declined)))
         return twins.supplying(compiled, [position for position, _ in added])

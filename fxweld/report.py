@@ -53,10 +53,7 @@ class Report:
             lines.append(f"{kind}: {self.count(kind)} fused, {declined} declined")
             lines += (f"  {line}" for line in grouped(sites))
         if not self.sites:
-            lines.append(
-                "no candidates: no attention, gated MLP, head with a loss, "
-                "quantized matmul, or projection of at most 32 rows"
-            )
+            lines.append("no candidates: no attention, and no matmul with a weight")
         lines += (f"{kind}: disabled" for kind in self.disabled)
         lines += (f"graph break: {b.reason} ({b.source})" for b in self.graph_breaks)
         return "\n".join(lines)

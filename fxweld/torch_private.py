@@ -86,14 +86,17 @@ def dtensor_step(node: Node) -> str | None:
 
 def operator_schema(target: object) -> tuple[str, str, bool] | None:
     """A `torch.ops` target's namespace, its name, and whether it may write to an argument."""
+    return _schema_of(target) if isinstance(target, OpOverload | OpOverloadPacket) else None
+
+
+@functools.cache
+def _schema_of(target: OpOverload | OpOverloadPacket) -> tuple[str, str, bool]:
     if isinstance(target, OpOverload):
         schemas = [target._schema]
-    elif isinstance(target, OpOverloadPacket):
+    else:
         # An overload that writes to `out` is chosen only by that keyword.
         schemas = [getattr(target, name)._schema for name in target.overloads()]
         schemas = [s for s in schemas if not any(a.is_out for a in s.arguments)] or schemas
-    else:
-        return None
     namespace, name = schemas[0].name.split("::")
     return namespace, name, any(schema.is_mutable for schema in schemas)
 
@@ -178,11 +181,22 @@ def depends_on_data(size: Any) -> bool:
     return isinstance(size, torch.SymInt | torch.SymFloat) and size.node.hint is None
 
 
-def specialised(number: Any) -> float | None:
-    """A Python number's present value, which the graph then guards on. None for a tensor's."""
+def fixed_number(number: object) -> float | None:
+    """The value of a Python number that is not symbolic, or that torch has guarded. Adds none."""
     if isinstance(number, torch.SymFloat | torch.SymInt):
-        return None if number.node.hint is None else float(number)
+        return float(number.node.expr) if number.node.expr.is_number else None
     return float(number) if isinstance(number, int | float) else None
+
+
+def is_unchanged_attribute(placeholder: Node) -> bool:
+    """Whether this input is a module's float, of which Dynamo has seen only one value."""
+    from torch._dynamo import pgo
+
+    source = getattr(placeholder, "_dynamo_source", None)
+    if source is None or not source.guard_source.is_unspecialized_nn_module():
+        return False
+    frames = (state.automatic_dynamic for state in pgo.get_code_state().values())
+    return {type(frame[source.name].scalar) for frame in frames if source.name in frame} == {float}
 
 
 def same_size(a: Any, b: Any) -> bool:

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+pytest_plugins = ["tests.sampling"]
+
 
 @pytest.fixture(autouse=True)
 def _fresh_state():

@@ -63,6 +63,8 @@ def test_inner_compilers(inner):
     ],
     ids=str,
 )
+@pytest.mark.sampled(count=2)
+@pytest.mark.slow
 def test_inductor_settings(settings):
     model, config = Block(), torch._inductor.config.get_config_copy()
     compiled = torch.compile(model, backend=fxweld.Backend(), **settings)
@@ -130,7 +132,7 @@ def test_strict_raises_with_the_reason():
 def test_strict_accepts_large_projections():
     model, backend, x = Block(), fxweld.Backend("eager", strict=True), torch.randn(33, 16)
     torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
-    assert [site.kind for site in backend.reports[0].sites] == ["gated_mlp", "epilogue"]
+    assert [site.kind for site in backend.reports[0].sites] == ["gated_mlp", "epilogue", "matmul"]
 
 
 @torch.no_grad()

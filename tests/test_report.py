@@ -78,7 +78,9 @@ def test_explain_leaves_later_compiles_as_they_would_be():
     compiled(torch.randn(20, 8), w)
     # A note would mean that the row count had become symbolic.
     assert [site.note for report in backend.reports for site in report.sites] == [None, None]
-    assert fxweld.explain(compiled, torch.randn(40, 8), w).sites == []
+    assert {site.kind for site in fxweld.explain(compiled, torch.randn(40, 8), w).sites} == {
+        "matmul"
+    }
     compiled(torch.randn(20, 8), w)
     assert len(backend.reports) == 2
 

@@ -14,6 +14,7 @@ from fxweld.fx_passes import (
     autocast,
     custom,
     editing,
+    effects,
     epilogue,
     experts,
     gated_mlp,
@@ -27,6 +28,7 @@ from fxweld.fx_passes import (
     sequence,
     shards,
     siblings,
+    unfused,
 )
 from fxweld.fx_passes.calls import reshapes_in_place, value
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
@@ -41,8 +43,8 @@ _PATTERNS: dict[str, Pass] = {
     "experts": experts.candidates,
     "gated_mlp": gated_mlp.candidates,
     "linear_cross_entropy": linear_cross_entropy.candidates,
-    "linear": linear.candidates,
-    "large_linear": linear.large_candidates,
+    "linear": functools.partial(linear.candidates, "linear"),
+    "large_linear": functools.partial(linear.candidates, "large_linear"),
 }
 # These grow and join the ops above, whose sites stay in the report.
 _NEIGHBOURS: dict[str, Pass] = {
@@ -118,6 +120,7 @@ def _run(
                 examples = torch.fx.node.map_arg(node.args, value)
                 fusion = Fusion(node.target, examples, node.meta.get(editing.NOTE))
                 yield node, Outcome(kind, candidate.anchor, fusion, None)
+        effects.forget(module)
 
 
 def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> Iterator[Outcome]:
@@ -125,6 +128,8 @@ def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> I
         obstacle = "it runs under forward-mode AD"
     yield from (outcome for _, outcome in _run(_FIRST, module, settings, obstacle))
     found = list(_run(_PATTERNS, module, settings, obstacle))
+    declined = {outcome.anchor for node, outcome in found if node is None}
+    left = list(unfused.reasons(module, settings, declined))
     # A projection that an MLP took in is reported as that MLP.
     alive = {None, *module.graph.nodes}
     yield from (outcome for node, outcome in found if node in alive)
@@ -133,6 +138,7 @@ def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> I
     if obstacle or any(map(reshapes_in_place, module.graph.nodes)):
         neighbours = {"batch_invariant": invariance.candidates}
     yield from (outcome for _, outcome in _run(neighbours, module, settings, obstacle))
+    yield from (Outcome(unfused.KIND, node, None, reason) for node, reason in left)
     module.graph.lint()
     module.recompile()
 

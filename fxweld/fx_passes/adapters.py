@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxweld import torch_private
 from fxweld.fx_passes import editing, gating, projections, proof
-from fxweld.fx_passes.calls import is_tensor, label, read, value
+from fxweld.fx_passes.calls import constant, is_tensor, label, read, setting, value
 from fxweld.fx_passes.projections import Projection
 from fxweld.fx_passes.proof import require
 from fxweld.torch_private import hint
@@ -44,11 +43,17 @@ class Adapter:
             "its LoRA is rounded or moved on the way",
         )
 
-    def add_low_and_b(self) -> tuple[Node, Node]:
-        low = editing.cast(self.b.x, value(self.b.result).dtype)
+    @property
+    def needs_range(self) -> bool:
+        """The scaling moves before `b`, where in fp16 it could overflow or underflow."""
+        scales = any(constant(number) != 1 for _, number in self.scaling)
+        return scales and value(self.b.result).dtype == torch.float16
+
+    def add_low_and_b(self, dtype: torch.dtype) -> tuple[Node, Node]:
+        low = editing.cast(editing.cast(self.b.x, value(self.b.result).dtype), dtype)
         for name, number in self.scaling:
             low = editing.add_call(name, low, number)
-        return low, self.b.add_weight_and_bias()[0]
+        return low, editing.cast(self.b.add_weight_and_bias()[0], dtype)
 
 
 def find(base: Projection) -> Adapter | None:
@@ -104,7 +109,7 @@ class DownAdapter:
         while node is not hidden:
             call = read(node)
             if call.name == "dropout" and not gating.carries(call):
-                rates.append(torch_private.specialised(value(call.argument(1, "p", default=0.5))))
+                rates.append(setting(call.argument(1, "p", default=0.5)))
             elif not gating.carries(call):
                 return None
             nodes.append(node)
@@ -136,4 +141,5 @@ class DownAdapter:
         return editing.add_call("ne", editing.add_call(F.dropout, whole, self.dropout), 0)
 
     def add_rescaled(self, low: Node) -> Node:
-        return editing.add_call("div", low, 1 - self.dropout) if self.dropout else low
+        low = editing.add_call("div", low, 1 - self.dropout) if self.dropout else low
+        return editing.cast(low, value(self.a.result).dtype)

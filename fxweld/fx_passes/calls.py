@@ -3,6 +3,7 @@
 The graph itself is left as written, so that a declined candidate compiles unchanged.
 """
 
+import functools
 import inspect
 import math
 import re
@@ -15,7 +16,8 @@ from torch.fx import Node
 from fxweld import torch_private
 
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
-_MODULES = (*_TORCH_MODULES, "torch._C._special", "torch._refs", "_operator", "math")
+_MODULES = (*_TORCH_MODULES, "torch._C._special", "torch._C._linalg", "torch._refs")
+_MODULES += "_operator", "math"
 _SYNONYMS = {
     "multiply": "mul",
     "truediv": "div",
@@ -27,11 +29,15 @@ _SYNONYMS = {
     "special_expit": "sigmoid",
     "special_erf": "erf",
     "mm": "matmul",
+    "linalg_matmul": "matmul",
     "numpy_T": "T",
     "swapaxes": "transpose",
     "swapdims": "transpose",
     "_sym_sqrt": "sqrt",
 }
+# torch takes NumPy's names for these arguments too.
+_KEYWORDS = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
+_KEYWORDS |= {"x": "input", "a": "input", "x1": "input", "x2": "other"}
 _OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"),
     *("and", "or", "xor", "lshift", "rshift", "concat"),
@@ -46,7 +52,7 @@ _RESHAPES_IN_PLACE = (
 _VIEWS = (
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "contiguous"),
     *("t", "T", "mT", "transpose", "permute", "getitem", "narrow", "select", "chunk", "split"),
-    *("unbind", "to", "dropout"),
+    *("unbind", "to", "dropout", "detach"),
 )
 GROUPED_MATMULS = "_grouped_mm", "grouped_mm", "transformers::grouped_mm_fallback"
 _MATH_PI = re.compile(r"(\.math|\['math'\])\.pi$")
@@ -72,8 +78,11 @@ class Call(NamedTuple):
         return self.argument(1, "other", "mat2", "exponent")
 
 
+_signature = functools.cache(inspect.signature)
+
+
 def read(node: Node) -> Call:
-    args, kwargs, target = node.args, dict(node.kwargs), node.target
+    args, kwargs, target = node.args, node.kwargs, node.target
     in_place = False
     if node.op == "call_method":
         name = str(target)
@@ -87,13 +96,14 @@ def read(node: Node) -> Call:
     elif getattr(target, "__module__", None) in _MODULES:
         name = target.__name__  # type: ignore[union-attr]
         if inspect.isfunction(target) and target.__module__ == "torch.nn.functional":
-            bound = inspect.signature(target).bind(*args, **kwargs)
-            args, kwargs = (), dict(bound.arguments)
+            bound = _signature(target).bind(*args, **kwargs)
+            args, kwargs = (), bound.arguments
     else:
         return Call("")
 
     if kwargs.get("out") is not None:
         return Call("")
+    kwargs = {_KEYWORDS.get(key, key): argument for key, argument in kwargs.items()}
     if name.startswith("__"):
         name = name.strip("_")
     elif name.endswith("_") and getattr(target, "__module__", None) != "_operator":
@@ -166,7 +176,11 @@ def constant(argument: Any) -> float | None:
     """The argument's value, if it is a number that cannot change between calls."""
     if isinstance(argument, int | float):
         return float(argument)
-    if not isinstance(argument, Node) or not isinstance(value(argument), torch.SymFloat | float):
+    if not isinstance(argument, Node) or is_tensor(argument):
+        return None
+    if (fixed := torch_private.fixed_number(value(argument))) is not None:
+        return fixed
+    if not isinstance(value(argument), torch.SymFloat):
         return None
     call = read(argument)
     if call.name == "item":
@@ -177,3 +191,36 @@ def constant(argument: Any) -> float | None:
         return None
     compute: Any = math.sqrt if call.name == "sqrt" else argument.target
     return compute(*operands)
+
+
+def setting(argument: Any) -> float | None:
+    """A constant, or a module's float attribute that has never changed, which is then guarded.
+
+    With dynamic=True, Dynamo makes every float symbolic. It guards a module's ints in this way.
+    """
+    number = constant(argument)
+    if number is not None or not isinstance(argument, Node) or read(argument).name != "item":
+        return number
+    is_unchanged = torch_private.is_unchanged_attribute(read(argument).input)
+    return float(value(argument)) if is_unchanged else None
+
+
+def permutation(node: Node) -> list[int] | None:
+    """For each axis of the node, its input's axis, if the node only reorders them."""
+    call, rank = read(node), value(node).dim()
+    order = list(range(rank))
+    if call.in_place or rank < 2:
+        return None
+    if call.name in ("t", "T"):
+        return order[::-1]
+    if call.name == "permute":
+        axes = call.args[1:] or [call.kwargs["dims"]]
+        axes = axes[0] if isinstance(axes[0], list | tuple) else axes
+        return [a % rank for a in axes] if all(isinstance(a, int) for a in axes) else None
+    if call.name not in ("transpose", "mT"):
+        return None
+    a, b = call.argument(1, "dim0", default=-2), call.argument(2, "dim1", default=-1)
+    if not (isinstance(a, int) and isinstance(b, int)):
+        return None
+    order[a], order[b] = order[b], order[a]
+    return order

@@ -54,19 +54,14 @@ def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
     require(
         is_tensor(new)
         and (before.dtype, before.device) == (after.dtype, after.device)
-        and proof.same_shape(before.shape, after.shape)
-        and proof.same_strides(before, after),
-        "its replacement has another dtype, device, shape or strides",
+        and proof.same_shape(before.shape, after.shape),
+        "its replacement has another dtype, device or shape",
     )
     require(before.requires_grad == after.requires_grad, "its replacement has no gradient")
-    require(
-        all(proof.shares_memory(old, each) == proof.shares_memory(new, each) for each in outside),
-        "it or its replacement is a view of an operand, and the other is not",
-    )
-    match = _read_only_by(old, added)
+    match = _read_only_by(old)
     # The replacement reads its operands here, and the nodes that it stands for read them earlier.
     proof.require_no_writes({*match, *added, *_readers_of(operands, old)})
-    editing.substitute(match, new)
+    editing.substitute_each(match, {old: new}, also_read=outside)
     return new
 
 
@@ -81,21 +76,22 @@ def _example(node: Node, replaced: torch.Tensor) -> Any:
         return call(*args, **kwargs)
 
 
-def _read_only_by(last: Node, added: list[Node]) -> set[Node]:
+def _read_only_by(last: Node) -> set[Node]:
     """The node, and those without effects that nothing needs once it is gone."""
-    match = {last}
-    for node in reversed(list(proof.between(next(iter(last.graph.nodes)), last))):
+    match, pending = {last}, list(last.all_input_nodes)
+    for node in pending:
         is_pure = node.op.startswith("call") and not may_write(node)
-        if node.users and is_pure and node not in added and match.issuperset(node.users):
+        if is_pure and node not in match and node.users.keys() <= match:
             match.add(node)
+            pending += node.all_input_nodes
     return match
 
 
 def _readers_of(operands: set[Node], last: Node) -> set[Node]:
     """The nodes on the way from these to `last` that read them."""
-    reached, pending = {last}, [last]
+    reached, pending, first = {last}, [last], min(operands, default=last)
     while pending:
-        new = set(pending.pop().all_input_nodes) - reached - operands
+        new = {node for node in pending.pop().all_input_nodes if node > first} - reached - operands
         reached |= new
         pending += new
     return {node for node in reached if operands.intersection(node.all_input_nodes)}

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from fxweld.fx_passes import gating, projections, proof
 from fxweld.fx_passes.addressing import Source, static_shape
-from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, value
+from fxweld.fx_passes.calls import Call, constant, is_tensor, label, permutation, read, value
 from fxweld.fx_passes.proof import require
 from fxweld.ops import library
 from fxweld.torch_private import hint
@@ -215,15 +215,7 @@ def _movement(node: Node, call: Call) -> Callable[[Source], Source] | None:
         times, axis = call.argument(1, "repeats"), call.argument(2, "dim")
         if isinstance(times, int) and isinstance(axis, int):
             return lambda source: source.with_axis(axis % rank + 1, times, 0).reshaped(shape)
-    order = list(range(rank))
-    if call.name in ("t", "T"):
-        order.reverse()
-    elif call.name in ("mT", "transpose"):
-        a, b = call.argument(1, "dim0", default=-2), call.argument(2, "dim1", default=-1)
-        order[a], order[b] = order[b], order[a]
-    elif call.name == "permute":
-        dims = call.argument(1, "dims")
-        order = list(dims if isinstance(dims, list | tuple) else call.args[1:])
-    else:
-        return None
-    return lambda source: source.permuted(order)
+    if order := permutation(node):
+        return lambda source: source.permuted(order)
+    # Transposing a vector moves nothing.
+    return (lambda source: source) if rank < 2 and call.name in ("t", "T") else None

@@ -1,13 +1,13 @@
 """Edits to a graph that keep the recorded example values, which later passes read, complete."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import grad_mode, proof
+from fxweld.fx_passes import aliasing, effects, grad_mode, proof
 from fxweld.fx_passes.calls import is_tensor, is_view, value
 
 # The key, in a fused node's meta, of a remark for the report.
@@ -37,6 +37,11 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     return node
 
 
+def add_again(node: Node, tensor: Node) -> Node:
+    """Adds the node's call once more, with `tensor` as its first argument."""
+    return add_call(node.target, tensor, *node.args[1:], **node.kwargs)
+
+
 def _tensors_in(example: Any) -> list[torch.Tensor]:
     if isinstance(example, list | tuple):
         return [tensor for each in example for tensor in _tensors_in(each)]
@@ -49,16 +54,6 @@ def add_empty(like: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
     with torch_private.fake_mode_of(value(like)):
         node.meta["example_value"] = torch.empty(tuple(shape), **settings)
     return node
-
-
-def first_twin(node: Node) -> Node:
-    """The graph's first spelling of the same view."""
-    if not is_view(node):
-        return node
-    users = (user for user in node.all_input_nodes[0].users if user.target == node.target)
-    # As text, since True == 1.
-    spelling = repr((node.args, node.kwargs))
-    return min(user for user in users if repr((user.args, user.kwargs)) == spelling)
 
 
 def cast(node: _MaybeNode, dtype: torch.dtype) -> _MaybeNode:
@@ -74,7 +69,8 @@ def add_op(op: Any, args: tuple[Any, ...], last: Node, note: str | None = None) 
     """
 
     def preserved(arg: Any) -> Any:
-        at_risk = value(last).requires_grad and is_tensor(arg) and proof.is_written_after(arg, last)
+        is_saved = value(last).requires_grad and is_tensor(arg)
+        at_risk = is_saved and effects.is_written_after(arg, last)
         return add_call("clone", arg) if at_risk else arg
 
     fused = add_call(op, *map(preserved, args))
@@ -98,13 +94,45 @@ def substitute(nodes: Collection[Node], result: Node) -> None:
     substitute_each(nodes, {max(nodes): result})
 
 
-def substitute_each(nodes: Collection[Node], results: dict[Node, Node]) -> None:
+def substitute_each(
+    nodes: Collection[Node], results: dict[Node, Node], also_read: Iterable[Node] = ()
+) -> None:
+    """Removes a match, and gives each of its results' users the replacement.
+
+    Every pass ends here, so this is where aliasing is proven. `also_read` are the replacement's
+    operands that are not the match's own.
+    """
+    operands = {each for node in nodes for each in node.all_input_nodes}
+    try:
+        aliasing.require_unchanged(results, operands.union(also_read).difference(nodes))
+    except proof.Declined:
+        _discard(results.values())
+        raise
     for old, new in results.items():
+        if _must_be_no_view(old, new):
+            with new.graph.inserting_after(new):
+                new = add_call("detach", new)
         old.replace_all_uses_with(new)
         # Later passes ask whether it needs gradients, and what shares its memory.
         new.meta = {**old.meta, **new.meta, "example_value": value(old)}
     for node in sorted(nodes, reverse=True):
         node.graph.erase_node(node)
+
+
+def _must_be_no_view(old: Node, new: Node) -> bool:
+    """Autograd refuses to record a write to a view that was made without gradients."""
+    if not torch_private.is_view(value(new)) or is_view(old) or grad_mode.is_on(old):
+        return False
+    return effects.is_exposed(old) or effects.is_written_after(old, old)
+
+
+def _discard(added: Iterable[Node]) -> None:
+    """Removes a declined replacement. The match still reads every node that was there before."""
+    pending = list(added)
+    for node in pending:
+        if not node.users and node.op != "placeholder" and not torch_private.is_erased(node):
+            pending += node.all_input_nodes
+            node.graph.erase_node(node)
 
 
 def prune(nodes: Collection[Node]) -> None:

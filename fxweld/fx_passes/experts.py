@@ -55,9 +55,7 @@ def _branch(node: Node) -> tuple[_Grouped, slice] | None:
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in list(module.graph.nodes):
         down = _grouped(node)
-        if down is None or value(node).requires_grad:
-            continue
-        if value(node).is_cuda and not known(value(node).shape[0] <= experts.MOST_GPU_ROWS):
+        if down is None or _limit(node):
             continue
         starts, region, pending = set(), set(), [down.x]
         while pending:
@@ -70,6 +68,21 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
         # With biases, the matmul is read by something other than its slices.
         if len(starts) == 2 and not any(map(_has_bias, starts)):
             yield Candidate(node, functools.partial(_rewrite, down, sorted(starts), region))
+
+
+def _limit(node: Node) -> str | None:
+    if value(node).requires_grad:
+        return "its experts need gradients"
+    if value(node).is_cuda and not known(value(node).shape[0] <= experts.MOST_GPU_ROWS):
+        return f"its experts may get more than {experts.MOST_GPU_ROWS} rows, on a GPU"
+    return None
+
+
+def obstacle(node: Node) -> str:
+    """Why a grouped matmul is no part of a fused op."""
+    if _has_bias(node) or read(node).argument(3, "bias") is not None:
+        return "its experts have biases"
+    return _limit(node) or "it is no projection of a gated MLP that `experts` can take"
 
 
 def _has_bias(start: Node) -> bool:

@@ -19,10 +19,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import adapters, editing, gating, projections, proof, twins
+from fxweld.fx_passes import adapters, editing, effects, gating, projections, proof, twins
 from fxweld.fx_passes.adapters import Adapter, DownAdapter
 from fxweld.fx_passes.branches import Branch, Branches
-from fxweld.fx_passes.calls import label, read, reshapes_in_place, value
+from fxweld.fx_passes.calls import label, read, value
 from fxweld.fx_passes.projections import Projection, QuantProjection
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 from fxweld.ops import gated_mlp, gated_mlp_forward, quant_gated_mlp
@@ -72,6 +72,12 @@ class _Match:
         """A result of each adapter."""
         results = [adapter.b.result for _, adapter, _ in self.branches if adapter]
         return [*results, self.down_adapter.a.result] if self.down_adapter else results
+
+    @property
+    def adapter_dtype(self) -> torch.dtype:
+        """The op computes all its adapters in one dtype."""
+        widens = any(adapter and adapter.needs_range for _, adapter, _ in self.branches)
+        return torch.float32 if widens else value(self.adapted[0]).dtype
 
 
 def _rewrite(
@@ -188,11 +194,12 @@ def _add_arguments(match: _Match, for_backward: bool) -> Any:
         args[f"{name}_weight"], args[f"{name}_bias"] = (_half(t, half) for t in layers[projection])
         args[f"{name}_ramp"] = None if ramp == Ramp() else list(ramp)
         if adapter:
-            low, b = adapter.add_low_and_b()
+            low, b = adapter.add_low_and_b(match.adapter_dtype)
             args[f"{name}_low"], args[f"{name}_b"] = low, _half(b, half)
     args["down_weight"], args["down_bias"] = match.down.add_weight_and_bias()
     if match.down_adapter:
-        args["down_a"] = match.down_adapter.a.add_weight_and_bias()[0]
+        down_a = match.down_adapter.a.add_weight_and_bias()[0]
+        args["down_a"] = editing.cast(down_a, match.adapter_dtype)
         args["down_mask"] = match.down_adapter.add_mask(args["x"], args["gate_weight"])
     return gated_mlp_forward.Arguments(**args)
 
@@ -241,7 +248,7 @@ def require_elementwise(region: set[Node], projected: list[Node]) -> None:
             f"{label(node)} turns an intermediate into {tensor.dtype}",
         )
         require(tensor.device == out.device, f"{label(node)} moves an intermediate")
-        require(not any(map(reshapes_in_place, node.users)), "an intermediate is reshaped in place")
+        require(not effects.are_reshaped([node]), "an intermediate is reshaped in place")
         for operand in node.all_input_nodes if not gating.carries(call) else ():
             require(
                 not isinstance(value(operand), torch.Tensor)

@@ -20,28 +20,27 @@ from fxweld.ops import library, linear, packed_linear
 from fxweld.torch_private import known, library_is_native
 
 
-def _projections(module: GraphModule, large: bool) -> Iterator[projections.Projection]:
+def kind_of(projection: projections.Projection) -> str | None:
+    """None for a projection that is no candidate."""
+    if isinstance(projection, projections.QuantProjection):
+        return None
+    if not known(library.row_count(value(projection.x)) > library.BAND):
+        return "linear"
+    out = value(projection.result)
+    is_scalar = out.is_cpu and out.dtype in library.DTYPES and not library_is_native(out.dtype)
+    return "large_linear" if is_scalar else None
+
+
+def candidates(kind: str, module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    prepacked = twins.Twins(module.graph)
     for node in module.graph.nodes:
-        projection = projections.find(node)
-        if not projection or isinstance(projection, projections.QuantProjection):
-            continue
-        if known(library.row_count(value(projection.x)) > library.BAND) == large:
-            yield projection
+        if (projection := projections.find(node)) and kind_of(projection) == kind:
+            yield Candidate(node, functools.partial(_rewrite, projection, prepacked, settings))
 
 
-def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    for projection in _projections(module, large=False):
-        yield Candidate(projection.nodes[0], functools.partial(_rewrite, projection, settings))
-
-
-def large_candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    for projection in _projections(module, large=True):
-        out = value(projection.result)
-        if out.is_cpu and out.dtype in library.DTYPES and not library_is_native(out.dtype):
-            yield Candidate(projection.nodes[0], functools.partial(_rewrite, projection, settings))
-
-
-def _rewrite(projection: projections.Projection, settings: Settings) -> Node:
+def _rewrite(
+    projection: projections.Projection, prepacked: twins.Twins, settings: Settings
+) -> Node:
     projection.prove()
     result = projection.result
     with result.graph.inserting_before(result):
@@ -50,7 +49,7 @@ def _rewrite(projection: projections.Projection, settings: Settings) -> Node:
     if settings.batch_invariant or not twins.is_requested(projection):
         return editing.replace(projection.nodes, linear.OP, (x, *layer))
     try:
-        twin = twins.add_twin(projection)
+        twin = prepacked.add(projection)
     except Declined as declined:
         note = f"not prepacked here: {declined}"
         return editing.replace(projection.nodes, linear.OP, (x, *layer), note)

@@ -13,17 +13,19 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import editing, gating, projections, proof
-from fxweld.fx_passes.calls import Call, is_tensor, label, read, reshapes_in_place, value
+from fxweld.fx_passes import editing, effects, factors, gating, projections, proof
+from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, setting, value
+from fxweld.fx_passes.factors import Factor
 from fxweld.fx_passes.projections import Projection
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
-from fxweld.ops import linear_cross_entropy
+from fxweld.ops import library, linear_cross_entropy
 from fxweld.torch_private import known, same_size
 
 # A loss that is further than this from any projection is no candidate.
@@ -55,8 +57,8 @@ class _Logits:
     """What the steps so far have made of the projection."""
 
     head: Node
-    scale: float = 1.0
-    cap: float | None = None
+    scale: Factor = field(default_factory=Factor)
+    cap: Factor | None = None
     selections: list[Any] = field(default_factory=list)  # of rows, which x can undergo instead
     reshaped: bool = False
 
@@ -73,7 +75,7 @@ class _Logits:
         elif call.name == "getitem" and not self.reshaped:
             self.selections.append(_row_selection(node, call.other, before.dim()))
         elif call.name == "tanh" and self.cap is None:
-            self.cap = 1.0
+            self.cap = Factor()
         elif call.name in ("mul", "div") and gating.is_plain_arithmetic(call):
             self._multiply(node, call, earlier)
         else:
@@ -81,14 +83,29 @@ class _Logits:
 
     def _multiply(self, node: Node, call: Call, earlier: Node) -> None:
         leads = call.input is earlier
-        number = torch_private.specialised(value(call.other if leads else call.input))
-        if not (number and math.isfinite(number) and (leads or call.name == "mul")):
-            raise Declined(f"{label(node)} scales its logits by what is not a finite number")
-        factor = number if call.name == "mul" else 1 / number
-        if self.cap is None:
-            self.scale *= factor
+        operand = call.other if leads else call.input
+        require(leads or (call.name == "mul" and not call.in_place), _passes_through(node))
+        if (number := constant(operand)) is None:
+            self._require_number(node, operand, earlier)
         else:
-            self.cap *= factor
+            require(
+                number and math.isfinite(number), f"{label(node)} scales its logits by {number}"
+            )
+        if self.cap is None:
+            self.scale = self.scale.after(call.name, number or operand)
+        else:
+            self.cap = self.cap.after(call.name, number or operand)
+
+    def _require_number(self, node: Node, operand: Node, earlier: Node) -> None:
+        require(
+            operand is not earlier
+            and factors.is_one_number(operand)
+            and value(node).dim() == value(earlier).dim(),
+            f"{label(node)} scales its logits by a tensor that is not one number",
+        )
+        if is_tensor(operand):
+            proof.require_plain([operand])
+            require(not value(operand).requires_grad, "the scale of its logits needs gradients")
 
 
 def _passes_through(node: Node) -> str:
@@ -96,11 +113,20 @@ def _passes_through(node: Node) -> str:
 
 
 def _row_selection(node: Node, index: Any, rank: int) -> tuple[Any, ...]:
-    parts = index if isinstance(index, tuple) else (index,)
-    basic = all(part is ... or isinstance(part, int | slice) for part in parts)
-    reaches_last = len(parts) == rank or ... in parts
-    require(basic and (not reaches_last or parts[-1] in (slice(None), ...)), _passes_through(node))
-    return parts
+    """The index as it applies to x, whose last axis has another length.
+
+    The caller has shown that the last axis keeps its length, so any slice of it is the whole.
+    """
+    parts = list(index) if isinstance(index, tuple) else [index]
+    # A bool is an int to Python, and a mask to torch.
+    kinds = [torch.SymInt if isinstance(value(p), torch.SymInt) else type(p) for p in parts]
+    basic = int, torch.SymInt, slice, NoneType, EllipsisType
+    require(set(kinds) <= set(basic) and kinds.count(EllipsisType) < 2, _passes_through(node))
+    place = kinds.index(EllipsisType) if EllipsisType in kinds else len(parts)
+    named = len(parts) - kinds.count(NoneType) - kinds.count(EllipsisType)
+    parts[place : place + 1] = [slice(None)] * (rank - named)
+    require(isinstance(parts[-1], slice), _passes_through(node))
+    return tuple(parts[:-1])
 
 
 def _has_classes_second(node: Node) -> bool:
@@ -127,12 +153,11 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
     )
     proof.require_private(match, loss)
     proof.require_no_writes(match)
-    require(not any(map(reshapes_in_place, target.users)), "its target is reshaped in place")
+    require(not effects.are_reshaped([target]), "its target is reshaped in place")
     require(value(target).dtype == torch.int64, "its targets are not class indices in int64")
     require(value(target).device == value(loss).device, "its target is on another device")
     require(call.argument(2, "weight") is None, "its classes are weighted")
-    smoothing = torch_private.specialised(value(call.argument(7, "label_smoothing", default=0)))
-    require(smoothing == 0, "it has label smoothing")
+    require(setting(call.argument(7, "label_smoothing", default=0)) == 0, "it has label smoothing")
     require(
         call.argument(3, "size_average") is None and call.argument(5, "reduce") is None,
         "it uses the deprecated size_average or reduce",
@@ -152,8 +177,10 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
             x = editing.add_call(operator.getitem, x, selection)
         x = editing.add_call("flatten", editing.add_call("unsqueeze", x, 0), 0, -2)
         flat = editing.add_call("flatten", target)
-        args = x, *head.add_weight_and_bias(), flat, ignored, logits.scale, logits.cap
-        fused = editing.add_op(linear_cross_entropy.OP, args, loss)
+        numbers = factors.add_scale_and_cap(logits.scale, logits.cap, flat)
+        args = x, *head.add_weight_and_bias(), flat, ignored, *numbers
+        op = library.overload_for(linear_cross_entropy.OP, list(map(value, args)))
+        fused = editing.add_op(op, args, loss)
         losses = editing.add_call(operator.getitem, fused, 0)
         result = editing.cast(_add_reduced(losses, target, ignored, reduction), value(loss).dtype)
     editing.substitute(match, result)

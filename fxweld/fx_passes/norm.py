@@ -58,8 +58,8 @@ def _rewrite(matmul: Matmul, found: norms.Found, views: list[Node]) -> Node:
     x = found.source
     with x.graph.inserting_before(matmul.node):
         for view in views:
-            x = editing.add_call(view.target, x, *view.args[1:], **view.kwargs)
-    args = matmul.args._replace(x=x, norm=found.specialised())
+            x = editing.add_again(view, x)
+    args = matmul.args._replace(x=x, norm=found.norm)
     op = matmuls.replace(matmul.form, args, nodes, matmul.results, matmul.node)
     editing.prune(found.scalars)
     return op

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxweld import torch_private
 from fxweld.fx_passes import proof
-from fxweld.fx_passes.calls import constant, is_tensor, read, value
+from fxweld.fx_passes.calls import constant, is_tensor, read, setting, value
 from fxweld.fx_passes.spellings import Reader
 from fxweld.ops.fused import Norm
 
@@ -22,17 +21,9 @@ from fxweld.ops.fused import Norm
 @dataclass(frozen=True)
 class Found:
     source: Node
-    norm: Norm  # its eps may still be a node
+    norm: Norm
     nodes: set[Node]  # from the source to the result
-
-    def specialised(self) -> Norm:
-        return self.norm._replace(eps=torch_private.specialised(value(self.norm.eps)))
-
-    @property
-    def scalars(self) -> list[Node]:
-        """The node that reads a symbolic eps, which the op no longer needs."""
-        eps: Any = self.norm.eps
-        return [eps] if isinstance(eps, Node) and read(eps).name == "item" else []
+    scalars: list[Node]  # the node that reads a symbolic eps, which the op does not need
 
 
 def find(result: Node) -> Found | None:
@@ -46,16 +37,23 @@ def find(result: Node) -> Found | None:
     source, norm = found
     operands = [each for each in (source, norm.weight, norm.bias) if each is not None]
     nodes = reader.nodes_between(operands, result)
-    eps = value(norm.eps)
     holds = (
         all(value(each).dtype == value(result).dtype for each in operands)
         and proof.same_shape(value(source).shape, value(result).shape)
-        and isinstance(eps, int | float | torch.SymFloat)
-        and not torch_private.depends_on_data(eps)
+        and not any(map(_is_widened_for_range, nodes))
         and reader.are_precise([*operands, *nodes])
         and all(user in nodes for node in nodes - {result} for user in node.users)
     )
-    return Found(source, norm, nodes) if holds else None
+    if not holds or (eps := setting(norm.eps)) is None:
+        return None
+    given: object = norm.eps
+    scalars = [given] if isinstance(given, Node) and read(given).name == "item" else []
+    return Found(source, norm._replace(eps=eps), nodes, scalars)
+
+
+def _is_widened_for_range(node: Node) -> bool:
+    """The kernels sum squares in fp32, where they can overflow though in fp64 they do not."""
+    return is_tensor(node) and value(node).dtype == torch.float64
 
 
 class _NormReader(Reader):
@@ -121,9 +119,9 @@ class _NormReader(Reader):
 
     def _averaged(self, node: Any) -> Node | None:
         call = self.call(node)
-        if call.name != "mean" or call.argument(2, "keepdim", "keepdims") is not True:
+        if call.name != "mean" or call.argument(2, "keepdim") is not True:
             return None
-        axis = call.argument(1, "dim", "axis")
+        axis = call.argument(1, "dim")
         axes = list(axis) if isinstance(axis, list | tuple) else [axis]
         return call.input if axes in ([-1], [value(call.input).dim() - 1]) else None
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxweld.fx_passes import autocast, editing, proof
-from fxweld.fx_passes.calls import Call, is_tensor, read, reshapes_in_place, value
+from fxweld.fx_passes import autocast, editing, effects, proof
+from fxweld.fx_passes.calls import Call, is_tensor, read, value
 from fxweld.fx_passes.proof import require
 from fxweld.ops import library, quant_linear, snapshot
 from fxweld.torch_private import same_size
@@ -50,10 +50,7 @@ class Projection:
         proof.require_kernels_for(out)
         require(not self.scaled, "addmm scales it by alpha or beta")
         require(value(self.weight).dim() == 2, "its weight is not a matrix")
-        require(
-            not any(reshapes_in_place(user) for node in tensors for user in node.users),
-            "one of its tensors is reshaped in place",
-        )
+        require(not effects.are_reshaped(tensors), "one of its tensors is reshaped in place")
         require(self.bias is None or _fits_as_bias(self.bias, self.result), "its bias is not [N]")
         operands = [value(node) for node in self.operands]
         require(all(t.device == out.device for t in operands), "its operands' devices differ")
@@ -66,7 +63,7 @@ class Projection:
         """x in the result's dtype: a snapshot where eager, under a frozen weight, saves none."""
         x = editing.cast(self.x, value(self.result).dtype)
         unsaved = for_backward and not value(self.weight).requires_grad
-        return editing.add_call(snapshot.OP, x) if unsaved and proof.is_exposed(self.x) else x
+        return editing.add_call(snapshot.OP, x) if unsaved and effects.is_exposed(self.x) else x
 
     def add_weight_and_bias(self) -> tuple[Node, Node | None]:
         """Nodes for the [N, K] weight and the bias, in the result's dtype."""

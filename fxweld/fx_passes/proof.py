@@ -112,29 +112,3 @@ def require_no_writes(nodes: Collection[Node]) -> None:
     """The op reads all its inputs where the match ends, so they must not change on the way."""
     if writer := first_write(nodes):
         raise Declined(f"{label(writer)} may write to an input between its first and its last read")
-
-
-def is_written(tensor: Node, reader: Node) -> bool:
-    """Whether a node between the two may write to the tensor's memory."""
-    return _writes(tensor, tensor.next, reader)
-
-
-def is_written_after(tensor: Node, reader: Node) -> bool:
-    return _writes(tensor, reader.next, reader.graph.output_node())
-
-
-def _writes(tensor: Node, node: Node, end: Node) -> bool:
-    while node is not end:
-        inputs = filter(is_tensor, node.all_input_nodes) if may_write(node) else ()
-        if any(torch_private.share_storage(value(each), value(tensor)) for each in inputs):
-            return True
-        node = node.next
-    return False
-
-
-def is_exposed(tensor: Node) -> bool:
-    """Whether code outside the graph can reach the tensor's memory."""
-    graph = tensor.graph
-    ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-    plain = (value(end) for end in ends if is_tensor(end) and torch_private.is_plain(value(end)))
-    return any(torch_private.share_storage(each, value(tensor)) for each in plain)

@@ -16,12 +16,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import dequantization, editing, gating, projections, proof
+from fxweld.fx_passes import dequantization, editing, effects, gating, projections, proof
 from fxweld.fx_passes.addressing import Source, static_shape
-from fxweld.fx_passes.calls import is_tensor, read, reshapes_in_place, value
+from fxweld.fx_passes.calls import is_tensor, read, value
 from fxweld.fx_passes.projections import Projection, QuantProjection
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 from fxweld.ops import library, quant_linear
+from fxweld.torch_private import known
 from fxweld.weights.quantized import BY_CHANNEL, ENCODINGS, GROUPS, group_count
 
 _BYTE_ENCODINGS = {each.dtype: name for name, each in ENCODINGS.items() if each.bits == 8}
@@ -79,9 +80,7 @@ def _rewrite(projection: Projection) -> Node:
         "its scales need gradients",
     )
     require(
-        not any(
-            reshapes_in_place(user) for node in (*leaves, *reader.nodes) for user in node.users
-        ),
+        not effects.are_reshaped((*leaves, *reader.nodes)),
         "one of its tensors is reshaped in place",
     )
     proof.require_no_writes(reader.nodes | set(nodes))
@@ -106,10 +105,16 @@ def _add_arguments(projection: Projection, *weight: Any) -> tuple[Any, ...]:
     return projection.add_x(), *weight, bias, None
 
 
+def _may_overflow(result: torch.Tensor) -> bool:
+    """Whether the op may round code * scale to fp16. Only the CPU's small-M kernels never do."""
+    is_small = result.is_cpu and known(library.row_count(result) <= library.BAND)
+    return result.dtype == torch.float16 and (result.requires_grad or not is_small)
+
+
 def _scaling_after(projection: Projection) -> tuple[Node, Node] | None:
     """The multiplication of the result by a scale for each channel, and those scales."""
     result = projection.result
-    if projection.bias is not None or len(result.users) != 1:
+    if projection.bias is not None or len(result.users) != 1 or _may_overflow(value(result)):
         return None
     (user,) = result.users
     call = read(user)

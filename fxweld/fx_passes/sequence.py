@@ -116,6 +116,9 @@ class _Run:
         touches = any(self.owns(n) or (is_tensor(n) and _memory(n) in self.written) for n in inputs)
         return not touches and not may_write(node)
 
+    def results_read_by(self, op: Node) -> list[_Result]:
+        return [self.views[each][0] for each in op.all_input_nodes if each in self.views]
+
     def escapes(self, node: Node) -> bool:
         users = (user for user in node.users if user not in self.plans)
         return any(user not in self.views or self.escapes(user) for user in users)
@@ -169,16 +172,20 @@ def _continues(run: _Run, node: Node) -> bool:
     return node.op != "output" and (run.add_view(node) or run.lets_pass(node))
 
 
+def _spelling(node: Node) -> object:
+    """Equal for views that are written alike. The arguments are text, since True == 1."""
+    return (node.target, repr((node.args, node.kwargs))) if is_view(node) else node
+
+
 class _Program:
     """Numbers the tensors, and hands out buffers."""
 
     def __init__(self, run: _Run) -> None:
         self.run = run
         self.written = list(run.written.values())
-        unwritten = (
-            node for each in run.read.values() for node in each if node not in self.written
-        )
-        self.twins = {node: editing.first_twin(node) for node in unwritten}
+        unwritten = set[Node]().union(*run.read.values()).difference(self.written)
+        firsts: dict[object, Node] = {}
+        self.twins = {node: firsts.setdefault(_spelling(node), node) for node in sorted(unwritten)}
         self.read = sorted(set(self.twins.values()))
         self.free: dict[Any, list[Node]] = defaultdict(list)
         self.homes = {result: node for node, result in run.caches.items()}
@@ -188,7 +195,7 @@ class _Program:
         free = self.free[tuple(buffer.shape), buffer.dtype]
         if free and not fresh:
             return free.pop()
-        like = min(self.run.plans).all_input_nodes[0]
+        like = next(iter(self.run.plans)).all_input_nodes[0]
         self.written.append(editing.add_empty(like, buffer.shape, buffer.dtype))
         return self.written[-1]
 
@@ -203,7 +210,8 @@ class _Program:
         outs = [self.homes[result] for result in run.results[op]]
         args = [*op.args, *scratch, outs[0] if plan.results is None else outs, *plan.settings]
         self.launches.append((LOWERINGS[op.target].out_op, args))  # type: ignore[index]
-        done = (self.homes[result] for result, reader in last_reader.items() if reader is op)
+        used = dict.fromkeys((*run.results_read_by(op), *run.results[op]))
+        done = (self.homes[result] for result in used if last_reader.get(result) is op)
         for node in (*scratch, *done):
             self.release(node)
 
@@ -234,8 +242,7 @@ def _rewrite(run: _Run) -> Node:
         r: op for op in ops for r in run.results[op] if not (r.node and run.escapes(r.node))
     }
     for op in ops:
-        inside = (run.views[each][0] for each in op.all_input_nodes if each in run.views)
-        last_reader |= {result: op for result in inside if result in last_reader}
+        last_reader |= {result: op for result in run.results_read_by(op) if result in last_reader}
 
     program = _Program(run)
     with graph.inserting_before(ops[-1]):

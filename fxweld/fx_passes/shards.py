@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import editing, proof
+from fxweld.fx_passes import editing, effects, proof
 from fxweld.fx_passes.calls import is_tensor, read, value
 from fxweld.fx_passes.proof import Candidate, Settings
 from fxweld.torch_private import known
@@ -32,7 +32,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     nodes = list(module.graph.nodes)
     if not any(map(_is_distributed, nodes)):
         return
-    shards = _Shards()
+    shards = _Shards(module.graph.find_nodes(op="placeholder")[-1])
     for node in nodes:
         call = read(node)
         operands = call.input, call.argument(1, "weight"), call.argument(2, "bias")
@@ -84,7 +84,8 @@ def _wrapping(like: Any) -> Callable[..., Any]:
 
 
 class _Shards:
-    def __init__(self) -> None:
+    def __init__(self, last_input: Node) -> None:
+        self.last_input = last_input
         self.known: dict[Node, Node] = {}  # of each DTensor that a rewrite made or read
         self.sizes: dict[Node, list[Node]] = {}  # that each such DTensor was made with
 
@@ -94,8 +95,7 @@ class _Shards:
         if node in self.known:
             return self.known[node], [node, *self.sizes[node]] if node in self.sizes else []
         if node.op == "placeholder":
-            inputs = node.graph.find_nodes(op="placeholder")
-            with node.graph.inserting_after(inputs[-1]):
+            with node.graph.inserting_after(self.last_input):
                 self.known[node] = editing.add_call("to_local", node)
             return self.known[node], []
         if not isinstance(source, Node) or not is_tensor(source):
@@ -119,7 +119,7 @@ class _Shards:
             return
         shard, steps = self.find(source)
         # Writes are found by the memory of recorded values, and the two nodes' may differ.
-        if shard is not None and not proof.is_written_after(node, node):
+        if shard is not None and not effects.is_written_after(node, node):
             node.replace_all_uses_with(shard)
             node.graph.erase_node(node)
             editing.prune(steps)

@@ -37,9 +37,12 @@ LOWERINGS = {
         experts.LOWERING,
         rotary.LOWERING,
         attention.LOWERING,
+        attention.LOWERING.for_tensors(),
         attention.FORWARD_LOWERING,
         linear_cross_entropy.LOWERING,
+        linear_cross_entropy.LOWERING.for_tensors(),
         linear_cross_entropy.BACKWARD_LOWERING,
+        linear_cross_entropy.BACKWARD_LOWERING.for_tensors(),
     )
 }
 

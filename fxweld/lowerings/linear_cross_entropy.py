@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.targets import Target, target_of
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
 from fxweld.lowerings.lowering import Buffer, Lowering, Plan
@@ -42,6 +42,8 @@ def _spans(a: Arguments) -> list[slice]:
 
 def _logits(a: Arguments, multiply: Multiplier, scratch: Tensor) -> Iterator[tuple[Any, ...]]:
     """Each span, and the arguments that both steps take for it: first, its logits."""
+    if target_of(a.x.device) is None:
+        a = a._replace(scale=float(a.scale), cap=None if a.cap is None else float(a.cap))
     meaning = a.target.contiguous(), a.ignore_index, a.scale, a.cap
     for span in _spans(a):
         logits = matrix_in(scratch, len(a.x), span.stop - span.start)

@@ -1,7 +1,7 @@
 """One plan of buffers, two ways to run it: as buffers of Inductor's graph, or fresh each call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,11 @@ class Lowering:
     serves_cpu: bool = False
     # Its kernels need contiguous rows, so Inductor may not lay its operands out anew.
     keeps_strides: bool = False
+
+    def for_tensors(self) -> "Lowering":
+        """The same for the op's `Tensor` overload."""
+        op, out_op = (each.overloadpacket.Tensor for each in (self.op, self.out_op))
+        return replace(self, op=op, out_op=out_op)
 
     def register(self) -> None:
         library.LIBRARY.impl(self.op, self._run, "CompositeExplicitAutograd")

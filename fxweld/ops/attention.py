@@ -8,6 +8,7 @@
 
 A sink is one more score in the softmax, whose value is zero. A row whose scores are all -inf
 gives NaN if `empty_is_nan`, as a softmax does, and otherwise zeros, as SDPA does.
+The `Tensor` overload reads the scale and the cap from memory, so they may change between calls.
 """
 
 import functools
@@ -22,11 +23,15 @@ from fxweld import torch_private
 from fxweld.ops import library
 from fxweld.torch_private import known
 
-INPUTS = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, float? scale, "
-    "float? cap, float? fill, bool causal, bool empty_is_nan, bool tokens_first"
+_INPUTS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, {}, "
+    "float? fill, bool causal, bool empty_is_nan, bool tokens_first"
 )
-OP, OUT_OP = library.define("attention", INPUTS, ("workspace", "partials"), settings=())
+INPUTS, _SCRATCH = _INPUTS.format("float? scale, float? cap"), ("workspace", "partials")
+OP, OUT_OP = library.define("attention", INPUTS, _SCRATCH, ())
+_TENSOR_OP, _ = library.define(
+    "attention", _INPUTS.format("Tensor scale, Tensor? cap"), _SCRATCH, (), overload="Tensor"
+)
 
 # The widths of absorbed multi-latent attention. A wider tile fits no GPU's registers.
 MOST_DEPTH, MOST_VALUE_DEPTH = 576, 512
@@ -42,8 +47,8 @@ class Arguments(NamedTuple):
     value: Tensor  # [batch, KV heads, keys, value depth]
     mask: Tensor | None = None  # four axes, which broadcast to [batch, heads, tokens, keys]
     sinks: Tensor | None = None  # the same, to [batch, heads, tokens, 1]
-    scale: float | None = None  # None is 1 / sqrt(depth)
-    cap: float | None = None
+    scale: float | Tensor | None = None  # None is 1 / sqrt(depth)
+    cap: float | Tensor | None = None
     fill: float | None = None  # None is -inf
     causal: bool = False
     empty_is_nan: bool = False
@@ -56,7 +61,7 @@ class Arguments(NamedTuple):
         return batch, *middle, self.value.shape[3]
 
     @property
-    def factor(self) -> float:
+    def factor(self) -> float | Tensor:
         return max(self.query.shape[3], 1) ** -0.5 if self.scale is None else self.scale
 
     @property
@@ -64,7 +69,7 @@ class Arguments(NamedTuple):
         """Whether `scaled_dot_product_attention` means the same."""
         masked = self.mask is not None
         extras = self.sinks, self.cap, self.fill if masked else None
-        differs = masked and (self.causal or self.empty_is_nan)
+        differs = isinstance(self.scale, Tensor) or (masked and (self.causal or self.empty_is_nan))
         return not differs and all(extra is None for extra in extras)
 
 
@@ -178,6 +183,7 @@ def check(*args: Any) -> None:
         if tensor.device != a.query.device:
             raise ValueError(f"{name} is on {tensor.device}, but query is on {a.query.device}")
         _check_broadcast(name, tensor, (batch, heads, tokens, columns))
+    library.check_numbers(a.query, "query", scale=a.scale, cap=a.cap)
     if a.fill is not None and not a.fill < 0:
         raise ValueError(f"fill must be negative, not {a.fill}")
 
@@ -210,6 +216,7 @@ def reference(*args: Any) -> Tensor:
 def by_library(*args: Any) -> Tensor:
     """The same by torch's own kernel, for arguments that it can express."""
     a = Arguments(*args)
+    assert not isinstance(a.scale, Tensor)
     grouped = not known(a.key.shape[1] == a.query.shape[1])
     with library.without_autocast(a.query):
         result = F.scaled_dot_product_attention(
@@ -218,15 +225,15 @@ def by_library(*args: Any) -> Tensor:
     return (result.transpose(1, 2) if a.tokens_first else result).contiguous()
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(*args: Any) -> Tensor:
     check(*args)
     return args[0].new_empty(Arguments(*args).result_shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.meaning = inputs[5:]
+    count = 7 if isinstance(Arguments(*inputs).scale, Tensor) else 5
+    ctx.save_for_backward(*inputs[:count])
+    ctx.meaning = inputs[count:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -237,4 +244,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(library.in_places(found, needed))
 
 
-torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)
+for _op in (OP, _TENSOR_OP):
+    torch.library.register_fake(_op, _fake, lib=library.LIBRARY)
+    torch.library.register_autograd(_op, _backward, setup_context=_save, lib=library.LIBRARY)

@@ -26,6 +26,7 @@ def define(
     settings: tuple[str, ...] = ("int band",),
     several: bool = False,
     returns: str | None = None,
+    overload: str = "",
 ) -> tuple[OpOverload, OpOverload]:
     """Defines a functional op and its out variant, which writes only to the buffers it is given.
 
@@ -35,11 +36,27 @@ def define(
     brackets = "[]" if several else ""
     buffers = [f"Tensor({chr(ord('a') + i)}!) {each}" for i, each in enumerate(scratch)]
     buffers.append(f"Tensor(z!){brackets} out")
-    LIBRARY.define(f"{name}({inputs}) -> {returns or 'Tensor' + brackets}")
-    LIBRARY.define(f"{name}_out({', '.join((inputs, *buffers, *settings))}) -> ()")
-    op, out_op = (getattr(torch.ops.fxweld, each).default for each in (name, f"{name}_out"))
+    suffix = f".{overload}" if overload else ""
+    LIBRARY.define(f"{name}{suffix}({inputs}) -> {returns or 'Tensor' + brackets}")
+    LIBRARY.define(f"{name}_out{suffix}({', '.join((inputs, *buffers, *settings))}) -> ()")
+    packets = (getattr(torch.ops.fxweld, each) for each in (name, f"{name}_out"))
+    op, out_op = (getattr(packet, overload or "default") for packet in packets)
     torch.library.register_fake(out_op, lambda *args: None, lib=LIBRARY)
     return op, out_op
+
+
+def overload_for(op: OpOverload, args: Sequence[object]) -> OpOverload:
+    """The op, or its `Tensor` overload if these arguments have a tensor where it takes a float."""
+    pairs = zip(torch_private.schema_arguments(op), args, strict=False)
+    in_tensors = any(isinstance(arg, Tensor) and "float" in str(f.type) for f, arg in pairs)
+    return op.overloadpacket.Tensor if in_tensors else op
+
+
+def check_numbers(like: Tensor, beside: str, **numbers: float | Tensor | None) -> None:
+    """A `Tensor` overload takes each of its numbers as a 0-d fp32 tensor on the device."""
+    for name, number in numbers.items():
+        if isinstance(number, Tensor):
+            check_operand(name, number, like, beside=beside, dtype=torch.float32)
 
 
 def row_count(x: Tensor) -> Any:

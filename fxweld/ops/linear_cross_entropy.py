@@ -6,6 +6,7 @@
 
 Both ops walk the vocabulary in chunks, so that neither holds rows times vocabulary. The statistics
 are each row's largest score and its sum of exponentials, from which backward recomputes a softmax.
+The `Tensor` overloads read the scale and the cap from memory. Neither gets a gradient.
 """
 
 from collections.abc import Sequence
@@ -16,21 +17,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld.ops import library, linear
+from fxweld.torch_private import OpOverload
 
-_INPUTS = (
-    "Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float scale, "
-    "float? cap"
-)
-OP, OUT_OP = library.define(
-    "linear_cross_entropy", _INPUTS, ("workspace", "logits"), (), several=True
-)
-BACKWARD_OP, BACKWARD_OUT_OP = library.define(
-    "linear_cross_entropy_backward",
-    f"{_INPUTS}, Tensor statistics, Tensor grad, bool[] needed",
-    ("workspace", "logits", "sums"),
-    (),
-    several=True,
-)
+
+def _define(numbers: str, overload: str = "") -> tuple[OpOverload, ...]:
+    name, scratch = "linear_cross_entropy", ("workspace", "logits")
+    inputs = f"Tensor x, Tensor weight, Tensor? bias, Tensor target, int ignore_index, {numbers}"
+    backward = f"{inputs}, Tensor statistics, Tensor grad, bool[] needed", (*scratch, "sums")
+    return (
+        *library.define(name, inputs, scratch, (), several=True, overload=overload),
+        *library.define(f"{name}_backward", *backward, (), several=True, overload=overload),
+    )
+
+
+OP, OUT_OP, BACKWARD_OP, BACKWARD_OUT_OP = _define("float scale, float? cap")
+_TENSOR_OP, _, _TENSOR_BACKWARD_OP, _ = _define("Tensor scale, Tensor? cap", "Tensor")
 
 
 class Arguments(NamedTuple):
@@ -41,8 +42,8 @@ class Arguments(NamedTuple):
     bias: Tensor | None
     target: Tensor  # [rows]
     ignore_index: int = -100
-    scale: float = 1.0
-    cap: float | None = None
+    scale: float | Tensor = 1.0
+    cap: float | Tensor | None = None
 
 
 def reference(*args: Any) -> list[Tensor]:
@@ -66,6 +67,7 @@ def check(*args: Any) -> None:
     library.check_operand("x", a.x, a.x, "rows", "hidden")
     linear.check(a.x, a.weight, a.bias)
     library.check_operand("target", a.target, a.x, a.x.shape[0], dtype=torch.int64)
+    library.check_numbers(a.x, "x", scale=a.scale, cap=a.cap)
     if a.weight.shape[0] == 0:
         raise ValueError("weight must have at least one row")
 
@@ -85,31 +87,37 @@ def wanted(args: Sequence[Any]) -> dict[str, Tensor]:
     return {name: tensor for name, tensor, needed in named if needed}
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(x: Tensor, *rest: Any) -> list[Tensor]:
     check(x, *rest)
     return [x.new_empty((x.shape[0], *last), dtype=torch.float32) for last in ((), (2,))]
 
 
-@torch.library.register_fake(BACKWARD_OP, lib=library.LIBRARY)
 def _backward_fake(*args: Any) -> list[Tensor]:
     backward_check(*args)
     return [tensor.new_empty(tensor.shape) for tensor in wanted(args).values()]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:4], output[1])
-    ctx.meaning = inputs[4:]
+    if any(ctx.needs_input_grad[3:]):
+        raise ValueError("scale and cap must need no gradient")
+    ctx.save_for_backward(
+        *(each if isinstance(each, Tensor) else None for each in inputs), output[1]
+    )
+    ctx.numbers = [None if isinstance(each, Tensor) else each for each in inputs]
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     *tensors, statistics = ctx.saved_tensors
-    needed = list(ctx.needs_input_grad[:3])
-    backward = backward_reference if library.needs_plain_backward(grads[0]) else BACKWARD_OP
-    found = backward(*tensors, *ctx.meaning, statistics, grads[0], needed)
+    args = [number if t is None else t for t, number in zip(tensors, ctx.numbers, strict=True)]
+    needed, is_plain = list(ctx.needs_input_grad[:3]), library.needs_plain_backward(grads[0])
+    backward = backward_reference if is_plain else library.overload_for(BACKWARD_OP, args)
+    found = backward(*args, statistics, grads[0], needed)
     return *library.in_places(found, needed), None, None, None, None
 
 
-torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)
-library.forbid_gradient(BACKWARD_OP)
+for _op, _backward_op in ((OP, BACKWARD_OP), (_TENSOR_OP, _TENSOR_BACKWARD_OP)):
+    torch.library.register_fake(_op, _fake, lib=library.LIBRARY)
+    torch.library.register_fake(_backward_op, _backward_fake, lib=library.LIBRARY)
+    torch.library.register_autograd(_op, _backward, setup_context=_save, lib=library.LIBRARY)
+    library.forbid_gradient(_backward_op)

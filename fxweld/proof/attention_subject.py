@@ -28,6 +28,7 @@ class Size(NamedTuple):
     batch: int = 1
     # "sdpa": a boolean mask. "by hand": an additive one, a cap and sinks. "lowest": the dtype's
     # minimum fills, for each head apart. "causal": the flag alone. "latent": V is a view of K.
+    # "tensors": the scale and the cap are in memory.
     kind: str = "sdpa"
     layout: str = "plain"
 
@@ -39,6 +40,7 @@ AWKWARD = (
     Size(8, 150, 16, 16, group=10, kind="lowest", layout="transposed"),
     Size(2, 70, 48, 32, kind="latent"),
     Size(3, 9, 8, 8, kind="causal"),
+    Size(2, 40, 16, 16, kind="tensors"),
     Size(20, 140, 20, 33, group=2, kind="by hand"),
     Size(19, 80, 16, 16, group=1, batch=2, kind="lowest", layout="sliced"),
     Size(33, 20, 72, 72, group=2, kind="causal", layout="transposed"),
@@ -49,6 +51,13 @@ _WIDE = (
     Size(1, 40, 576, 512, group=16, kind="latent"),
     Size(2, 40, 320, 256, group=2),
     Size(130, 150, 192, 128, group=1, kind="causal"),
+)
+# Padded sequences of any length, whose masks' rows are not aligned.
+MASKED_PROMPT = Size(255, 255, 128, 128, group=1)
+_RAGGED = (
+    MASKED_PROMPT,
+    Size(255, 255, 256, 256, group=1),
+    Size(7, 255, 128, 128, group=32, kind="by hand"),
 )
 # The widest of each class of widths that share their tiles.
 _WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256), (576, 512))
@@ -83,6 +92,8 @@ def _arguments(size: Size, make: Maker) -> tuple[Any, ...]:
     visible = _visible(rows, size.keys, make.device)
     if size.kind == "causal":
         return args._replace(causal=True, tokens_first=True)
+    if size.kind == "tensors":
+        return args._replace(scale=make.number(-0.3), cap=make.number(4.0))
     if size.kind == "lowest":
         return args._replace(mask=visible, fill=torch.finfo(make.dtype).min, empty_is_nan=True)
     if size.kind == "by hand":
@@ -129,7 +140,8 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
                 staging = tile.full_kv, tile.shared_kv, tile.double_buffer, tile.mla_mode
                 yield Trial(size, dtype, choices[choice, staging])
     # Strides and alignment specialise a kernel too.
-    yield from (Trial(size, torch.bfloat16) for size in AWKWARD[:5])
+    yield from (Trial(size, torch.bfloat16) for size in AWKWARD[:6])
+    yield from (Trial(size, torch.bfloat16) for size in _RAGGED)
 
 
 class _Layer(nn.Module):

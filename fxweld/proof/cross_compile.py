@@ -1,19 +1,17 @@
 """Builds every tile that can be selected, for a GPU that need not be here, and reads the result."""
 
-import contextlib
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from fxweld.kernels.gpu.targets import TARGETS, Target
+from fxweld.ops import library
 from fxweld.proof import simulation, triton_private
 from fxweld.proof.accuracy import expect, naming
-from fxweld.proof.subject import Subject, Trial
+from fxweld.proof.subject import Sample, Subject
 
-_TENSOR_CORE = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_)\S*")
+_TENSOR_CORE = re.compile(r"\b(?:mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma_|v_wmma_)\S*")
 
 
 def tensor_core_instructions(kernel: Any) -> set[str]:
@@ -35,28 +33,19 @@ def inspect(kernel: Any, target: Target, needs_tensor_cores: bool) -> None:
         expect(tensor_core_instructions(kernel), f"{kernel.name} has no tensor-core instruction")
 
 
-def _sample(trials: Iterable[Trial], stride: int, turn: int) -> Iterator[Trial]:
-    """Of each choice of tile, every so many of its types and forms; others at each turn."""
-    by_choice = defaultdict(list)
-    for trial in trials:
-        by_choice[trial.choice].append(trial)
-    for place, (choice, own) in enumerate(by_choice.items()):
-        step = 1 if choice is contextlib.nullcontext else min(stride, len(own))
-        yield from own[(turn + place) % step :: step]
-
-
-def check(subject: Subject, target_name: str, stride: int = 1) -> str:
+def check(subject: Subject, target_name: str, sample: Sample = list) -> str:
     target = TARGETS[target_name]
     matmul = torch.backends.cuda.matmul
     precision = matmul.fp32_precision
-    trials = _sample(subject.builds(target), stride, list(TARGETS).index(target_name))
+    trials = sample(subject.builds(target))
     with simulation.simulating(target_name), triton_private.compiling_for(target) as kernels:
         for size, dtype, choice, tf32 in trials:
             known = len(kernels)
             matmul.fp32_precision = "tf32" if tf32 else "ieee"
             try:
                 with choice():
-                    subject.op(*subject.sample(size, dtype, simulation.CPU))
+                    args = subject.sample(size, dtype, simulation.CPU)
+                    library.overload_for(subject.op, args)(*args)
             finally:
                 matmul.fp32_precision = precision
             with naming(f"{dtype}, tf32={tf32}, {size}"):

@@ -11,6 +11,7 @@ from fxweld.kernels.gpu.targets import TARGETS
 from fxweld.proof import cross_compile, generated_code, replay, simulation, torch_private, values
 from fxweld.proof.device_graphs import InductorGraphs, UserGraphs
 from fxweld.proof.simulated_graphs import SimulatedGraphs
+from fxweld.proof.subject import Sample
 from fxweld.proof.subjects import SUBJECTS
 
 DEVICE_REPLAYS = 10_000
@@ -68,9 +69,9 @@ def _stress(
 # The rest run in `simulation.processes`; all but the last with `interpret=True`.
 
 
-def interpreted(name: str, target: str) -> str:
+def interpreted(name: str, target: str, sample: Sample = list) -> str:
     with simulation.simulating(target):
-        return values.check(SUBJECTS[name], simulation.CPU)
+        return values.check(SUBJECTS[name], simulation.CPU, sample)
 
 
 def replayed_in_simulation(name: str, target: str, replays: int = 4) -> str:
@@ -91,5 +92,5 @@ def wrapper_inspected(name: str) -> str:
     return generated_code.check(SUBJECTS[name])
 
 
-def cross_compiled(name: str, target: str, stride: int = 1) -> str:
-    return cross_compile.check(SUBJECTS[name], target, stride)
+def cross_compiled(name: str, target: str, sample: Sample = list) -> str:
+    return cross_compile.check(SUBJECTS[name], target, sample)

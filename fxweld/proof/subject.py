@@ -23,6 +23,10 @@ class Trial(NamedTuple):
     tf32: bool = False
 
 
+# Chooses the trials to run. `list` takes them all.
+Sample = Callable[[Iterable[Trial]], list[Trial]]
+
+
 @dataclass(frozen=True)
 class Maker:
     """Makes random operands."""
@@ -38,6 +42,10 @@ class Maker:
         if self.layout == "sliced":  # amid NaNs that no kernel may read
             return F.pad(values, (3, 2, 1, 1), value=math.nan)[1:-1, 3:-2]
         return values
+
+    def number(self, value: float) -> Tensor:
+        """For an op's `Tensor` overload."""
+        return torch.tensor(value, dtype=torch.float32, device=self.device)
 
     def weight(self, features: int, depth: int) -> Tensor:
         return self.matrix(features, depth, max(depth, 1) ** -0.5)

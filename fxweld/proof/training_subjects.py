@@ -25,15 +25,16 @@ class Size(NamedTuple):
     features: int
     depth: int
     layout: str = "plain"
-    # For an MLP: "keep", "frozen", "LoRA" in fp32 or "narrow LoRA", "dropout". For a loss: "cap".
+    # For an MLP: "keep", "frozen", "LoRA" in fp32 or "narrow LoRA", "dropout". For a loss: "cap",
+    # and "tensors" if its scale and cap are in memory.
     extras: tuple[str, ...] = ()
 
 
 AWKWARD = (
     Size(70, 50, 24),
     Size(83, 45, 19, "sliced", ("keep", "cap")),
-    Size(35, 90, 30, "transposed", ("LoRA", "frozen")),
-    Size(45, 20, 16, "sliced", ("narrow LoRA", "dropout", "keep", "cap")),
+    Size(35, 90, 30, "transposed", ("LoRA", "frozen", "tensors")),
+    Size(45, 20, 16, "sliced", ("narrow LoRA", "dropout", "keep", "cap", "tensors")),
     Size(3, 33, 20, "plain", ("narrow LoRA",)),
     Size(0, 16, 8, "sliced"),
 )
@@ -101,7 +102,10 @@ def _loss(size: Size, make: Maker) -> loss.Arguments:
     target[::3] = 7
     layer = make.weight(size.features, size.depth), make.bias(size.features)
     args = loss.Arguments(make.matrix(size.rows, size.depth), *layer, target, ignore_index=7)
-    return args._replace(scale=0.25, cap=8.0) if "cap" in size.extras else args
+    number = make.number if "tensors" in size.extras else float
+    if "cap" in size.extras:
+        return args._replace(scale=number(0.25), cap=number(8.0))
+    return args._replace(scale=number(1.0))
 
 
 def _loss_backward(size: Size, make: Maker) -> tuple[Any, ...]:

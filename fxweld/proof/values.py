@@ -9,8 +9,9 @@ import torch
 
 from fxweld import torch_private
 from fxweld.lowerings import LOWERINGS
+from fxweld.ops import library
 from fxweld.proof.accuracy import expect, expect_like_reference, naming
-from fxweld.proof.subject import Subject
+from fxweld.proof.subject import Sample, Subject
 from fxweld.proof.torch_private import POISON
 from fxweld.torch_private import OpOverload
 
@@ -19,7 +20,7 @@ _FENCE = 64
 
 def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -> Any:
     """Runs the out variant in buffers that start as NaN, between fences that must survive."""
-    lowering = LOWERINGS[op]
+    lowering = LOWERINGS[library.overload_for(op, args)]
     plan = lowering.plan(*args)
     wholes, buffers = [], []
     for shape, dtype in plan.buffers:
@@ -46,9 +47,9 @@ def _with_writes(op: OpOverload, function: Callable[..., Any], *args: Any) -> An
     return [*result, *(own[i] for i in places)] if places else result
 
 
-def check(subject: Subject, device: torch.device) -> str:
+def check(subject: Subject, device: torch.device, sample: Sample = list) -> str:
     torch.manual_seed(0)
-    trials = list(subject.trials(device))
+    trials = sample(subject.trials(device))
     for size, dtype, choice, _ in trials:
         args = subject.sample(size, dtype, device)
         with choice(), naming(f"{dtype}, {size}"):

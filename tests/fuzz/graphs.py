@@ -20,6 +20,7 @@ class Program:
         self.inner = "aot_eager" if rng.random() < 0.1 else "eager"
         self.trouble = rng.choice([0, 0.02, 0.05, 0.12])
         self.batch, self.tokens = rng.choice([(1, 1), (2, 1), (1, 3), (2, 2), (2, 8), (3, 11)])
+        self.probing = rng.choice([0, 0.3, 1])
         self.inputs, self.lines, self.outputs, self.names = {}, [], [], []
         hidden = self.tensor(self.batch, self.tokens, WIDTH)
         # torch traces a grouped matmul in bf16 alone.
@@ -97,11 +98,26 @@ class Program:
             return self.let(name + self.either(*steps, ".mT.contiguous().mT", ".roll(1, 0)"))
         return name
 
+    def sometimes_result(self, name):
+        """For a result that a later pass could take in, which a second reader prevents."""
+        return self.result(name) if self.rng.random() < 0.15 else name
+
+    def result(self, name):
+        """Gives the result of a match two readers, each a view or a copy, and writes to one."""
+        if self.rng.random() >= self.probing:
+            return name
+        steps = *[".contiguous()", ".reshape(-1)"] * 3, ".clone()", ".unsqueeze(0)", "[...]"
+        readers = [self.let(name + self.either(*steps)) for _ in range(2)]
+        self.outputs += readers
+        self.lines.append(self.either(*readers) + self.either(".add_(1)", " *= -0.5"))
+        # Where only copies read it, a pass may choose its layout.
+        return name if self.rng.random() < 0.5 else self.let(f"{name}.contiguous()")
+
 
 def project(p, x, features=WIDTH, depth=WIDTH):
     w, b = p.weight(features, depth), p.rng.random() < 0.3 and p.tensor(features)
     if p.rng.random() < 0.6:
-        return p.let(f"F.linear({x}, {w}, {b or None})")
+        return p.sometimes_result(p.let(f"F.linear({x}, {w}, {b or None})"))
     product = p.either(f"{x} @ {w}.T", f"torch.einsum('...k,nk->...n', {x}, {w})")
     if p.rng.random() < 0.3:
         product = f"torch.mm({x}.reshape(-1, {depth}), {w}.t()).view(*{x}.shape[:-1], -1)"
@@ -125,11 +141,12 @@ def norm(p, x, width=WIDTH):
 
 
 def tail(p, y, x):
+    y = p.sometimes_result(y)
     for step in p.rng.choices(["{} * 0.5", "{} / 3", "torch.tanh({})"], k=p.either(0, 0, 1, 3)):
         y = p.let(p.nearly(step, "1 - {}", "{}.mul_(2)", "F.dropout({}, 0.5, False)").format(y))
     right = p.either(f"{x} + {y}", f"{y} + {x}", y)
     wrong = f"{y} - {x}", f"{x}.add_({y})", f"{y}.add_({x})", f"{y}.add({x}, alpha=2)"
-    return p.let(p.nearly(right, *wrong, f"{y} + {x}[:, :1]"))
+    return p.result(p.let(p.nearly(right, *wrong, f"{y} + {x}[:, :1]")))
 
 
 def gating(p, gate, up):
@@ -164,7 +181,8 @@ def rotate(p, x, cos, sin, width, interleaved):
     partners = p.let(joined if interleaved else f"torch.cat({pair}, -1)")
     turned = p.let(f"{p.let(f'{part} * {cos}')} {p.nearly('+', '-')} {partners} * {sin}")
     rest = p.nearly(f"{width}:", f":{DEPTH - width}")
-    return turned if part is x else p.let(f"torch.cat(({turned}, {x}[..., {rest}]), -1)")
+    whole = turned if part is x else p.let(f"torch.cat(({turned}, {x}[..., {rest}]), -1)")
+    return p.sometimes_result(whole)
 
 
 def cached(p, key, value, heads):
@@ -207,7 +225,8 @@ def attention(p, x):
         if mask:
             scores = p.let(f"{scores}.masked_fill(~{mask}, {p.nearly('-torch.inf', -3)})")
         mixed = p.let(f"{p.let(f'{scores}.softmax({p.nearly(-1, 1, 0)})')} @ {v}")
-    return tail(p, project(p, p.let(f"{mixed}.transpose(1, 2).flatten(2)")), x)
+    heads = p.result(p.let(f"{p.sometimes_result(mixed)}.transpose(1, 2)"))
+    return tail(p, project(p, p.let(f"{heads}.flatten(2)")), x)
 
 
 def quantized(p, x):
@@ -229,7 +248,7 @@ def experts(p, x):
     gate, up = (p.let(f"{both}.chunk(2, -1)[{i}]") for i in p.nearly((0, 1), (1, 0), (0, 0)))
     hidden = gating(p, gate, up)
     out = p.let(f"F.grouped_mm({hidden}, {second}.mT, offs={p.nearly(offsets, other)})")
-    return p.let(f"{out}.view({x}.shape)")
+    return p.let(f"{p.result(out)}.view({x}.shape)")
 
 
 def loss(p, x):
@@ -238,7 +257,9 @@ def loss(p, x):
     targets[1::3] = -100
     logits = p.let(f"3 * torch.tanh({logits} / 3)") if p.rng.random() < 0.3 else logits
     settings = p.nearly(p.either("", "reduction='sum'", "reduction='none'"), "label_smoothing=0.1")
-    return p.let(f"F.cross_entropy({logits}.flatten(0, 1), {p.given(targets)}, {settings})")
+    index = p.either("", "", "[...]", "[:, :, :37, ...]", "[None, ..., :][0]", "[:, 0:, ..., ::1]")
+    rows = p.let(f"{p.let(logits + index)}.flatten(0, 1)")
+    return p.result(p.let(f"F.cross_entropy({rows}, {p.given(targets)}, {settings})"))
 
 
 _BLOCKS = projection, projection, mlp, mlp, attention, attention, quantized

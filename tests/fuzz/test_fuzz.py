@@ -1,6 +1,7 @@
 import pytest
 
-from fxweld.fx_passes import proof
+from fxweld.fx_passes import aliasing, proof
+from fxweld.fx_passes.attention import site
 from tests.fuzz import compare
 
 KINDS = {
@@ -11,12 +12,22 @@ KINDS = {
 
 def test_random_programs_give_eagers_results():
     reports = [report for seed in range(250) for report in compare.check(seed) or ()]
-    sites = [site for report in reports for site in report.sites]
+    sites = [each for report in reports for each in report.sites]
     # Whether a large projection is a candidate depends on the processor.
-    assert {site.kind for site in sites if site.fused} - {"large_linear"} == KINDS
-    assert sum(not site.fused for site in sites) > 10
+    assert {each.kind for each in sites if each.fused} - {"large_linear"} == KINDS
+    assert sum(not each.fused and each.kind != "matmul" for each in sites) > 10
 
 
+@pytest.mark.slow
+def test_a_pass_that_joins_two_copies_is_caught(monkeypatch):
+    monkeypatch.setattr(site, "_add_strided_like", lambda node, original: node)
+    monkeypatch.setattr(site.Site, "_lies_tokens_first", lambda self, heads: True)
+    monkeypatch.setattr(aliasing, "require_unchanged", lambda results, operands: None)
+    with pytest.raises(compare.Difference):
+        list(map(compare.check, range(1000)))
+
+
+@pytest.mark.slow
 def test_a_pass_that_ignores_writes_is_caught(monkeypatch):
     monkeypatch.setattr(proof, "first_write", lambda nodes: None)
     with pytest.raises(compare.Difference):

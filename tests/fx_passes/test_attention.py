@@ -108,6 +108,7 @@ def test_spellings(name, dtype):
 
 
 @pytest.mark.parametrize("name", ["sdpa, boolean", "einsum", "sinks", "soft cap"])
+@pytest.mark.sampled(count=2)
 def test_symbolic_sizes_through_inductor(name):
     assert_fuses(SPELLINGS[name], *qkv(), visible(), inner="inductor", dynamic=True, attention=1)
 
@@ -353,6 +354,7 @@ def test_gradients_of_each_spelling(name):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [2, 300])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.sampled
 def test_torchs_backward_follows_our_forward(dtype, tokens, causal):
     def attend(q, k, v, mask):
         k, v = repeat_kv(k.mT.contiguous().mT, 2).contiguous(), repeat_kv(v, 2)

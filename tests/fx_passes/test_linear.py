@@ -78,7 +78,8 @@ def test_computed_operands_through_inductor():
     ids=["36 rows", "two activations", "transposed result", "no sum", "broadcast K", "out"],
 )
 def test_not_candidates(function):
-    assert assert_fuses(function, torch.randn(4, 8), weight(4, 8)).sites == []
+    report = assert_fuses(function, torch.randn(4, 8), weight(4, 8))
+    assert all(site.kind == "matmul" for site in report.sites)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,11 @@ MUST_MATCH = {
     "shifted logits": lambda z, y: flat(z[..., :-1, :].contiguous(), y[:, 1:]),
     "the last token": lambda z, y: loss(z[:, -1], y[:, -1]),
     "one row": lambda z, y: loss(z[1, 0], y[1, 0], reduction="none"),
+    "an ellipsis of no axis": lambda z, y: flat(z[:, 1:, ..., :], y[:, 1:]),
+    "a slice of every class": lambda z, y: loss(z[0][:, :V, ...], y[0]),
+    "a slice past the classes": lambda z, y: flat(z[..., 0:500], y),
+    "a new axis": lambda z, y: flat(z[None, :, None, 2::3], y[:, 2::3]),
+    "a size as an index": lambda z, y: loss(z[:, y.shape[1] - 2], y[:, -2]),
     "classes second": lambda z, y: loss(z.transpose(1, 2), y, reduction="none"),
     "scaled": lambda z, y: flat(z / -0.7, y),
     "soft cap": lambda z, y: flat(torch.tanh(z / 3.0) * 3.0, y),
@@ -43,6 +48,7 @@ MUST_MATCH = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("spelling", MUST_MATCH)
+@pytest.mark.sampled
 def test_spellings(spelling, dynamic):
     with chunking():
         function = with_head(MUST_MATCH[spelling])
@@ -63,6 +69,12 @@ def test_autocast(inner):
     assert_trains(
         function, *inputs(), inner=inner, computed_in=torch.bfloat16, linear_cross_entropy=1
     )
+
+
+def test_an_index_of_the_classes_that_keeps_the_shape():
+    args = torch.randn(9, 16, requires_grad=True), weight(9, 16), torch.tensor(3)
+    report = assert_trains(lambda x, w, y: loss(F.linear(x, w)[:, 0, ...], y), *args)
+    assert reasons(report, "linear_cross_entropy") == ["its logits pass through `getitem`"]
 
 
 def test_every_token_ignored():
@@ -92,6 +104,8 @@ MUST_NOT_MATCH = {
     "weighted": (lambda z, y: flat(z, y, weight=torch.arange(V, dtype=z.dtype)), "weighted"),
     "soft targets": (lambda z, y: loss(z[0], torch.ones(21, V, dtype=z.dtype)), "class indices"),
     "some classes": (lambda z, y: loss(z[0, :, :50], y[1] % 50), "pass through `getitem`"),
+    "a bool": (lambda z, y: flat(z[True], y), "pass through `getitem`"),
+    "scaled by class": (lambda z, y: flat(z * torch.arange(V), y), "not one number"),
     "picked rows": (lambda z, y: loss(z[0][y[1] % 21], y[1]), "pass through `getitem`"),
     "over the tokens": (lambda z, y: loss(z, torch.zeros(2, V).long()), "not the head's outputs"),
     "refolded": (lambda z, y: loss(z[0].view(V, 21), torch.zeros(V).long()), "pass through `view`"),

@@ -23,7 +23,8 @@ def inputs(dtype=torch.float32, leading=(2, 45)):
 
 @pytest.fixture(autouse=True)
 def _short_chunks():
-    with chunking(), torch._inductor.config.patch(force_disable_caches=True):
+    # The chunks' length is no part of a cached graph's key.
+    with chunking(), torch._inductor.config.patch(fx_graph_cache=False):
         yield
 
 
@@ -41,6 +42,7 @@ def test_merged_projection(spelling):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("recompute", [True, False])
 @pytest.mark.parametrize("leading", [(), (0,), (2, 45)])
+@pytest.mark.sampled
 def test_dtypes_and_shapes(dtype, recompute, leading):
     assert_trains(silu_mlp, *inputs(dtype, leading), recompute=recompute, gated_mlp=1)
 
@@ -78,6 +80,7 @@ def test_frozen_gradients_are_not_computed(trained, matmuls):
 
 @pytest.mark.parametrize("inner", ["eager", "inductor"])
 @pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.sampled
 def test_autocast_with_backward_outside_it(inner, bias):
     def mlp(x, wg, wu, wd, *b):
         with torch.autocast("cpu", torch.bfloat16):
@@ -89,6 +92,7 @@ def test_autocast_with_backward_outside_it(inner, bias):
 
 @pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.sampled
 def test_activation_checkpointing(inner, recompute):
     def layers(x, *weights):
         for _ in range(2):
@@ -100,6 +104,7 @@ def test_activation_checkpointing(inner, recompute):
 
 @pytest.mark.parametrize("inner", ["eager", "inductor"])
 @pytest.mark.parametrize("recompute", [True, False])
+@pytest.mark.sampled
 def test_accumulation_and_a_second_backward(inner, recompute):
     args, seed = inputs(), torch.randn(2, 45, 16)
     before = [t.detach().clone() for t in (*args, seed)]
@@ -177,6 +182,7 @@ def assert_lora_fuses(model, dtype, tokens, backend):
 @pytest.mark.parametrize("targets", [["gate"], ["up"], ["down"], ["gate", "up", "down"]], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.sampled
 def test_lora_in_training(targets, dtype, dropout):
     model = with_lora(dtype, target_modules=targets, lora_dropout=dropout)
     assert_lora_fuses(model, dtype, 90, fxweld.Backend("eager", strict=True))

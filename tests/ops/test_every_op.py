@@ -7,6 +7,7 @@ from fxweld.ops import (
     experts,
     fused,
     gated_mlp_backward,
+    library,
     linear_cross_entropy,
     packed_linear,
     quant_gated_mlp,
@@ -34,8 +35,8 @@ def test_opcheck(name):
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # This one compares the inputs before and after, and a twin's dtype has no comparison.
     checks += ["test_schema"] * (subject.op is not packed_linear.OP)
-    # Of a quantized layer, x and the bias have gradients.
-    frozen = range(1, 7) if name == "quant_linear" else ()
+    # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
+    frozen = {"quant_linear": range(1, 7), "linear_cross_entropy": (5, 6)}.get(name, ())
     for trial in (trials[0], trials[3]):
         args = [
             arg.detach().requires_grad_(subject.op not in WITHOUT_GRADIENT and place not in frozen)
@@ -43,9 +44,8 @@ def test_opcheck(name):
             else arg
             for place, arg in enumerate(subject.sample(trial.size, torch.float32, CPU))
         ]
-        assert set(torch.library.opcheck(subject.op, args, test_utils=checks).values()) == {
-            "SUCCESS"
-        }
+        op = library.overload_for(subject.op, args)
+        assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
 
 
 def test_opcheck_of_a_snapshot():

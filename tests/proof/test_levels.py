@@ -15,8 +15,8 @@ every_op = pytest.mark.parametrize("name", SUBJECTS)
 
 
 def test_every_op_with_gpu_kernels_is_listed():
-    listed = {subject.op for subject in SUBJECTS.values()}
-    assert listed == {op for op, lowering in LOWERINGS.items() if lowering.launch}
+    listed = {subject.op.overloadpacket for subject in SUBJECTS.values()}
+    assert listed == {op.overloadpacket for op, lowering in LOWERINGS.items() if lowering.launch}
 
 
 def test_the_docs_have_every_op_and_target():
@@ -31,25 +31,30 @@ def test_reference(name):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(count=4)
 @every_op
 def test_replay_of_the_cpp_kernels(name):
     assert levels.replayed_on_cpu(name) == "200 replays"
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.sampled
 @every_op
-@pytest.mark.parametrize("target", [pytest.param("sm_90", marks=pytest.mark.oldest), "gfx950"])
-def test_interpreter(interpreter, name, target):
-    assert re.match(r"[1-9]\d+ cases", interpreter(levels.interpreted, name, target))
+@pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
+def test_interpreter(interpreter, sample, name, target):
+    assert re.match(r"[1-9]\d+ cases", interpreter(levels.interpreted, name, target, sample(10)))
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(count=4)
 @every_op
 def test_generated_code(interpreter, name):
     assert interpreter(levels.wrapper_inspected, name) == "static and dynamic shapes"
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(count=4)
 @every_op
 @pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
 def test_replay_of_the_templates(interpreter, name, target):
@@ -57,10 +62,9 @@ def test_replay_of_the_templates(interpreter, name, target):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
+@pytest.mark.sampled
 @every_op
-@pytest.mark.parametrize(
-    "target", [pytest.param(t, marks=[pytest.mark.oldest] * (t == "sm_80")) for t in TARGETS]
-)
-def test_cross_compile(compiler, name, target):
-    stride = 3 if target in levels.INTERPRETED_TARGETS else len(TARGETS)
-    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, stride))
+@pytest.mark.parametrize("target", TARGETS)
+def test_cross_compile(compiler, sample, name, target):
+    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, sample(4)))

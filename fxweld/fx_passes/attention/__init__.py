@@ -14,21 +14,22 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld import torch_private
 from fxweld.fx_passes import autocast, editing, proof
 from fxweld.fx_passes.attention import chain, scores, sources
 from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
 from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
-from fxweld.fx_passes.calls import label, read, value
+from fxweld.fx_passes.calls import label, permutation, read, setting, value
+from fxweld.fx_passes.factors import Factor
 from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
 from fxweld.ops import attention_forward
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    chooses_kernels = any("sdpa_kernel" in label(node) for node in module.graph.nodes)
     for node in list(module.graph.nodes):
         if read(node).name == "scaled_dot_product_attention":
-            if not value(node).requires_grad or _trains_faster(node):
+            if not value(node).requires_grad or (not chooses_kernels and _trains_faster(node)):
                 yield Candidate(node, functools.partial(_rewrite_sdpa, node))
         elif found := chain.through(node):
             yield Candidate(node, functools.partial(_rewrite_by_hand, found))
@@ -39,16 +40,13 @@ def _trains_faster(node: Node) -> bool:
     call, names = read(node), ("query", "key", "value", "attn_mask")
     query, key, values, mask = (value(call.argument(*each)) for each in enumerate(names))
     grouped = call.argument(7, "enable_gqa") is True
-    chooses_kernels = any("sdpa_kernel" in label(each) for each in node.graph.nodes)
-    return not chooses_kernels and attention_forward.serves(query, key, values, mask, grouped)
+    return attention_forward.serves(query, key, values, mask, grouped)
 
 
 def _rewrite_sdpa(node: Node) -> Node:
     call = read(node)
     mask, causal = call.argument(3, "attn_mask"), call.argument(5, "is_causal", default=False)
-    # torch's own function has specialised on its numbers already.
-    dropout = torch_private.specialised(value(call.argument(4, "dropout_p", default=0)))
-    require(dropout == 0, "it has an active dropout")
+    require(setting(call.argument(4, "dropout_p", default=0)) == 0, "it has an active dropout")
     require(isinstance(causal, bool), "its is_causal is known only at run time")
     query, key, values = (call.argument(i, n) for i, n in enumerate(("query", "key", "value")))
     proof.require_plain(each for each in (query, key, values, mask) if each is not None)
@@ -64,9 +62,9 @@ def _rewrite_sdpa(node: Node) -> Node:
         found.operands, found.mask_steps = [mask], [lambda earlier: editing.cast(mask, dtype)]
     scale = call.argument(6, "scale")
     if scale is not None:
-        number = torch_private.specialised(value(scale))
+        number = setting(scale)
         require(number is not None, "its scale is known only at run time")
-        found.scale = number or 0.0
+        found.scale = Factor(number or 0.0)
     operands = (
         named(query, TOKENS, DEPTH),
         named(key, KEYS, DEPTH),
@@ -87,7 +85,7 @@ def _rewrite_sdpa(node: Node) -> Node:
 def _rewrite_by_hand(found: Chain) -> Node:
     first, second, softmax = found.first, found.second, read(found.softmax.node)
     proof.require_plain(found.nodes)
-    axis, rank = softmax.argument(1, "dim", "axis"), value(found.softmax.node).dim()
+    axis, rank = softmax.argument(1, "dim"), value(found.softmax.node).dim()
     require(isinstance(axis, int), "its softmax's axis is not a constant")
     require(read(second.node).name != "baddbmm", "its second product adds to its result")
     axis = axis % rank - rank
@@ -130,7 +128,7 @@ def _rewrite_by_hand(found: Chain) -> Node:
     is_widened = value(first.node).dtype != value(second.node).dtype != torch.float32
     narrow_query = _narrow_source(found, query) if is_widened else sources.Source(query)
     narrow_key = _narrow_source(found, key) if is_widened else sources.Source(key)
-    read_scores.scale *= narrow_query.scale * narrow_key.scale
+    read_scores.scale = read_scores.scale.after("mul", narrow_query.scale * narrow_key.scale)
     fused = Site(
         {*found.nodes, *read_scores.inner_nodes},
         narrow_query.operand,
@@ -153,13 +151,13 @@ def _token_axis(query: Operand, axes: list[str]) -> str:
 
 def _require_true_transpose(key: Operand, values: Operand) -> None:
     """With equal sizes any permutation of K multiplies, and only one of them is attention."""
-    order = sources.permutation(key.node)
+    order = permutation(key.node)
     if order is None or key.axes[-2:] != (DEPTH, KEYS):
         return
     plain = list(range(len(order)))
     untransposed = [*order[:-2], order[-1], order[-2]]
     require(
-        untransposed in (plain, sources.permutation(values.node)),
+        untransposed in (plain, permutation(values.node)),
         "its keys are not the transpose of a tensor that is laid out as its values are",
     )
 

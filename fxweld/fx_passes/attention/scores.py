@@ -9,10 +9,11 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import editing, gating, proof
+from fxweld.fx_passes import editing, effects, factors, gating, proof
 from fxweld.fx_passes.attention import products
 from fxweld.fx_passes.attention.chain import RESHAPES, Chain, Step
-from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, value
+from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, setting, value
+from fxweld.fx_passes.factors import Factor
 from fxweld.fx_passes.proof import Declined, require
 from fxweld.torch_private import known, same_size
 
@@ -29,10 +30,8 @@ def absorbing(dtype: torch.dtype) -> float:
 
 @dataclass
 class Scores:
-    scale: float = 1.0
-    # Numbers that are known only at run time, and whether each divides. They go to the query.
-    factors: list[tuple[Node, bool]] = field(default_factory=list)
-    cap: float | None = None
+    scale: Factor = field(default_factory=Factor)
+    cap: Factor | None = None
     fills: list[float] = field(default_factory=list)
     # For each rounding to 16 bits of masked scores: the mask below which nothing of them is left.
     absorbed: list[float] = field(default_factory=list)
@@ -61,7 +60,7 @@ class Scores:
 
 def recognise(chain: Chain, key_axis: int) -> Scores:
     """`key_axis` counts from the right."""
-    reader = _Reader(chain.first.node, key_axis, value(chain.second.node).dtype)
+    reader = _Reader(chain.first.node, key_axis)
     for step in chain.before:
         reader.before_softmax(step, read(step.node))
     trimmed = [reader.after_softmax(step, read(step.node)) for step in chain.after]
@@ -86,7 +85,8 @@ def number(argument: Any, reader: Node) -> float | None:
     if not is_tensor(argument):
         return constant(argument)
     call = read(argument)
-    if call.name not in (*_CONSTANT_TENSORS, "to", "type_as") or proof.is_written(argument, reader):
+    is_made = call.name in (*_CONSTANT_TENSORS, "to", "type_as")
+    if not is_made or effects.is_written_before(argument, reader):
         return None
     if call.name in _CONSTANT_TENSORS:
         position = (call.name in _FILLS) + call.name.startswith("new_")
@@ -102,13 +102,13 @@ def _rounded(number: float, dtype: torch.dtype) -> float:
 
 
 class _Reader:
-    def __init__(self, product: Node, key_axis: int, dtype: torch.dtype) -> None:
-        self.product, self.key_axis, self.dtype = product, key_axis, dtype
+    def __init__(self, product: Node, key_axis: int) -> None:
+        self.product, self.key_axis = product, key_axis
         self.scores, self.centred = Scores(), False
         call = read(product)
         if call.name == "baddbmm":
-            self._scale(product, call.kwargs.get("alpha", 1), divides=False)
-            beta = torch_private.specialised(value(call.kwargs.get("beta", 1)))
+            self._scale(product, "mul", call.kwargs.get("alpha", 1))
+            beta = setting(call.kwargs.get("beta", 1))
             require(beta in (0, 1), "baddbmm scales its mask by beta")
             if beta:
                 self._add(product, call.input)
@@ -127,13 +127,13 @@ class _Reader:
             return
         require(self.scores.sinks is None, f"{label(node)} changes its scores after the sink joins")
         if plain and (call.name == "mul" or (call.name == "div" and leads)):
-            self._scale(node, other, call.name == "div")
+            self._scale(node, call.name, other)
         elif plain and (call.name == "add" or (call.name == "sub" and leads)) and is_tensor(other):
             self._add(node, other, negated=call.name == "sub")
         elif call.name == "tanh":
             require(not self.scores.mask_steps, "it caps its scores after masking them")
             require(self.scores.cap is None, "it caps its scores twice")
-            self.scores.cap = 1.0
+            self.scores.cap = Factor()
         elif call.name == "masked_fill" and leads:
             self._fill(node, call.argument(1, "mask"), call.argument(2, "value"), kept=False)
         elif call.name == "where":
@@ -190,7 +190,7 @@ class _Reader:
             path.append(node)
             node = call.input
         call = read(node) if isinstance(node, Node) else Call("")
-        axis, rank = call.argument(1, "dim", "axis"), value(scores).dim()
+        axis, rank = call.argument(1, "dim"), value(scores).dim()
         axis = axis[0] if isinstance(axis, list | tuple) and len(axis) == 1 else axis
         if (
             call.name not in ("max", "amax")
@@ -198,47 +198,42 @@ class _Reader:
             or not isinstance(axis, int)
         ):
             return False
-        if (
-            axis % rank != self.key_axis % rank
-            or call.argument(2, "keepdim", "keepdims") is not True
-        ):
+        if axis % rank != self.key_axis % rank or call.argument(2, "keepdim") is not True:
             return False
         # Dynamo unpacks the indices too, though nothing reads them.
         self.scores.inner_nodes += [node, *path, *(user for user in node.users if not user.users)]
         return True
 
-    def _scale(self, node: Node, factor: Any, divides: bool) -> None:
-        s, found = self.scores, number(factor, node)
-        # Multiplied into a 16-bit query, a factor would lose what a wider step keeps.
-        foldable = value(node).dtype == self.dtype and s.cap is None and not s.mask_steps
-        if found is None and foldable:
+    def _scale(self, node: Node, name: str, operand: Any) -> None:
+        s, found = self.scores, number(operand, node)
+        if found is None and s.mask_steps:
+            found = setting(operand)
+            require(found is not None, f"{label(node)} scales its mask by a run-time number")
+        if found is None:
             require(
-                not is_tensor(factor) or known(value(factor).numel() == 1),
+                factors.is_one_number(operand),
                 f"{label(node)} scales its scores by a tensor that is not one number",
             )
-            s.factors.append((factor, divides))
-            s.operands.append(factor)
-            return
-        if found is None and not is_tensor(factor):
-            found = torch_private.specialised(value(factor))
-        if found is None:
-            raise Declined(f"{label(node)} scales capped, masked or wide scores by a tensor")
-        require(found and math.isfinite(found), f"{label(node)} scales its scores by {found}")
-        multiplier = 1 / found if divides else found
-        if s.cap is None:
-            s.scale *= multiplier
+            s.operands.append(operand)
         else:
-            s.cap *= multiplier
-        if s.mask_steps and multiplier != 1:
-            require(multiplier > 0, f"{label(node)} turns its mask's sign")
-            dtype = value(node).dtype
-            s.fills = [_rounded(fill * multiplier, dtype) for fill in s.fills]
-            s.absorbed = [level * multiplier for level in s.absorbed]
-            s.mask_steps.append(
-                lambda mask: mask and editing.add_call("mul", editing.cast(mask, dtype), multiplier)
-            )
-            # The filled entries must stay at or below the fill, however the product rounds.
-            s.fills = s.fills if s.kept else [fill / 2 for fill in s.fills]
+            require(found and math.isfinite(found), f"{label(node)} scales its scores by {found}")
+        if s.cap is None:
+            s.scale = s.scale.after(name, found or operand)
+        else:
+            s.cap = s.cap.after(name, found or operand)
+        if found and found != 1 and s.mask_steps:
+            self._scale_mask(node, Factor().after(name, found).number)
+
+    def _scale_mask(self, node: Node, multiplier: float) -> None:
+        require(multiplier > 0, f"{label(node)} turns its mask's sign")
+        s, dtype = self.scores, value(node).dtype
+        s.fills = [_rounded(fill * multiplier, dtype) for fill in s.fills]
+        s.absorbed = [level * multiplier for level in s.absorbed]
+        s.mask_steps.append(
+            lambda mask: mask and editing.add_call("mul", editing.cast(mask, dtype), multiplier)
+        )
+        # The filled entries must stay at or below the fill, however the product rounds.
+        s.fills = s.fills if s.kept else [fill / 2 for fill in s.fills]
 
     def _add_like_product(self, mask: Node, step: Node) -> Node:
         """The mask, which broadcasts to the step's shape, made to broadcast to the product's."""
@@ -293,7 +288,7 @@ class _Reader:
         self._require_fit(node, condition)
         found, dtype = number(filler, node), value(node).dtype
         if found is None and not is_tensor(filler):
-            found = torch_private.specialised(value(filler))
+            found = setting(filler)
         if found is None:
             raise Declined(f"{label(node)} fills its scores with a value that is not a constant")
         require(found < 0, f"{label(node)} fills its scores with {found}, which is not negative")
@@ -317,7 +312,7 @@ class _Reader:
 
     def _sink(self, step: Step, call: Call) -> None:
         parts, rank = call.argument(0, "tensors"), value(step.node).dim()
-        axis = call.argument(1, "dim", "axis", default=0)
+        axis = call.argument(1, "dim", default=0)
         require(
             len(parts) == 2
             and parts[0] is step.operand

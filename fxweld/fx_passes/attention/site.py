@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxweld.fx_passes import editing, proof
+from fxweld.fx_passes import editing, effects, factors, proof
 from fxweld.fx_passes.attention import products, sources
 from fxweld.fx_passes.attention.products import Axes, Operand
 from fxweld.fx_passes.attention.scores import Scores
 from fxweld.fx_passes.attention.sources import Source
-from fxweld.fx_passes.calls import is_tensor, read, reshapes_in_place, value
+from fxweld.fx_passes.calls import is_tensor, permutation, read, value
 from fxweld.fx_passes.proof import Declined, require
-from fxweld.ops import attention, attention_forward, snapshot
+from fxweld.ops import attention, attention_forward, library, snapshot
 from fxweld.torch_private import depends_on_data, hint, known, same_size, share_storage
 
 TOKENS, KEYS, DEPTH, VALUE_DEPTH = "tokens", "keys", "depth", "value depth"
@@ -47,15 +47,21 @@ class Site:
         )
         key, values = self._sources(heads[0] if heads else None)
         self._prove(key.operand, values.operand)
-        result, tokens_first = self.result, self._lays_tokens_first(heads)
+        result, copying = self.result, self._copying_tokens_first(heads)
+        tokens_first = bool(copying) or self._lies_tokens_first(heads)
         with result.graph.inserting_before(result):
             args = self._add_arguments(batch, heads, key, values)
             args += self.causal, self.empty_is_nan, tokens_first
             op = attention_forward.OP if self.saves_result else attention.OP
+            op = library.overload_for(op, list(map(value, args)))
             fused = editing.add_op(op, tuple(args), result)
             first = editing.add_call(operator.getitem, fused, 0) if self.saves_result else fused
             restored = self._add_restored(first, batch, heads, tokens_first)
-        editing.substitute(self.nodes, restored)
+            restored = restored if copying else _add_strided_like(restored, value(result))
+        for node in copying:
+            with node.graph.inserting_before(node):
+                restored = editing.add_again(node, restored)
+        editing.substitute({*self.nodes, *copying}, restored)
         editing.prune([*key.passed, *values.passed])
         return fused
 
@@ -102,10 +108,7 @@ class Site:
         require(not self.nodes.intersection(inputs), "an intermediate is also one of its inputs")
         proof.require_private(self.nodes, self.result)
         proof.require_no_writes(self.nodes)
-        require(
-            not any(reshapes_in_place(user) for node in tensors for user in node.users),
-            "one of its tensors is reshaped in place",
-        )
+        require(not effects.are_reshaped(tensors), "one of its tensors is reshaped in place")
         for node in filter(is_tensor, self.nodes):
             dtype, device = value(node).dtype, value(node).device
             unread = not node.users and node is not self.result
@@ -120,24 +123,32 @@ class Site:
         ):
             require(hint(width) <= most, f"its {name} is wider than {most}")
 
-    def _lays_tokens_first(self, heads: Axes) -> bool:
-        """Whether the result's memory is, or may as well be, in the next projection's order."""
+    def _lies_tokens_first(self, heads: Axes) -> bool:
+        """Whether the result's memory is in the next projection's order."""
         order = [self.result_axes[axis] for axis in proof.memory_order(value(self.result))]
         if not heads or known(self.query.size(TOKENS) == 1):
             return False
-        return self._is_copied_tokens_first() or order.index(TOKENS) < order.index(heads[-1])
+        return order.index(TOKENS) < order.index(heads[-1])
 
-    def _is_copied_tokens_first(self) -> bool:
-        """Whether all that reads the result is `transpose(1, 2).contiguous()`, in any strides."""
-        users = list(self.result.users)
-        return (
-            len(users) == 1
-            and not self.saves_result  # a copy may be overwritten, and what is saved may not
-            and is_tensor(users[0])
+    def _copying_tokens_first(self, heads: Axes) -> list[Node]:
+        """The two nodes of a `transpose(1, 2).contiguous()` that alone reads the result.
+
+        The op can write in that order, which makes the copy a view. Two copies would become two
+        views of one buffer, so neither is taken.
+        """
+        transposed = _only_reader(self.result)
+        copied = transposed and _only_reader(transposed)
+        if not (transposed and copied and heads) or known(self.query.size(TOKENS) == 1):
+            return []
+        holds = (
+            not self.saves_result  # a copy may be overwritten, and what is saved may not
             and self.result_axes[-2:] == (TOKENS, VALUE_DEPTH)
-            and sources.permutation(users[0]) == [0, 2, 1, 3]
-            and all(map(_copies, users[0].users))
+            and permutation(transposed) == [0, 2, 1, 3]
+            and _copies(copied)
+            and value(copied).requires_grad == value(self.result).requires_grad
+            and not effects.are_reshaped([copied])
         )
+        return [transposed, copied] if holds else []
 
     def _sizes(self) -> dict[str, Any]:
         return {axis: (self.query.node, i) for i, axis in enumerate(self.query.axes)}
@@ -145,9 +156,6 @@ class Site:
     def _add_arguments(self, batch: Axes, heads: Axes, key: Source, values: Source) -> list[Any]:
         dtype, sizes, s = value(self.result).dtype, self._sizes(), self.scores
         query = self.query.add_arranged([batch, heads, (TOKENS,), (DEPTH,)], sizes)
-        for factor, divides in s.factors:
-            number = editing.add_call("squeeze", factor) if is_tensor(factor) else factor
-            query = editing.add_call("div" if divides else "mul", query, number)
 
         def add_cache(operand: Operand, depth: str) -> Node:
             groups = [batch, heads[:1], (KEYS,), (depth,)]
@@ -174,12 +182,13 @@ class Site:
             return node if allowed else editing.add_call("float", node)
 
         caches = add_cache(key.operand, DEPTH), add_cache(values.operand, VALUE_DEPTH)
-        scale = None if self.default_scale else s.scale * key.scale
+        scale, cap = factors.add_scale_and_cap(s.scale.after("mul", key.scale), s.cap, query)
+        numbers = None if self.default_scale else scale, cap, s.fill
         extras = add_scores(s.add_mask()), add_scores(s.sinks)
-        return [editing.cast(query, dtype), *caches, *extras, scale, s.cap, s.fill]
+        return [editing.cast(query, dtype), *caches, *extras, *numbers]
 
     def _add_restored(self, node: Node, batch: Axes, heads: Axes, tokens_first: bool) -> Node:
-        """From the op's four axes to the result's own, with the strides that it had."""
+        """From the op's four axes to the result's own."""
         middle = [(TOKENS,), heads] if tokens_first else [heads, (TOKENS,)]
         groups = [batch, *middle, (VALUE_DEPTH,)]
         for position, group in reversed(list(enumerate(groups))):
@@ -192,12 +201,20 @@ class Site:
                 ]
                 node = editing.add_call("unflatten", node, position, sizes)
         axes = [axis for group in groups for axis in group]
-        node = products.add_permuted(node, [axes.index(axis) for axis in self.result_axes])
-        if self._is_copied_tokens_first() or proof.same_strides(value(node), value(self.result)):
-            return node
-        order = proof.memory_order(value(self.result))
-        node = editing.add_call("contiguous", products.add_permuted(node, order))
-        return products.add_permuted(node, [order.index(axis) for axis in range(len(order))])
+        return products.add_permuted(node, [axes.index(axis) for axis in self.result_axes])
+
+
+def _add_strided_like(node: Node, original: torch.Tensor) -> Node:
+    if proof.same_strides(value(node), original):
+        return node
+    order = proof.memory_order(original)
+    node = editing.add_call("contiguous", products.add_permuted(node, order))
+    return products.add_permuted(node, [order.index(axis) for axis in range(len(order))])
+
+
+def _only_reader(node: Node) -> Node | None:
+    user, *others = node.users or [node]
+    return user if not others and is_tensor(user) and user.args[:1] == (node,) else None
 
 
 def _copies(node: Node) -> bool:

@@ -12,9 +12,9 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import proof
+from fxweld.fx_passes import effects, proof
 from fxweld.fx_passes.attention.products import Operand
-from fxweld.fx_passes.calls import Call, constant, is_tensor, read, reshapes_in_place, value
+from fxweld.fx_passes.calls import Call, constant, is_tensor, permutation, read, value
 from fxweld.fx_passes.gating import is_plain_arithmetic
 from fxweld.torch_private import known, same_size
 
@@ -39,33 +39,11 @@ def sources(operand: Operand, heads: str | None, match: set[Node], scales: bool)
         if (
             not all(torch_private.is_plain(value(node)) for node in nodes)
             or proof.first_write({*match, *earlier.passed})
-            or any(reshapes_in_place(user) for node in nodes for user in node.users)
+            or effects.are_reshaped(nodes)
         ):
             break
         found.append(earlier)
     return found
-
-
-def permutation(node: Node) -> list[int] | None:
-    """For each axis of the node, its input's axis, if the node only reorders them."""
-    call, rank = read(node), value(node).dim()
-    order = list(range(rank))
-    if call.in_place or rank < 2:
-        return None
-    if call.name == "permute":
-        axes = call.args[1:] or [call.kwargs["dims"]]
-        axes = axes[0] if isinstance(axes[0], list | tuple) else axes
-        return [a % rank for a in axes] if all(isinstance(a, int) for a in axes) else None
-    if call.name == "transpose":
-        a, b = call.argument(1, "dim0", "axis0"), call.argument(2, "dim1", "axis1")
-    elif call.name == "mT" or (call.name in ("t", "T") and rank == 2):
-        a, b = -2, -1
-    else:
-        return None
-    if not (isinstance(a, int) and isinstance(b, int)):
-        return None
-    order[a], order[b] = order[b], order[a]
-    return order
 
 
 def _behind(source: Source, heads: str | None, scales: bool) -> Source | None:

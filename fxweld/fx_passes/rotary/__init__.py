@@ -18,8 +18,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import editing, norms, proof
-from fxweld.fx_passes.attention.sources import permutation
-from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.fx_passes.calls import is_tensor, permutation, read, value
 from fxweld.fx_passes.proof import Candidate, Settings
 from fxweld.fx_passes.rotary import cache, turns
 from fxweld.fx_passes.rotary.turns import Turn
@@ -104,7 +103,7 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
     sources, last = [turn.source for turn in pair], max(nodes)
     before = [found for turn in pair if (found := _norm_before(turn.source, turn.nodes))]
     normed = {node for found, views in before for node in (*found.nodes, *views)}
-    own = [found.specialised() for found, _ in before]
+    own = [found.norm for found, _ in before]
     takes_norms = len(own) == 2 and own[0][:3] == own[1][:3]
     with last.graph.inserting_before(last):
         if takes_norms and not proof.first_write(nodes | normed) and not _meets(normed, writes):
@@ -121,9 +120,7 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
         new = [editing.add_call("transpose", each, 1, 2) for each in new] if tokens_first else new
     note = f"with {' and '.join(remarks)}" if remarks else None
     op.meta = {**results[1].meta, **op.meta, editing.NOTE: note}
-    for node, tensor in writes.items():
-        node.replace_all_uses_with(tensor)
-    editing.substitute_each(nodes, dict(zip(results, new, strict=True)))
+    editing.substitute_each(nodes, dict(zip(results, new, strict=True)) | writes)
     editing.prune([scalar for found, _ in before for scalar in found.scalars])
     return op
 

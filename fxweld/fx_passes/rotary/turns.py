@@ -76,7 +76,7 @@ def _rotation(reader: Reader, addition: Node, result: Node) -> Turn | None:
 def _joined(call: Call, name: str, rank: int) -> list[Any] | None:
     """The two tensors that the call joins along its last axis."""
     parts = call.argument(0, "tensors")
-    is_last = call.argument(1, "dim", "axis") in (-1, rank - 1)
+    is_last = call.argument(1, "dim") in (-1, rank - 1)
     is_pair = isinstance(parts, list | tuple) and len(parts) == 2
     return list(parts) if call.name == name and is_last and is_pair else None
 

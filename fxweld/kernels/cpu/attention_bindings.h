@@ -82,6 +82,22 @@ void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
   attend(a, spaces, floats_in(partials, "partials"));
 }
 
+inline double number_in(const Tensor& tensor, const char* name) {
+  require(tensor.is_cpu() && tensor.scalar_type() == ScalarType::Float && tensor.numel() == 1, name,
+          "must be one float32");
+  return *static_cast<const float*>(tensor.const_data_ptr());
+}
+
+inline void attention_tensor_out(const Tensor& query, const Tensor& key, const Tensor& value,
+                                 const MaybeTensor& mask, const MaybeTensor& sinks, const Tensor& scale,
+                                 const MaybeTensor& cap, std::optional<double> fill, bool causal,
+                                 bool empty_is_nan, bool tokens_first, const Tensor& workspace,
+                                 const Tensor& partials, const Tensor& out) {
+  attention_out(query, key, value, mask, sinks, number_in(scale, "scale"),
+                cap ? std::optional(number_in(*cap, "cap")) : std::nullopt, fill, causal, empty_is_nan,
+                tokens_first, workspace, partials, out);
+}
+
 // The slot of each token, which must lie in the caches. Advances `length`.
 inline std::vector<int64_t> slots_of(const MaybeTensor& positions, const MaybeTensor& length,
                                      int64_t tokens, int64_t capacity) {

@@ -55,6 +55,7 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("experts_out", boxed<experts_out>);
   m.impl("quant_linear_out", boxed<quant_linear_out>);
   m.impl("quant_gated_mlp_out", boxed<quant_gated_mlp_out>);
+  m.impl("attention_out.Tensor", boxed<attention_tensor_out>);
   m.impl("attention_forward_out", boxed<attention_out<std::vector<Tensor>>>);
   m.impl("multiply_step", boxed<multiply_step>);
   m.impl("gate_step", boxed<gate_step>);

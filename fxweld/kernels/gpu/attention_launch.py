@@ -1,6 +1,7 @@
 """Launches of the attention templates. None allocates, synchronises, tunes or keeps state."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,8 +28,8 @@ class Operands(NamedTuple):
 class Meaning(NamedTuple):
     """As in ops/attention.py."""
 
-    scale: float
-    cap: float | None
+    scale: float | Tensor
+    cap: float | Tensor | None
     fill: float | None
     causal: bool
     empty_is_nan: bool
@@ -43,6 +44,12 @@ def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor.view(torch.int8) if tensor.dtype == torch.bool else tensor, *strides
 
 
+def _is_ragged(mask: Tensor, keys: int) -> bool:
+    """Triton loads whole vectors only where the address and the sizes are multiples of 16."""
+    *outer, last = (stride * (n > 1) for n, stride in zip(mask.shape, mask.stride(), strict=True))
+    return last != 1 or any(each % 16 for each in (mask.data_ptr(), keys, *outer))
+
+
 def attend(
     tile: AttentionTile, operands: Operands, meaning: Meaning, schedule: Tensor, partials: Tensor
 ) -> None:
@@ -50,6 +57,8 @@ def attend(
     kv_heads, keys = operands.key.shape[1:3]
     if not operands.out.numel():
         return
+    if operands.mask is not None:
+        tile = replace(tile, ragged_mask=_is_ragged(operands.mask, keys))
     programs, rows = tile.programs(batch, kv_heads, tokens), batch * heads * tokens
     room = partials.numel() // (rows * (tile.value_depth + 2))
     splits = max(min(attention_tiles.key_splits(tile, programs, keys), room), 1)
@@ -65,8 +74,9 @@ def attend(
         "VALUE_DEPTH": tile.value_depth,
     }
     options = launch.compiler_options(tile.target)
-    if tile.target.is_amd and tile.mma_shape:
+    if tile.target.is_cdna and tile.mma_shape:  # WMMA has only one shape
         options["matrix_instr_nonkdim"] = tile.mma_shape[0]
+    in_memory = isinstance(meaning.scale, Tensor)
     templates.attend[programs, splits](
         *map(_strided, operands[:4]),
         lists=lists,
@@ -75,9 +85,10 @@ def attend(
         group=tile.group,
         tokens=tokens,
         keys=keys,
-        scale=float(meaning.scale),
+        scale=meaning.scale if in_memory else float(meaning.scale),
         cap=meaning.cap,
         fill=fill,
+        IN_MEMORY=in_memory,
         CAUSAL=meaning.causal,
         **ending,
         DEPTH=tile.depth,

@@ -180,6 +180,7 @@ def attend(
     scale: tl.tensor,
     cap: tl.tensor,
     fill: tl.tensor,
+    IN_MEMORY: tl.constexpr,
     CAUSAL: tl.constexpr,
     EMPTY_IS_NAN: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -201,7 +202,12 @@ def attend(
     """Grid: (tiles, splits). `partials` is [rows of out, splits, VALUE_DEPTH + 2], or None.
 
     `lists` is the schedule, with its strides by batch, KV head, head tile and query tile.
+    With IN_MEMORY, `scale` and `cap` are pointers.
     """
+    if IN_MEMORY:
+        scale = tl.load(scale)
+        if cap is not None:
+            cap = tl.load(cap)
     batch, kv_head, head_tile, query_tile, head, token, real = _locate(
         tl.program_id(0), kv_heads, group, tokens, HEADS, SLOTS, BLOCK_M
     )

@@ -2,6 +2,7 @@
 
 The gating's gradient is elementwise. The loss has a program for each row, which walks one chunk of
 the row's logits with an online softmax, and leaves {largest score, sum} for the next chunk.
+With IN_MEMORY, its scale and cap are pointers.
 """
 
 import triton
@@ -82,9 +83,14 @@ def loss(
     vocabulary: tl.tensor,
     statistics: tl.tensor,
     losses: tl.tensor,
+    IN_MEMORY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Until the last chunk, `losses` holds the target's score. A target that is never met: NaN."""
+    if IN_MEMORY:
+        scale = tl.load(scale)
+        if cap is not None:
+            cap = tl.load(cap)
     row = tl.program_id(0).to(tl.int64)
     target = tl.load(targets + row)
     largest = tl.load(statistics + 2 * row, mask=first > 0, other=_LOWEST)
@@ -120,9 +126,14 @@ def loss_backward(
     statistics: tl.tensor,
     grad: tl.tensor,
     grad_stride: tl.tensor,
+    IN_MEMORY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Grid: (rows, blocks of the columns). Overwrites the chunk with its gradient."""
+    if IN_MEMORY:
+        scale = tl.load(scale)
+        if cap is not None:
+            cap = tl.load(cap)
     row = tl.program_id(0).to(tl.int64)
     c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     target = tl.load(targets + row)

@@ -29,14 +29,20 @@ def gate_backward(
     _elementwise(step_templates.gate_backward, gating, *tensors, FLAT_CORNERS=flat_corners)
 
 
+def _loss_constants(
+    first: int, target: Tensor, ignored: int, scale: float | Tensor, *rest: object
+) -> dict[str, int]:
+    return {"IN_MEMORY": isinstance(scale, Tensor), "BLOCK": _BLOCK}
+
+
 def loss(chunk: Tensor, *rest: Any) -> None:
     if chunk.numel():
-        step_templates.loss[(len(chunk),)](chunk, chunk.shape[1], *rest, BLOCK=_BLOCK)
+        step_templates.loss[(len(chunk),)](chunk, chunk.shape[1], *rest, **_loss_constants(*rest))
 
 
 def loss_backward(chunk: Tensor, *rest: Any) -> None:
     rows, columns = chunk.shape
     if chunk.numel():
         step_templates.loss_backward[rows, cdiv(columns, _BLOCK)](
-            chunk, columns, *rest, rest[-1].stride(0), BLOCK=_BLOCK
+            chunk, columns, *rest, rest[-1].stride(0), **_loss_constants(*rest)
         )
