@@ -27,6 +27,11 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", choices=("bfloat16", "float16", "float32"), help="default: the checkpoint's"
     )
     model.add_argument(
+        "--adapter",
+        action=argparse.BooleanOptionalAction,
+        help="whether to apply a PEFT adapter that lies beside the weights",
+    )
+    model.add_argument(
         "--quantize", choices=("int4", "int8", "fp8"), help="round the weights first"
     )
     model.add_argument(

@@ -3,13 +3,15 @@
 import argparse
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from fxweld.backend import Backend
-from fxweld.cli import loading
+from fxweld.cli import compiling, loading
 from fxweld.errors import UsageError
 from fxweld.kernels import cpu
 from fxweld.weights.traffic import bytes_a_token
@@ -31,7 +33,8 @@ class _TimedStreamer:
 
 
 def run(args: argparse.Namespace) -> int:
-    model, tokenizer = loading.model(args), loading.tokenizer(args)
+    model = loading.model(args)
+    tokenizer = loading.tokenizer(args, model.config)
     from transformers import CompileConfig, TextStreamer
 
     inputs = _encode(tokenizer, args.prompt).to(model.device)
@@ -40,17 +43,18 @@ def run(args: argparse.Namespace) -> int:
     backend = Backend()
     settings = {**inputs, "do_sample": False, "num_beams": 1}
     settings["pad_token_id"] = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
-    # A static cache keeps every decode step in one graph.
-    settings |= {"cache_implementation": "static", "max_cache_len": total}
     if model.device.type == "cuda":
         settings["compile_config"] = CompileConfig(backend=backend)
     else:
-        model.compile(backend=backend, dynamic=False)
+        compiling.compile_on_cpu(model, backend, inputs.input_ids.shape[1])
+
+    def generate(**more: object) -> None:
+        model.generate(**settings, **compiling.cache_settings(model, total), **more)
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-    _warm_up(console, model, settings, backend, min(args.max_new_tokens, 4))
+    _warm_up(console, model.device, generate, backend, min(args.max_new_tokens, 4))
     streamer = _TimedStreamer(TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True))
-    model.generate(**settings, max_new_tokens=args.max_new_tokens, streamer=streamer)
+    generate(max_new_tokens=args.max_new_tokens, streamer=streamer)
     console.print(_summary(streamer.arrivals, bytes_a_token(model)))
     return 0
 
@@ -71,7 +75,11 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
 
 
 def _warm_up(
-    console: Console, model: Any, settings: dict[str, Any], backend: Backend, tokens: int
+    console: Console,
+    device: torch.device,
+    generate: Callable[..., None],
+    backend: Backend,
+    tokens: int,
 ) -> None:
     """Compiles on a few tokens first, so that the text streams evenly and its timing is true."""
     columns = (SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
@@ -83,7 +91,7 @@ def _warm_up(
             if not console.is_terminal:
                 console.print(f"{stage}...")
 
-        if model.device.type == "cpu":
+        if device.type == "cpu":
             announce("Loading the C++ kernels")
             cpu.load()
         steps = itertools.count()
@@ -94,15 +102,10 @@ def _warm_up(
             return scores
 
         announce("Compiling the prompt")
-        model.generate(
-            **settings,
-            min_new_tokens=tokens,
-            max_new_tokens=tokens,
-            logits_processor=[after_each_token],
-        )
+        generate(min_new_tokens=tokens, max_new_tokens=tokens, logits_processor=[after_each_token])
     if backend.reports:
         last = backend.reports[-1]
-        kinds = dict.fromkeys(site.kind for site in last.sites)
+        kinds = dict.fromkeys(site.kind for site in last.sites if site.fused)
         counts = ", ".join(f"{last.count(kind)} {kind}" for kind in kinds)
         console.print(f"Fused in the last graph: {counts or 'nothing'}.")
 

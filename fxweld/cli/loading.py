@@ -3,11 +3,10 @@
 import argparse
 import importlib.util
 import os
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from rich.console import Console
@@ -15,6 +14,9 @@ from rich.console import Console
 from fxweld.errors import UsageError
 from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.rounding import quantize
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 
 def device(args: argparse.Namespace) -> torch.device:
@@ -40,21 +42,26 @@ def _opening(name: str, what: str) -> Iterator[None]:
         raise UsageError(f"cannot open the {what} {name!r}: {cause}.") from error
 
 
+def _require_known(name: str) -> None:
+    from transformers.utils import cached_file
+
+    try:
+        if not Path(name).exists():
+            cached_file(name, "config.json")
+    except OSError as error:
+        raise UsageError(
+            f"{name!r} is neither a folder nor a model that the hub serves to you."
+        ) from error
+
+
 def model(args: argparse.Namespace) -> Any:
     target = device(args)
     with _opening(args.model, "model"):
-        from transformers import AutoConfig
-
-        try:
-            AutoConfig.from_pretrained(args.model, trust_remote_code=False)
-        except OSError as error:
-            if Path(args.model).exists():
-                raise
-            raise UsageError(
-                f"{args.model!r} is neither a folder nor a model that the hub serves to you."
-            ) from error
+        _require_known(args.model)
         rounding = {"auto": None, "none": None}.get(args.activations, args.activations)
-        loaded = load(args.model, dtype=args.dtype or "auto", activations=rounding)
+        loaded = load(
+            args.model, dtype=args.dtype or "auto", activations=rounding, adapter=args.adapter
+        )
     if not loaded.can_generate() or loaded.config.is_encoder_decoder:
         raise UsageError(
             f"{args.model!r} is a {type(loaded).__name__}, not a causal language model."
@@ -67,31 +74,19 @@ def model(args: argparse.Namespace) -> Any:
 
 
 def _quantized(dense: Any, args: argparse.Namespace, rounding: Any, target: torch.device) -> Any:
-    refusal = f"cannot quantize {args.model!r}"
     settings = {"group_size": args.group_size, "activations": rounding, "skip": args.skip}
     try:
         quantize(dense, args.quantize, **settings)
     except ValueError as error:
-        raise UsageError(f"{refusal}: {str(error).rstrip('.')}.") from error
-    loaded = dense.to(target).eval()
-    try:
-        with torch.no_grad():
-            loaded(torch.zeros(1, 1, dtype=torch.long, device=target))
-    except (TypeError, AttributeError) as error:
-        if "QuantWeight" not in str(error):
-            raise
-        line = traceback.extract_tb(error.__traceback__)[-1].line
-        raise UsageError(
-            f"{refusal}: it reads a weight in `{line}`, so name that layer with --skip."
-        ) from error
-    return loaded
+        raise UsageError(f"cannot quantize {args.model!r}: {str(error).rstrip('.')}.") from error
+    return dense.to(target).eval()
 
 
-def tokenizer(args: argparse.Namespace) -> Any:
+def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> Any:
     with _opening(args.model, "tokenizer of"):
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(args.model, config=config, trust_remote_code=False)
 
 
 def require_room(model: Any, tokens: int) -> None:

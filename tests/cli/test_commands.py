@@ -18,6 +18,7 @@ from tests.support import python
 
 
 @pytest.mark.parametrize(("template", "prompt"), [(True, [9, 50, 60, 8]), (False, [50, 60])])
+@pytest.mark.sampled(count=1)
 def test_generate(folder, tmp_path, capsys, template, prompt):
     folder = shutil.copytree(folder, tmp_path / "model")
     if not template:
@@ -31,6 +32,22 @@ def test_generate(folder, tmp_path, capsys, template, prompt):
     assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
 
 
+@pytest.mark.parametrize("name", ["gemma3_text", "mistral"])
+def test_generate_past_a_sliding_window(folder, tmp_path, capsys, monkeypatch, name):
+    folder, backend = shutil.copytree(folder, tmp_path / "model"), fxweld.Backend("eager")
+    model = zoo.build(
+        zoo.Family(name, "", {"hidden_size": 96, "sliding_window": 6, "eos_token_id": None})
+    )
+    model.save_pretrained(folder)
+    monkeypatch.setattr("fxweld.cli.generate.Backend", lambda: backend)
+    assert main(["generate", str(folder), "w50 w60", "--max-new-tokens", "16"]) == 0
+    expected = model.generate(torch.tensor([[9, 50, 60, 8]]), max_new_tokens=16)[0, 4:]
+    assert capsys.readouterr().out.split() == [f"w{token}" for token in expected.tolist()]
+    assert [report.count("attention") for report in backend.reports] == [2, 2]
+    assert backend.reports[1].count("sequence")
+
+
+@pytest.mark.slow
 def test_generate_with_quantized_weights(folder, capsys):
     options = "--max-new-tokens", "4", "--quantize", "int4", "--activations", "none"
     options += "--skip", "lm_head"
@@ -47,11 +64,12 @@ def test_explain(folder, capsys):
     assert main(["explain", str(folder)]) == 0
     prompt, decode = capsys.readouterr().out.split("The decode step's graph")
     assert "layers.0-1.mlp: fused" in prompt
-    assert "q_proj" not in prompt
+    assert "layers.0-1.self_attn.q_proj: declined: it has more than 32 rows" in prompt
     assert "layers.0-1.self_attn.q_proj: fused" in decode
     assert "no graph breaks" in decode
 
 
+@pytest.mark.slow
 def test_explain_as_json(folder):
     reports = json.loads(python("-m", "fxweld", "explain", folder, "--json").stdout)
     kinds = [[site["kind"] for site in reports[graph]["sites"]] for graph in ("prompt", "decode")]
@@ -75,6 +93,15 @@ def test_a_truncated_file(folder, tmp_path, capsys, name):
     assert refusal(capsys, "generate", folder, "w5").startswith("fxweld: cannot open the ")
 
 
+def test_config_json_is_read_by_load_alone(folder, tmp_path, capsys):
+    file = shutil.copytree(folder, tmp_path / "model") / "config.json"
+    config = json.loads(file.read_text())
+    file.write_text(json.dumps(config), encoding="utf-8-sig")
+    assert "the model takes 256" in refusal(capsys, "generate", file.parent, "w5 " * 200)
+    file.write_text(json.dumps(config | {"num_hidden_layers": 10**9}))
+    assert "num_hidden_layers" in refusal(capsys, "generate", file.parent, "w5")
+
+
 def test_a_prompt_past_the_models_length(folder, capsys):
     assert "the model takes 256" in refusal(capsys, "generate", folder, "w5 " * 200)
 
@@ -82,10 +109,11 @@ def test_a_prompt_past_the_models_length(folder, capsys):
 def test_a_model_that_reads_a_quantized_weight(tmp_path, capsys):
     config = transformers.MambaConfig(vocab_size=64, hidden_size=32, num_hidden_layers=1)
     transformers.MambaForCausalLM(config).save_pretrained(tmp_path)
-    line = refusal(capsys, "explain", tmp_path, "--quantize", "int8")
-    assert re.search(r"it reads a weight in `.*proj\.weight.*--skip", line)
+    assert main(["explain", str(tmp_path), "--quantize", "int8", "--prompt-tokens", "2"]) == 0
+    assert "mixer.in_proj: fused (int8" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_missing_compiler(folder, tmp_path):
     environment = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     result = python("-m", "fxweld", "generate", folder, "w5", check=False, **environment)
@@ -94,6 +122,7 @@ def test_a_missing_compiler(folder, tmp_path):
     assert "'no-such-compiler' was not found" in result.stderr
 
 
+@pytest.mark.slow
 def test_check_needs_no_test_package():
     absent = dict.fromkeys(["pytest", "expecttest", "hypothesis", "transformers"])
     script = f"""if True:

@@ -52,7 +52,7 @@ def chosen(folder: Folder, applies: bool | None) -> Adapter | None:
         raise ValueError(
             f"{settings.file}: this adapter lies beside the weights, and nothing says whether it "
             "is merged into them already. Pass adapter=True to apply it, or adapter=False for "
-            "the weights alone."
+            "the weights alone; the commands take --adapter or --no-adapter."
         )
     if (tensors := folder.open([_WEIGHTS])) is None:
         raise FileNotFoundError(

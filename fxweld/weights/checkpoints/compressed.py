@@ -48,7 +48,7 @@ def reader(settings: Merged) -> "CompressedTensors | None":
 
 def _schemes(settings: Settings) -> Iterator[tuple[str, _Scheme]]:
     """Each target of a scheme that rounds weights."""
-    from compressed_tensors import quantization  # type: ignore[import-untyped]
+    from compressed_tensors import quantization
 
     groups = Settings(
         settings.get("config_groups", dict, {}), settings.file, f"{settings.path}config_groups."
@@ -88,7 +88,7 @@ class CompressedTensors:
 
     def _scheme_for(self, place: Place) -> _Scheme:
         """Older writers name modules in their targets, and newer ones the tensors on disk."""
-        from compressed_tensors.utils import match_targets  # type: ignore[import-untyped]
+        from compressed_tensors.utils import match_targets
 
         classes = {kind.__name__ for kind in type(place.module).__mro__}
         matches = [
