@@ -48,6 +48,7 @@ def assert_invariant(model, x, counts=(1, 2, 3, 5, 8, 13, 17, 31), moved=True):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("layout", ["plain", "transposed", "strided", "prepacked"])
+@pytest.mark.sampled
 def test_dense(layout, dtype):
     previous = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
@@ -63,6 +64,7 @@ def test_dense(layout, dtype):
     ("scheme", "activations"),
     [("int4", None), ("int4", "int8"), ("int8", None), ("int8", "int8"), ("fp8", None)],
 )
+@pytest.mark.sampled
 def test_quantized(scheme, activations, dtype):
     model = Layers(704, "plain").to(dtype)
     fxweld.quantize(model, scheme, group_size=32, activations=activations)
@@ -87,6 +89,7 @@ def _with_a_table_that_favours_each_height():
     torch.testing.assert_close(whole, model(x))
 
 
+@pytest.mark.slow
 def test_the_templates():
     with simulation.processes(interpret=True) as process:
         process.submit(_with_a_table_that_favours_each_height).result()

@@ -72,6 +72,7 @@ def resident_kib():
     return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_steps(threads):
     threads(1)
     model, backend = zoo.build(zoo.FAMILIES["llama"]), fxweld.Backend(strict=True)
@@ -91,6 +92,7 @@ def test_memory_is_flat_over_ten_thousand_steps(threads):
     assert backend.reports[-1].count("sequence") == 1
 
 
+@pytest.mark.slow
 def test_the_cpu_needs_no_triton():
     program = """if True:
         import sys

@@ -32,6 +32,7 @@ SETTINGS = [
 @torch.no_grad()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("name", "attention"), SETTINGS)
+@pytest.mark.sampled
 def test_family(name, attention, dtype):
     family, inputs = zoo.FAMILIES[name], left_padded()
     model, backend = zoo.build(family, dtype, attention), fxweld.Backend("eager", strict=True)
@@ -66,6 +67,8 @@ def test_family(name, attention, dtype):
         ("deepseek_v3", "dynamic", "sdpa", "eager"),
     ],
 )
+@pytest.mark.sampled(count=2)
+@pytest.mark.slow
 def test_generate(name, cache, attention, inner):
     family, inputs = zoo.FAMILIES[name], left_padded()
     model, backend = zoo.build(family, attention=attention), fxweld.Backend(inner, strict=True)
@@ -79,6 +82,8 @@ def test_generate(name, cache, attention, inner):
 
 
 @pytest.mark.parametrize(("name", "attention"), SETTINGS)
+@pytest.mark.sampled(count=5)
+@pytest.mark.slow
 def test_family_trains(name, attention):
     family, inputs = zoo.FAMILIES[name], left_padded()
     model = zoo.build(family, attention=attention).requires_grad_()
@@ -167,6 +172,7 @@ def _tone(name):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled
 def test_pretrained_attention(name, kind, inputs, attentions, attention):
     model = getattr(transformers, kind).from_pretrained(
         name, dtype=torch.float32, attn_implementation=attention

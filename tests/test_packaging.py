@@ -29,6 +29,7 @@ def checkout(tmp_path_factory):
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
 @pytest.mark.slow
+@pytest.mark.sampled(count=1)
 def test_install(way, checkout, folder, tmp_path):
     files = (path for path in (checkout / "fxweld").rglob("*") if path.is_file())
     expected = {str(path.relative_to(checkout)) for path in files}

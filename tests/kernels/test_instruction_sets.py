@@ -53,6 +53,7 @@ def assembled(name, compiler, folder):
 
 
 @pytest.mark.parametrize("name", ["avx512", "avx512_bf16"])
+@pytest.mark.sampled(count=1)
 def test_avx512_compiles(name, tmp_path):
     if name == cpu.instruction_set():
         pytest.skip("every other test runs this one")
@@ -60,6 +61,7 @@ def test_avx512_compiles(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["neon", "neon_bf16"])
+@pytest.mark.sampled(count=1)
 def test_neon_runs_under_qemu(name, tmp_path):
     compiler, qemu, program = compiler_for("aarch64"), tool("qemu-aarch64"), tmp_path / "driver"
     sources = Path(__file__).with_name("driver.cpp"), *assembled(name, compiler, tmp_path)

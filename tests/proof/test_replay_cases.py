@@ -24,5 +24,7 @@ def _on_the_templates(case):
         replay_cases.a_routing_that_changes_under_replay,
     ],
 )
+@pytest.mark.slow
+@pytest.mark.sampled(count=2)
 def test_the_templates(interpreter, case):
     interpreter(_on_the_templates, case)

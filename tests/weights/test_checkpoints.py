@@ -36,6 +36,7 @@ def assert_same_logits(model, expected):
     ],
     ids=str,
 )
+@pytest.mark.sampled(count=3)
 def test_a_checkpoint_is_its_own_dequantization(tmp_path, settings):
     dense, model = write(tmp_path, **settings), fxweld.load(tmp_path)
     for name, layer in model.named_modules():

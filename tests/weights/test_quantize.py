@@ -39,6 +39,7 @@ def test_each_layer_takes_its_largest_dividing_group():
 
 @pytest.mark.parametrize("name", ["llama_bias", "phi3", "gemma2", "gpt2", "qwen2_moe"])
 @torch.no_grad()
+@pytest.mark.sampled(count=2)
 def test_family(name):
     family = zoo.FAMILIES[name]
     model, backend = zoo.build(family), fxweld.Backend("aot_eager", strict=True)
