@@ -99,7 +99,7 @@ def _pretending_cuda(target: Target) -> Iterator[None]:
         regs_per_multiprocessor=65536,
         max_threads_per_multi_processor=2048,
         max_threads_per_block=1024,
-        warp_size=32,
+        warp_size=target.warp_size,
         total_memory=80 << 30,
     )
     answers = [

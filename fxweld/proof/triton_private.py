@@ -72,9 +72,9 @@ def pretending_driver(target: Target) -> contextlib.AbstractContextManager[Any]:
     from triton.runtime import driver
 
     if target.is_amd:
-        described = GPUTarget("hip", target.name, 64)
+        described = GPUTarget("hip", target.name, target.warp_size)
     else:
-        described = GPUTarget("cuda", int(target.name.removeprefix("sm_")), 32)
+        described = GPUTarget("cuda", int(target.name.removeprefix("sm_")), target.warp_size)
     stub = SimpleNamespace(
         get_current_target=lambda: described,
         # Triton keeps its compiled kernels by device. No real one has a negative index.

@@ -35,6 +35,12 @@ def test_the_values_for_gfx950():
         assert not each.depth_padded
 
 
+@pytest.mark.parametrize("target", ["sm_86", "sm_90", "gfx950"])
+def test_a_ragged_mask_shortens_a_prompts_key_blocks(target):
+    aligned, ragged = (tile(target, token_gen=False, ragged_mask=each) for each in (False, True))
+    assert ragged.block_n == aligned.block_n // 2
+
+
 def test_heads_and_tokens_fold_into_rows():
     folded = tile(group=7, q_seq_len=4)
     assert (folded.heads_a_tile, folded.block_m, folded.head_tiles) == (7, 32, 1)
@@ -67,3 +73,4 @@ def test_the_maps_cover_each_output_row_once(target, dtype, depth, heads, tokens
         offsets += config.offsets(place, tokens, query.stride())
     assert sorted(offsets) == list(range(0, query.numel(), depth))
     assert config.shared_memory <= target.shared_memory
+    assert dataclasses.replace(config, ragged_mask=True).shared_memory <= target.shared_memory

@@ -59,12 +59,13 @@ def test_latent_values_are_not_loaded_again(compiler):
 def _instruction_and_memory(target, tokens, depth):
     operands = _operands(tokens, depth)
     kernel, tile = _built(target, *operands), AttentionTile.of(TARGETS[target], *operands)
-    spelling = "mfma_f32_{}x{}x{}" if tile.target.is_amd else "m{}n{}k{}"
+    # AMD's are v_mfma and v_wmma.
+    spelling = "ma_f32_{}x{}x{}" if tile.target.is_amd else "m{}n{}k{}"
     assembly = kernel.asm["amdgcn" if tile.target.is_amd else "ptx"]
     return spelling.format(*tile.mma_shape) in assembly, kernel.metadata.shared / tile.shared_memory
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942", "gfx950"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942", "gfx950", "gfx1201"])
 @pytest.mark.parametrize(("tokens", "depth"), [(1, 128), (200, 64)])
 def test_the_kernel_has_the_tiles_instruction_and_memory(compiler, target, tokens, depth):
     has_instruction, share_of_memory = compiler(_instruction_and_memory, target, tokens, depth)

@@ -8,6 +8,7 @@ import torch
 from fxweld.kernels.gpu.targets import TARGETS
 from fxweld.proof import cross_compile, triton_private
 from tests.proof import mma_cases
+from tests.support import ROOT
 
 # How NVIDIA's and AMD's instructions name their operands. tcgen05 has one kind for both halves.
 NAMES = {
@@ -15,7 +16,7 @@ NAMES = {
     "bf16": r"\.bf16\.bf16|kind::f16|\d_?bf16",
     "tf32": r"tf32|xf32",
     "fp32": r"\d_?f32$",
-    "int8": r"\.s8\.s8|kind::i8|_i8",
+    "int8": r"\.s8\.s8|kind::i8|_iu?8",
     "fp8": r"e4m3|f8f6f4|fp8_fp8",
 }
 
@@ -68,6 +69,22 @@ def _emitted(target):
         return mma.NATIVE[target], found, cross_compile.tensor_core_instructions(kernels[-1])
 
 
+def _native():
+    from fxweld.kernels.gpu import mma
+
+    return mma.NATIVE
+
+
+def test_the_docs_have_the_table_of_native_operands(compiler):
+    columns = [{"fp16", "bf16"}, {"int8"}, {"fp8"}, {"tf32"}, {"fp32"}]
+    documented = {}
+    for row in re.findall(r"^\| (?:sm_|gfx).*", (ROOT / "docs/proof.md").read_text(), re.M):
+        names, *cells = (cell.strip() for cell in row.split("|")[1:-1])
+        operands = {name for own, cell in zip(columns, cells, strict=True) if cell for name in own}
+        documented |= dict.fromkeys(names.split(", "), operands)
+    assert documented == {name: set(operands) for name, operands in compiler(_native).items()}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_table_of_native_operands(compiler, target):
@@ -77,5 +94,7 @@ def test_the_table_of_native_operands(compiler, target):
         assert own == (operands in native), (operands, depth, instructions)
         if operands in ("int8", "fp8") and not own and native:
             assert any(re.search(NAMES["fp16"], each) for each in instructions)
-    if target in ("sm_80", "sm_89", "sm_90"):
+    for operands, dtype in (("fp16", torch.float16), ("fp32", torch.float32)):
+        assert TARGETS[target].has_matrix_cores(dtype) == (operands in native)
+    if target in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_120"):
         assert all(".f32" not in each for each in in_halves)

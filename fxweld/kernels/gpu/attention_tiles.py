@@ -53,6 +53,7 @@ class AttentionTile:
     token_gen: bool  # decode, not prefill
     mla_mode: bool = False  # V is a view of K's first columns
     q_seq_len: int = 1  # token slots that decode folds into M
+    ragged_mask: bool = False  # its rows are not aligned, so each entry is a load of its own
 
     @classmethod
     def of(cls, target: Target, query: Any, key: Any, value: Any) -> "AttentionTile":
@@ -71,16 +72,21 @@ class AttentionTile:
 
     @property
     def _has_tensor_cores(self) -> bool:
-        return self.target.is_amd or (self.target.name != "sm_75" and self.dtype != torch.float32)
+        return self.target.has_matrix_cores(self.dtype)
 
     @property
     def _has_warpgroups(self) -> bool:
-        return self.target.name in ("sm_90", "sm_100")
+        return self.target.architecture in ("sm_90", "sm_100")
 
     @property
     def _is_plain(self) -> bool:
         """Without tensor cores, or in fp32, operands crowd the registers: tiles stay smallest."""
         return not self._has_tensor_cores or self.dtype == torch.float32
+
+    @property
+    def _is_wide(self) -> bool:
+        """A row's sums fill the registers, so tiles stay smallest. On RDNA they do so sooner."""
+        return self._width > (128 if self.target.is_rdna else 256)
 
     @property
     def block_v(self) -> int:
@@ -92,8 +98,10 @@ class AttentionTile:
 
     @property
     def _most_rows(self) -> int:
-        if self._is_plain or self._width > 256:
+        if self._is_plain or self._is_wide:
             return 16
+        if self.target.is_rdna and self.token_gen:  # the next block of K takes registers too
+            return 32
         return 128 if self._width <= 128 and not self.token_gen else 64
 
     @property
@@ -113,19 +121,23 @@ class AttentionTile:
     @property
     def block_n(self) -> int:
         """Keys a block."""
-        if self._is_plain or self._width > 256:
+        # WMMA takes whole blocks of K and V from registers.
+        if self._is_plain or self._is_wide or self.target.is_rdna:
             return _FEWEST_KEYS
         if self.token_gen and self.block_m == 16:
             if self._width <= 64 and self.target.is_amd:  # on NVIDIA, so many keys spill
                 return 128
             return 64 if self._width <= 128 else 32
+        if self.ragged_mask and self._width > 64:  # each entry's address takes two registers
+            roomy = self.target.is_cdna or (self.target.name == "sm_90" and not self.token_gen)
+            return 32 if roomy else _FEWEST_KEYS
         # mma.sync takes its operands from registers, and so leaves fewer for the scores.
         widest = 128 if self.target.is_amd or self._has_warpgroups else 64
         return 64 if self._width <= widest and not self.token_gen else 32
 
     @property
     def warps(self) -> int:
-        if self.target.is_amd:
+        if self.target.is_cdna:
             return 4
         return 8 if self._is_plain or self._width > 128 or self.block_m > 64 else 4
 
@@ -137,6 +149,8 @@ class AttentionTile:
         if not self.target.is_amd:
             by_warpgroup = self._has_warpgroups and self.block_m >= 64
             return (64, self.block_n, 16) if by_warpgroup else (16, 8, 16)
+        if self.target.is_rdna:
+            return 16, 16, 16
         side = 16 if self.token_gen or min(self.block_m, self.block_n) < 32 else 32
         elements = (
             64 if self.dtype == torch.float32 else 512 if self.target.name == "gfx950" else 256
@@ -168,17 +182,22 @@ class AttentionTile:
         """A key block is staged at its whole depth. Otherwise Q and K come in slices of it."""
         if self.target.name == "gfx950":
             return True
+        if self.target.is_rdna and self._is_wide:  # the whole of Q would stay in registers
+            return False
         small = self._has_tensor_cores or self._width <= 32
         return small and self._staged_bytes(whole=True) <= self.target.shared_memory
 
     @property
     def slice_depth(self) -> int:
-        return 64 if self._has_tensor_cores else _SMALLEST
+        if self._has_tensor_cores:
+            return 64
+        # With fewer and longer slices, LLVM unrolls their loop and loads them all at once.
+        return 4 if self.target.is_rdna else _SMALLEST
 
     @property
     def double_buffer(self) -> bool:
-        """Triton pipelines the loads of K and V."""
-        return not self.token_gen
+        """Triton pipelines the loads of K and V. On RDNA they would wait in registers."""
+        return not self.token_gen and not self.target.is_rdna
 
     @property
     def double_buffer_k_only(self) -> bool:

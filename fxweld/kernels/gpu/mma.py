@@ -20,11 +20,15 @@ from fxweld.kernels.gpu.targets import Target
 NATIVE = {
     "sm_75": (),
     "sm_80": ("fp16", "bf16", "tf32", "int8"),
+    "sm_86": ("fp16", "bf16", "tf32", "int8"),
     "sm_89": ("fp16", "bf16", "tf32", "int8", "fp8"),
     "sm_90": ("fp16", "bf16", "tf32", "int8", "fp8"),
     "sm_100": ("fp16", "bf16", "tf32", "int8", "fp8"),
+    "sm_120": ("fp16", "bf16", "tf32", "int8", "fp8"),
     "gfx942": ("fp16", "bf16", "tf32", "fp32", "int8"),
     "gfx950": ("fp16", "bf16", "fp32", "int8", "fp8"),
+    "gfx1100": ("fp16", "bf16", "int8"),
+    "gfx1201": ("fp16", "bf16", "int8", "fp8"),
 }
 _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
@@ -32,7 +36,7 @@ _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 def is_native(target: Target, operands: str) -> bool:
     """An unlisted GPU is taken to have only what all of its maker's recent ones have."""
     common = ("fp16", "bf16") if target.is_amd else NATIVE["sm_80"]
-    return operands in NATIVE.get(target.name, common)
+    return operands in NATIVE.get(target.architecture, common)
 
 
 def form(target: Target, operands: torch.dtype | str) -> str:

@@ -44,6 +44,12 @@ QUANTIZED_TILES = (
     Tile(64, 512, 8, 3),
     Tile(128, 256, 8, 3),
 )
+# Dense or quantized. A wave holds a whole step of both WMMA operands, so a longer one spills.
+RDNA_TILES = (
+    Tile(32, 128, 4, 3),
+    Tile(64, 128, 4, 3),
+    Tile(128, 128, 8, 3),
+)
 
 
 class Shape(NamedTuple):
@@ -87,7 +93,7 @@ def row_block(target: Target, rows: int) -> int:
 
 def candidates(target: Target, shape: Shape) -> list[Tile]:
     """Every tile that may be selected for a shape of this form, type and height."""
-    if target.name == "sm_75" or (shape.dtype == torch.float32 and not target.is_amd):
+    if not target.has_matrix_cores(shape.dtype):
         # Without tensor cores, a step's operands all pass through registers.
         step = 32 * shape.dtype.itemsize if shape.is_quantized else 64
         return [Tile(16, step, 4, 2), Tile(64, step, 8, 2)]
@@ -100,7 +106,9 @@ def candidates(target: Target, shape: Shape) -> list[Tile]:
         return (shape.weight_count * tile.block_n + shape.block_m) * tile.step_bytes * tile.stages
 
     choices: Sequence[Tile] = QUANTIZED_TILES if shape.is_quantized else TILES
-    if shape.is_quantized and shape.weight_count == 2 and target.is_amd:
+    if target.is_rdna:
+        choices = RDNA_TILES
+    elif shape.is_quantized and shape.weight_count == 2 and target.is_cdna:
         # A longer step spills, and so do eight waves, which have half the registers each.
         choices = [Tile(16, 256, 4, 3), Tile(64, 256, 4, 3)]
     return [tile for tile in choices if staged_bytes(tile) <= target.shared_memory]
