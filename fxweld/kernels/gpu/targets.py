@@ -88,6 +88,6 @@ def _installed(index: int | None) -> Target:
         shared_memory = properties.shared_memory_per_block
     else:
         name = f"sm_{properties.major}{properties.minor}"
-        # Triton opts in to more than the 48 KiB that a block has by default.
-        shared_memory = properties.shared_memory_per_block_optin
+        # Triton opts in to more than the 48 KiB that a block has by default. torch's stubs omit it.
+        shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     return Target(name, shared_memory, properties.multi_processor_count, properties.warp_size)
