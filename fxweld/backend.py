@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxweld import fx_passes, lowerings, sites, torch_private
+from fxweld import lowerings, pipeline, sites, torch_private
 from fxweld.errors import DeclinedError
 from fxweld.fx_passes import unfused
-from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.proof import Settings
 from fxweld.fx_passes.twins import twin_inputs
+from fxweld.graph.calls import value
+from fxweld.graph.conditions import Settings
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.report import Report, grouped
 from fxweld.weights import twins
 
@@ -60,8 +60,8 @@ class Backend:
         self.batch_invariant = batch_invariant
         self.disable = (disable,) if isinstance(disable, str) else tuple(disable)
         for kind in self.disable:
-            if kind not in fx_passes.PASSES:
-                kinds = ", ".join(fx_passes.PASSES)
+            if kind not in pipeline.PASSES:
+                kinds = ", ".join(pipeline.PASSES)
                 raise ValueError(f"Unknown kind {kind!r} in disable: the kinds are {kinds}.")
         self.reports: list[Report] = []
         self.__name__ = "fxweld"
@@ -75,7 +75,7 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         settings = Settings(self.disable, self.recompute, self.batch_invariant)
-        module, outcomes = fx_passes.rewrite(module, settings)
+        module, outcomes = pipeline.rewrite(module, settings)
         report = sites.report_of(module, outcomes, self.disable)
         added = twin_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
@@ -116,7 +116,7 @@ class Backend:
         return f"Backend({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
-def _runs_on_cpu_kernels(outcome: fx_passes.Outcome) -> bool:
+def _runs_on_cpu_kernels(outcome: pipeline.Outcome) -> bool:
     fusion = outcome.fusion
     if fusion is None or fusion.op not in lowerings.LOWERINGS:
         return False

@@ -9,8 +9,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import Outcome
 from fxweld.lowerings import LOWERINGS
+from fxweld.pipeline import Outcome
 from fxweld.report import GraphBreak, Report, Site
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')

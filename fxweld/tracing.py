@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxweld import fx_passes, sites, torch_private
+from fxweld import pipeline, sites, torch_private
 from fxweld.report import Report, Site
 
 
@@ -30,7 +30,7 @@ def run_and_explain(
     found: list[Site] = []
 
     def record(module: GraphModule, example_inputs: Any) -> Callable[..., Any]:
-        found.extend(sites.report_of(*fx_passes.rewrite(module)).sites)
+        found.extend(sites.report_of(*pipeline.rewrite(module)).sites)
         on_graph(module)
         return module.forward
 

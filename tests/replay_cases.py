@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxweld
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import experts, rotary
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.training_subjects import chunking

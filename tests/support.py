@@ -12,8 +12,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx.node import map_aggregate
 
 import fxweld
-from fxweld import fx_passes
-from fxweld.fx_passes.calls import read
+from fxweld import pipeline
+from fxweld.graph.calls import read
 from fxweld.proof.accuracy import expect_close, in_fp64
 
 ROOT = Path(__file__).parent.parent
@@ -74,7 +74,7 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
     """Without their neighbours, exactly these ops are reported and run, with eager's results."""
     backend = fxweld.Backend(inner, disable=(*NEIGHBOURS, "large_linear"))
     report, ran = _run_like_eager(function, args, backend, dynamic)
-    for kind in fx_passes.PASSES:
+    for kind in pipeline.PASSES:
         own = (
             ran[f"fxweld::{kind}_out"] + (kind == "gated_mlp") * ran["fxweld::quant_gated_mlp_out"]
         )
@@ -133,7 +133,7 @@ def before_and_after(function, *args):
     texts = []
 
     def backend(module, inputs):
-        rewritten, _ = fx_passes.rewrite(module)
+        rewritten, _ = pipeline.rewrite(module)
         texts.append(f"{_listing(module)}\n--\n{_listing(rewritten)}")
         return rewritten.forward
 
@@ -152,7 +152,7 @@ def forward_and_backward(function, *args):
         return make_boxed_func(module.forward)
 
     def backend(module, inputs):
-        return aot_autograd(fw_compiler=record)(fx_passes.rewrite(module)[0], inputs)
+        return aot_autograd(fw_compiler=record)(pipeline.rewrite(module)[0], inputs)
 
     torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*args).backward()
     return "\n--\n".join(texts)

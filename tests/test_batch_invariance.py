@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxweld
-from fxweld.kernels.gpu import targets, tiles
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.proof import simulation
 from fxweld.proof.matmul_subjects import Mlp
 from tests.support import DTYPES, profiled, reasons

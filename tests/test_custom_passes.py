@@ -4,14 +4,14 @@ import torch.nn.functional as F
 from torch._inductor.compile_fx import compile_fx
 
 import fxweld
-from fxweld import fx_passes
+from fxweld import pipeline
 from tests.support import profiled, reasons
 
 
 @pytest.fixture
 def register():
     yield fxweld.register_pass("mine")
-    fx_passes.PASSES.maps[-1].pop("mine", None)
+    pipeline.PASSES.maps[-1].pop("mine", None)
 
 
 def as_expm1(node):

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from fxweld.backend import Backend
 from fxweld.bench import timing
 from fxweld.bench.results import Ratio, Row
-from fxweld.kernels.gpu import tiles
-from fxweld.ops.library import BAND
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.shapes import SMALL_M
 from fxweld.weights.prepack import prepack
 
 DTYPE = torch.bfloat16
@@ -81,16 +81,16 @@ def _head_on_cpu(device: torch.device) -> Iterator[Row]:
     # Every M above 1 runs in one compiled graph.
     peers = {"eager": layer, "fxweld": _compiled(layer, backend=backend, dynamic=True)}
     peers["packed"] = _packed(layer, dynamic=True)
-    for rows in (*range(1, BAND + 2), 512):
+    for rows in (*range(1, SMALL_M + 2), 512):
         x = torch.randn(rows, layer.in_features, dtype=DTYPE)
         ms = _time(peers, x, 41 if rows <= 4 else 9, floor=timing.reading([layer.weight]))
         ceiling = 1.1 if rows == 1 else 1.4 if rows <= 4 else None
         ratios = [
             Ratio("time / floor", ms["fxweld"] / ms["floor"], at_most=ceiling),
-            Ratio("x eager", ms["eager"] / ms["fxweld"], at_least=1.25 if rows <= BAND else 1),
+            Ratio("x eager", ms["eager"] / ms["fxweld"], at_least=1.25 if rows <= SMALL_M else 1),
             Ratio("packed gain", ms["fxweld"] / ms["packed"]),
         ]
-        note = _note(backend) if rows > BAND else None
+        note = _note(backend) if rows > SMALL_M else None
         yield Row(f"151936 x 1024, M={rows}", ms, ratios, note=note)
 
 
@@ -138,7 +138,7 @@ def _beside_inductor(
     if isinstance(module, nn.Linear):
         peers["packed"] = _packed(module, dynamic=False)
     if device.type == "cuda":
-        if rows <= BAND:
+        if rows <= SMALL_M:
             peers["our kernel"] = _on_our_kernels(module)
         return _time(peers, x, 50), _note(backend)
     floor = timing.reading(list(module.parameters()))

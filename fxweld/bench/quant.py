@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from fxweld.backend import Backend
 from fxweld.bench import decode, memory, timing
 from fxweld.bench.results import Ratio, Row
+from fxweld.formats import quantized
 from fxweld.ops import linear
-from fxweld.weights import quantized
 from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.checkpoints.saving import save
 from fxweld.weights.layers import QuantWeight, dequantized

@@ -9,12 +9,12 @@ import torch
 
 from fxweld.bench import decode, timing
 from fxweld.bench.results import Failure, Ratio, Row
-from fxweld.kernels.gpu import tiles
-from fxweld.kernels.gpu.targets import Target
-from fxweld.ops.library import BAND
+from fxweld.formats.layouts import layout_for
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.proof import quant_subjects
 from fxweld.proof.subject import Maker
-from fxweld.weights.layouts import layout_for
+from fxweld.shapes import SMALL_M
 
 Measure = Callable[[dict[str, timing.Work]], dict[str, float]]
 
@@ -84,29 +84,32 @@ def _search(
 def _peers(
     target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
 ) -> dict[str, timing.Work]:
-    from fxweld.kernels.gpu import launch, steps
+    from fxweld.kernels.gpu.matmul import gemv
+    from fxweld.kernels.gpu.training import steps
 
     random = functools.partial(torch.randn, dtype=shape.dtype, device=device)
     rows = shape.block_m // 2 + 1
     x, out, spare = random(rows, shape.depth), *random(2, rows, shape.features)
     weights = [random(shape.features, shape.depth) for _ in range(shape.weight_count)]
-    streamed = layers = [launch.Layer(weight, None) for weight in weights]
-    gating = launch.Gating("silu", None, None) if shape.form == "gated" else None
+    streamed = layers = [gemv.Layer(weight, None) for weight in weights]
+    gating = gemv.Gating("silu", None, None) if shape.form == "gated" else None
     fragments = None
     if shape.form == "packed":
         layout = layout_for(weights[0])
-        streamed = [launch.Layer(layout.pack(weights[0]).view(shape.dtype), None)]
-        fragments = launch.Fragments(layout.name, random(BAND, layout.padded(*weights[0].shape)[1]))
+        streamed = [gemv.Layer(layout.pack(weights[0]).view(shape.dtype), None)]
+        fragments = gemv.Fragments(
+            layout.name, random(SMALL_M, layout.padded(*weights[0].shape)[1])
+        )
     floats = max(tiles.partials_size(tile, shape) for tile in choices.values())
     scratch = torch.empty(floats, device=device)
 
     def library() -> None:
         for layer, result in zip(layers, (out, spare), strict=False):
-            launch.by_library(x, layer, result)
+            gemv.by_library(x, layer, result)
         if gating:
             steps.gate(*gating, out, spare, out)
 
-    ours = functools.partial(launch.stream, target, x, streamed, gating, scratch, out)
+    ours = functools.partial(gemv.stream, target, x, streamed, gating, scratch, out)
     return {"library": library} | {
         name: functools.partial(ours, fragments=fragments, tile=tile)
         for name, tile in choices.items()
@@ -116,23 +119,24 @@ def _peers(
 def _quantized_peers(
     target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
 ) -> dict[str, timing.Work]:
-    from fxweld.kernels.gpu import launch, quant_launch, steps
+    from fxweld.kernels.gpu.matmul import gemv, quant_gemv
+    from fxweld.kernels.gpu.training import steps
 
     make, rows = Maker(shape.dtype, device, "plain"), shape.block_m // 2 + 1
     encoding = "uint4" if shape.form.endswith("4-bit") else "uint8"
     size = quant_subjects.Size(rows, shape.features, shape.depth, encoding)
     layers = [quant_subjects.random_layer(size, make) for _ in range(shape.weight_count)]
     x, outs = make.matrix(rows, shape.depth), [make.matrix(rows, shape.features) for _ in layers]
-    gating = launch.Gating("silu", None, None) if len(layers) == 2 else None
+    gating = gemv.Gating("silu", None, None) if len(layers) == 2 else None
     floats = max(tiles.partials_size(tile, shape) for tile in choices.values())
     scratch = torch.empty(floats + 2 * tiles.prepared_size(rows, shape.depth), device=device)
     dense = x.new_empty(shape.features * shape.depth)
 
     def library() -> None:
         for layer, out in zip(layers, outs, strict=True):
-            quant_launch.by_library(x, layer, dense, out)
+            quant_gemv.by_library(x, layer, dense, out)
         if gating:
             steps.gate(*gating, outs[0], outs[1], outs[0])
 
-    ours = functools.partial(quant_launch.stream, target, x, layers, gating, scratch, outs[0])
+    ours = functools.partial(quant_gemv.stream, target, x, layers, gating, scratch, outs[0])
     return {"library": library} | {n: functools.partial(ours, tile=t) for n, t in choices.items()}

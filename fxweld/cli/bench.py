@@ -16,7 +16,8 @@ from fxweld.bench import chart, quant, results, timing, tune
 from fxweld.bench.suites import SUITES
 from fxweld.cli import loading
 from fxweld.errors import UsageError
-from fxweld.kernels.gpu import targets, tiles
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 
 _Suite = Callable[[], Iterator[results.Row | results.Failure]]
 

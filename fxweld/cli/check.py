@@ -13,7 +13,7 @@ import torch
 from fxweld.bench import results
 from fxweld.cli import loading
 from fxweld.errors import UsageError
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import levels, outcomes
 from fxweld.proof.outcomes import Check, Outcome
 from fxweld.proof.subjects import SUBJECTS

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld import fx_passes, sites, torch_private
-from fxweld.fx_passes.calls import is_tensor, read, value
-from fxweld.fx_passes.proof import Settings
+from fxweld import pipeline, sites, torch_private
+from fxweld.graph.calls import is_tensor, read, value
+from fxweld.graph.conditions import Settings
 
 _LAYER = re.compile(r"(.*?\.)?\d+(?=\.|$)")
 _WEIGHT = re.compile(r"\._(?:parameters|buffers)\[")
@@ -31,7 +31,7 @@ class GraphView(NamedTuple):
     @classmethod
     def of(cls, module: GraphModule) -> "GraphView":
         # A sequence would hide the ops inside it.
-        rewritten, _ = fx_passes.rewrite(module, Settings(disable=("sequence",)))
+        rewritten, _ = pipeline.rewrite(module, Settings(disable=("sequence",)))
         layer = next(filter(None, map(_layer_of, module.graph.nodes)), "")
         total = ours = 0
         for weight in rewritten.graph.find_nodes(op="placeholder"):

@@ -14,10 +14,20 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxweld.fx_passes import editing, gating, projections, proof
-from fxweld.fx_passes.calls import constant, is_tensor, label, read, setting, value
+from fxweld.fx_passes import projections
 from fxweld.fx_passes.projections import Projection
-from fxweld.fx_passes.proof import require
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import (
+    carries,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    label,
+    read,
+    setting,
+    value,
+)
+from fxweld.graph.conditions import require
 from fxweld.torch_private import hint
 
 
@@ -34,7 +44,7 @@ class Adapter:
 
     def prove(self) -> None:
         self.b.prove()
-        proof.require_plain(self.nodes)
+        conditions.require_plain(self.nodes)
         require(self.b.bias is None, "its LoRA has a bias")
         dtypes = {value(self.b.result).dtype, torch.float32, value(self.result).dtype}
         require(
@@ -62,7 +72,7 @@ def find(base: Projection) -> Adapter | None:
         return None
     (addition,) = base.result.users
     call = read(addition)
-    if call.name != "add" or not gating.is_plain_arithmetic(call):
+    if call.name != "add" or not is_plain_arithmetic(call):
         return None
     node = call.other if call.input is base.result else call.input
     nodes, scaling = [addition], list[Any]()
@@ -74,7 +84,7 @@ def find(base: Projection) -> Adapter | None:
     a = projections.find(b.x) if b else None
     if not (a and b and hint(value(b.x).shape[-1]) < hint(value(base.x).shape[-1])):
         return None
-    if not proof.same_shape(value(b.result).shape, value(base.result).shape):
+    if not conditions.same_shape(value(b.result).shape, value(base.result).shape):
         return None
     if len(addition.users) == 1 and read(cast := next(iter(addition.users))).name in _CASTS:
         nodes += [cast] if read(cast).input is addition else []
@@ -87,7 +97,7 @@ _CASTS = ("to", "type", "type_as", "half", "bfloat16")
 def _scaling(node: Node) -> tuple[Node, str, Any] | None:
     """The tensor that this node multiplies or divides by a number, which may be symbolic."""
     call = read(node)
-    if call.name not in ("mul", "div") or not gating.is_plain_arithmetic(call):
+    if call.name not in ("mul", "div") or not is_plain_arithmetic(call):
         return None
     if is_tensor(call.input):
         return None if is_tensor(call.other) else (call.input, call.name, call.other)
@@ -108,9 +118,9 @@ class DownAdapter:
         node, nodes, rates = adapter.a.x, [], []
         while node is not hidden:
             call = read(node)
-            if call.name == "dropout" and not gating.carries(call):
+            if call.name == "dropout" and not carries(call):
                 rates.append(setting(call.argument(1, "p", default=0.5)))
-            elif not gating.carries(call):
+            elif not carries(call):
                 return None
             nodes.append(node)
             node = call.input
@@ -119,7 +129,7 @@ class DownAdapter:
         for node in nodes:
             found, product = value(node), value(hidden)
             require(
-                proof.same_shape(found.shape, product.shape)
+                conditions.same_shape(found.shape, product.shape)
                 and found.dtype in (product.dtype, torch.float32)
                 and found.device == product.device
                 and not read(node).in_place,

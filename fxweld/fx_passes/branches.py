@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import adapters, gating, projections
-from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.fx_passes import adapters, projections
 from fxweld.fx_passes.projections import Projection
-from fxweld.fx_passes.proof import same_shape
-from fxweld.ops.library import row_count
+from fxweld.graph.calls import carries, is_tensor, read, value
+from fxweld.graph.conditions import same_shape
+from fxweld.shapes import row_count
 from fxweld.torch_private import known, same_size
 
 _VIEWS = (
@@ -66,7 +66,7 @@ class Branches:
         if not is_tensor(node):
             return frozenset()
         call = read(node)
-        if gating.carries(call):
+        if carries(call):
             inputs = [call.input] if _same_table(value(node), value(call.input)) else []
         else:
             inputs = node.all_input_nodes
@@ -82,7 +82,7 @@ class Branches:
             if follows and node not in self.starts and node not in region:
                 region.add(node)
                 call = read(node)
-                pending += [call.input] if gating.carries(call) else node.all_input_nodes
+                pending += [call.input] if carries(call) else node.all_input_nodes
         return region
 
 

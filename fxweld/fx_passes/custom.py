@@ -10,9 +10,9 @@ from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
 from fxweld.errors import DeclinedError
-from fxweld.fx_passes import editing, proof
-from fxweld.fx_passes.calls import is_tensor, may_write, read, value
-from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import is_tensor, may_write, read, value
+from fxweld.graph.conditions import Candidate, Declined, Settings, require
 
 Rewrite = Callable[[Node], Node | None]
 
@@ -28,7 +28,7 @@ def candidates(rewrite: Rewrite, module: GraphModule, settings: Settings) -> Ite
                 found = rewrite(node)
         except DeclinedError as declined:
             found = Declined(str(declined))
-        added = list(proof.between(previous.next, node))
+        added = list(conditions.between(previous.next, node))
         if found is not None:
             yield Candidate(node, functools.partial(_replace, node, found, added))
         editing.prune(added)
@@ -39,7 +39,7 @@ def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
         raise new
     if new not in added:
         raise TypeError(f"A pass must return None or a node that it added, not {new!r}.")
-    proof.require_plain([old])
+    conditions.require_plain([old])
     require(not may_write(old), "it may write to a tensor")
     for node in added:
         node.meta = {**old.meta, "example_value": _example(node, value(old))}
@@ -47,20 +47,20 @@ def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
     outside = [each for each in {*operands, *old.all_input_nodes} - {*added} if is_tensor(each)]
     for written in filter(is_tensor, (read(node).input for node in added if read(node).in_place)):
         require(
-            not any(proof.shares_memory(written, each) for each in outside),
+            not any(conditions.shares_memory(written, each) for each in outside),
             "its replacement writes to an operand",
         )
     before, after = value(old), value(new)
     require(
         is_tensor(new)
         and (before.dtype, before.device) == (after.dtype, after.device)
-        and proof.same_shape(before.shape, after.shape),
+        and conditions.same_shape(before.shape, after.shape),
         "its replacement has another dtype, device or shape",
     )
     require(before.requires_grad == after.requires_grad, "its replacement has no gradient")
     match = _read_only_by(old)
     # The replacement reads its operands here, and the nodes that it stands for read them earlier.
-    proof.require_no_writes({*match, *added, *_readers_of(operands, old)})
+    conditions.require_no_writes({*match, *added, *_readers_of(operands, old)})
     editing.substitute_each(match, {old: new}, also_read=outside)
     return new
 

@@ -13,11 +13,21 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from fxweld.fx_passes import gating, projections, proof
-from fxweld.fx_passes.addressing import Source, static_shape
-from fxweld.fx_passes.calls import Call, constant, is_tensor, label, permutation, read, value
-from fxweld.fx_passes.proof import require
-from fxweld.ops import library
+from fxweld.checks import DTYPES
+from fxweld.fx_passes import projections
+from fxweld.graph import conditions
+from fxweld.graph.addressing import Source, static_shape
+from fxweld.graph.calls import (
+    Call,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    label,
+    permutation,
+    read,
+    value,
+)
+from fxweld.graph.conditions import require
 from fxweld.torch_private import hint
 
 _RESHAPES = (
@@ -52,7 +62,7 @@ class Term(NamedTuple):
 
 def _is_coded(node: Node) -> bool:
     dtype = value(node).dtype
-    return dtype not in (*library.DTYPES, torch.float64, torch.bool) and not dtype.is_complex
+    return dtype not in (*DTYPES, torch.float64, torch.bool) and not dtype.is_complex
 
 
 def reads_codes(node: object) -> bool:
@@ -83,7 +93,7 @@ class Reader:
 
     def term(self, node: Node) -> Term:
         call, shape = read(node), static_shape(node)
-        if call.name in ("mul", "sub") and not call.in_place and gating.is_plain_arithmetic(call):
+        if call.name in ("mul", "sub") and not call.in_place and is_plain_arithmetic(call):
             own, other = call.input, call.other
             if call.name == "mul" and not reads_codes(own):
                 own, other = other, own
@@ -115,7 +125,7 @@ class Reader:
         return Term(codes)
 
     def _read_through(self, node: Node) -> None:
-        proof.require_plain([node])
+        conditions.require_plain([node])
         self.nodes.add(node)
 
     def _is_unrounded(self, dtype: torch.dtype) -> bool:
@@ -138,7 +148,7 @@ class Reader:
         if move := _movement(node, call):
             before, after = value(call.input).dtype, value(node).dtype
             exact = before == after or (before.itemsize == 1 and after.itemsize > 1)
-            if exact or (before in library.DTYPES and self._is_unrounded(after)):
+            if exact or (before in DTYPES and self._is_unrounded(after)):
                 self._read_through(node)
                 return move(self._table(call.input))
         return Source.of(node)
@@ -185,7 +195,7 @@ def _holds(node: Node, term: Term) -> bool:
     dtype, stored = value(node).dtype, value(term.codes.stored).dtype
     if dtype == stored and term.zeros is None:
         return True
-    if dtype in (*library.DTYPES, torch.float64):
+    if dtype in (*DTYPES, torch.float64):
         return term.codes.nibble is not None or stored.itemsize == 1
     if dtype.is_floating_point or stored.is_floating_point or dtype == torch.bool:
         return False

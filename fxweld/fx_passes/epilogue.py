@@ -12,10 +12,11 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import gating, matmuls, proof
-from fxweld.fx_passes.calls import constant, is_tensor, read, value
+from fxweld.fx_passes import matmuls
 from fxweld.fx_passes.matmuls import Matmul
-from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.graph import conditions
+from fxweld.graph.calls import carries, constant, is_plain_arithmetic, is_tensor, read, value
+from fxweld.graph.conditions import Candidate, Settings
 from fxweld.ops.fused import Tail
 from fxweld.torch_private import known
 
@@ -34,7 +35,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             if longer is None:
                 break
             chain.append(user)
-            has_shape = longer.residual or proof.same_shape(
+            has_shape = longer.residual or conditions.same_shape(
                 value(user).shape, value(chain[0]).shape
             )
             if longer != tail and has_shape:
@@ -46,25 +47,25 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
 
 def _extend(tail: Tail, node: Node, user: Node) -> Tail | None:
     """The tail followed by the user, if the op can do that too."""
-    if not is_tensor(user) or not proof.are_plain([user]):
+    if not is_tensor(user) or not conditions.are_plain([user]):
         return None
     call, before, after = read(user), value(node), value(user)
     alike = (after.dtype, after.device) == (before.dtype, before.device) and after.dim() > 0
-    if not (alike and known(after.shape[-1] == before.shape[-1]) and proof.is_dense(after)):
+    if not (alike and known(after.shape[-1] == before.shape[-1]) and conditions.is_dense(after)):
         return None
     leads = call.input is node
     if after.requires_grad or (call.in_place and not leads):
         return None
-    if gating.carries(call):
+    if carries(call):
         return tail if leads else None
     if call.name == "tanh":
         return tail._replace(cap=1.0) if tail.cap is None else None
     other = call.other if leads else call.input
-    if other is node or not gating.is_plain_arithmetic(call):
+    if other is node or not is_plain_arithmetic(call):
         return None
     if call.name == "add" and is_tensor(other):
-        fits = value(other).dtype == after.dtype and proof.are_plain([other])
-        shapes = (proof.same_shape(value(each).shape, after.shape) for each in (other, node))
+        fits = value(other).dtype == after.dtype and conditions.are_plain([other])
+        shapes = (conditions.same_shape(value(each).shape, after.shape) for each in (other, node))
         return tail._replace(residual=other) if fits and all(shapes) else None
     number = constant(other)
     if not number or not (call.name == "mul" or (call.name == "div" and leads)):
@@ -77,6 +78,6 @@ def _extend(tail: Tail, node: Node, user: Node) -> Tail | None:
 
 def _rewrite(matmul: Matmul, tail: Tail, chain: list[Node]) -> Node:
     nodes = {*matmul.nodes, *chain}
-    proof.require_no_writes(nodes)
+    conditions.require_no_writes(nodes)
     args = matmul.args._replace(tail=tail)
     return matmuls.replace(matmul.form, args, nodes, chain[-1:], chain[-1])

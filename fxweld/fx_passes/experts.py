@@ -14,11 +14,12 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, gating, proof
-from fxweld.fx_passes.calls import GROUPED_MATMULS, is_tensor, read, value
+from fxweld.fx_passes import gating
 from fxweld.fx_passes.gated_mlp import require_elementwise
-from fxweld.fx_passes.proof import Candidate, Settings, require
-from fxweld.fx_passes.spellings import Reader, columns_of
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import GROUPED_MATMULS, is_tensor, read, value
+from fxweld.graph.conditions import Candidate, Settings, require
+from fxweld.graph.spellings import Reader, columns_of
 from fxweld.ops import experts
 from fxweld.ops.gated_mlp import Ramp
 from fxweld.torch_private import known
@@ -62,7 +63,9 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             each = pending.pop()
             if _branch(each):
                 starts.add(each)
-            elif each not in region and proof.same_shape(value(each).shape, value(down.x).shape):
+            elif each not in region and conditions.same_shape(
+                value(each).shape, value(down.x).shape
+            ):
                 region.add(each)
                 pending += filter(is_tensor, each.all_input_nodes)
         # With biases, the matmul is read by something other than its slices.
@@ -100,14 +103,14 @@ def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
             region.add(node)
     operands = [each for matmul in (first, second, down) for each in matmul[1:]]
     out = value(down.node)
-    proof.require_plain([*operands, *region])
-    proof.require_kernels_for(out)
+    conditions.require_plain([*operands, *region])
+    conditions.require_kernels_for(out)
     require(first.x is second.x, "its gate and up projections read different inputs")
     require(first.offsets is second.offsets is down.offsets, "its matmuls' offsets differ")
     require(value(down.offsets).dtype == torch.int32, "its offsets are not int32")
     weights = first.x, first.weight, second.weight, down.weight
     require(all(value(each).dtype == out.dtype for each in weights), "its operands' dtypes differ")
-    require(proof.is_dense(out), "its result is not contiguous")
+    require(conditions.is_dense(out), "its result is not contiguous")
     require(down.x in region, "its gate and up projections do not meet")
     if first.node is second.node:
         # A step in place on one would change the other.
@@ -116,8 +119,8 @@ def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
     found = gating.recognise(starts, region)
     require_elementwise(region, [*starts, down.node])
     nodes = Reader(out).nodes_between([first.x, *weights, down.offsets], down.node)
-    proof.require_private(nodes, down.node)
-    proof.require_no_writes(nodes)
+    conditions.require_private(nodes, down.node)
+    conditions.require_no_writes(nodes)
 
     def rows_of(matmul: _Grouped, columns: slice) -> Node:
         weight = editing.add_call("transpose", matmul.weight, 1, 2)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from fxweld.fx_passes import editing
-from fxweld.fx_passes.calls import is_tensor, value
+from fxweld.graph import editing
+from fxweld.graph.calls import is_tensor, value
 from fxweld.torch_private import known
 
 

@@ -19,12 +19,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import adapters, editing, effects, gating, projections, proof, twins
+from fxweld.fx_passes import adapters, gating, projections, twins
 from fxweld.fx_passes.adapters import Adapter, DownAdapter
 from fxweld.fx_passes.branches import Branch, Branches
-from fxweld.fx_passes.calls import label, read, value
 from fxweld.fx_passes.projections import Projection, QuantProjection
-from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.graph import conditions, editing, effects
+from fxweld.graph.calls import carries, label, read, value
+from fxweld.graph.conditions import Candidate, Declined, Settings, require
 from fxweld.ops import gated_mlp, gated_mlp_forward, quant_gated_mlp
 from fxweld.ops.gated_mlp import Ramp
 from fxweld.torch_private import known, same_size
@@ -135,7 +136,7 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
         require(all(quantized), "only some of its projections are quantized")
         require(not out.requires_grad, "it is quantized, and needs gradients")
         require(not any(map(adapters.find, (first, second))), "it is quantized, and has a LoRA")
-        proof.require_plain(n for p in (first, second, down) for n in p.result.all_input_nodes)
+        conditions.require_plain(n for p in (first, second, down) for n in p.result.all_input_nodes)
     for projection in () if any(quantized) else (first, second, down):
         projection.prove()
         prepacked = twins.is_requested(projection) and not out.requires_grad
@@ -154,18 +155,18 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     last = [down, down_adapter.a] if down_adapter else [down]
     nodes.update(down_adapter.nodes if down_adapter else ())
 
-    proof.require_plain(region)
+    conditions.require_plain(region)
     found = gating.recognise(origins, region)
-    proof.require_private(nodes, *(projection.result for projection in last))
+    conditions.require_private(nodes, *(projection.result for projection in last))
     inputs = [node for projection in last for node in projection.operands[1:]]
     inputs += [node for adapter in own_adapters if adapter for node in adapter.b.operands]
     require(nodes.isdisjoint(inputs), "an intermediate is also a weight, a bias or a LoRA's input")
     twin_inputs = _same_values(first.x, second.x)
-    proof.require_no_writes(nodes | set(twin_inputs or ()))
+    conditions.require_no_writes(nodes | set(twin_inputs or ()))
     require(twin_inputs is not None, "its gate and up projections read different inputs")
     require_elementwise(region, [*origins, down.result])
     require(
-        proof.same_shape(value(first.x).shape[:-1], out.shape[:-1]),
+        conditions.same_shape(value(first.x).shape[:-1], out.shape[:-1]),
         "its leading axes change between the projections",
     )
     merged = first.result is second.result
@@ -228,10 +229,10 @@ def _same_values(a: Node, b: Node) -> list[Node] | None:
     if a is b:
         return []
     calls = read(a), read(b)
-    alike = all(map(gating.carries, calls)) and not any(call.in_place for call in calls)
+    alike = all(map(carries, calls)) and not any(call.in_place for call in calls)
     if not alike or value(a).dtype != value(b).dtype or value(a).device != value(b).device:
         return None
-    if calls[0].name != calls[1].name or not proof.same_shape(value(a).shape, value(b).shape):
+    if calls[0].name != calls[1].name or not conditions.same_shape(value(a).shape, value(b).shape):
         return None
     earlier = _same_values(calls[0].input, calls[1].input)
     return None if earlier is None else [*earlier, a, b]
@@ -249,10 +250,10 @@ def require_elementwise(region: set[Node], projected: list[Node]) -> None:
         )
         require(tensor.device == out.device, f"{label(node)} moves an intermediate")
         require(not effects.are_reshaped([node]), "an intermediate is reshaped in place")
-        for operand in node.all_input_nodes if not gating.carries(call) else ():
+        for operand in node.all_input_nodes if not carries(call) else ():
             require(
                 not isinstance(value(operand), torch.Tensor)
-                or proof.same_shape(value(operand).shape, tensor.shape),
+                or conditions.same_shape(value(operand).shape, tensor.shape),
                 f"{label(node)} broadcasts an intermediate",
             )
 

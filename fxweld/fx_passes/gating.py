@@ -12,15 +12,10 @@ from typing import Any, NamedTuple
 import sympy
 from torch.fx import Node
 
-from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read
-from fxweld.fx_passes.proof import Declined, require
+from fxweld.graph.calls import Call, carries, constant, is_plain_arithmetic, is_tensor, label, read
+from fxweld.graph.conditions import Declined, require
 from fxweld.ops.gated_mlp import Ramp
 
-# These keep every value, in its row and column. The pass proves their shapes and dtypes.
-_CARRIERS = (
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
-    *("contiguous", "clone", "to", "type", "type_as", "float", "double", "half", "bfloat16"),
-)
 _RING, _FIRST, _SECOND, _SIGMOID, _ERF, _TANH, _EXP = sympy.ring("a b s e t x", sympy.RR)
 _FUNCTIONS = {"sigmoid": _SIGMOID, "erf": _ERF, "tanh": _TANH, "exp": _EXP}
 _MOST_FACTORS = 3
@@ -56,14 +51,6 @@ class Gating(NamedTuple):
     activation: str
     gate_ramp: Ramp
     up_ramp: Ramp
-
-
-def carries(call: Call) -> bool:
-    """Whether the call hands on its first operand's values."""
-    if call.name == "dropout":
-        training = call.argument(2, "training", "train", default=True)
-        return training is False or constant(call.argument(1, "p", default=0.5)) == 0
-    return call.name in _CARRIERS and not call.in_place
 
 
 def recognise(branches: Sequence[Node], region: Collection[Node]) -> Gating:
@@ -132,11 +119,6 @@ def _extend(ramp: Ramp, node: Node, call: Call) -> Ramp | None:
     if number and (call.name == "mul" or (call.name == "div" and leads)):
         return ramp.affine(number if call.name == "mul" else 1 / number)
     return None
-
-
-def is_plain_arithmetic(call: Call) -> bool:
-    unscaled = call.kwargs.get("alpha", 1) == 1 and len(call.args) <= 2
-    return unscaled and call.kwargs.get("rounding_mode") is None
 
 
 class _Algebra:

@@ -11,10 +11,12 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, matmuls, projections
-from fxweld.fx_passes.calls import is_tensor, read, value
-from fxweld.fx_passes.proof import Candidate, Declined, Settings
-from fxweld.ops import fused, gated_mlp_forward, library
+from fxweld.fx_passes import matmuls, projections
+from fxweld.graph import editing
+from fxweld.graph.calls import is_tensor, read, value
+from fxweld.graph.conditions import Candidate, Declined, Settings
+from fxweld.ops import fused, gated_mlp_forward
+from fxweld.shapes import SMALL_M, has_contiguous_axis, row_count
 from fxweld.torch_private import known
 
 _MATMULS = (*(op for f in fused.FORMS for op in (f.op, f.base.OP)), gated_mlp_forward.OP)
@@ -24,7 +26,7 @@ _PRODUCTS = "matmul", "mv", "addmm", "addmv", "einsum", "tensordot", "inner"
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in list(module.graph.nodes) if settings.batch_invariant else ():
         if node.target in _MATMULS and node.users:
-            if not known(library.row_count(value(node.all_input_nodes[0])) > library.BAND):
+            if not known(row_count(value(node.all_input_nodes[0])) > SMALL_M):
                 yield Candidate(node, functools.partial(_rewrite, node))
         elif read(node).name in _PRODUCTS and not projections.find(node):
             operands = filter(is_tensor, node.all_input_nodes)
@@ -48,6 +50,6 @@ def _rewrite(node: Node) -> Node:
 
 def _streamable(weight: Any) -> Any:
     """The CPU hands a weight that has no contiguous axis to the library."""
-    if library.has_contiguous_axis(value(weight)):
+    if has_contiguous_axis(value(weight)):
         return weight
     return editing.add_call("contiguous", weight)

@@ -13,10 +13,13 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, projections, twins
-from fxweld.fx_passes.calls import value
-from fxweld.fx_passes.proof import Candidate, Declined, Settings
-from fxweld.ops import library, linear, packed_linear
+from fxweld.checks import DTYPES
+from fxweld.fx_passes import projections, twins
+from fxweld.graph import editing
+from fxweld.graph.calls import value
+from fxweld.graph.conditions import Candidate, Declined, Settings
+from fxweld.ops import linear, packed_linear
+from fxweld.shapes import SMALL_M, row_count
 from fxweld.torch_private import known, library_is_native
 
 
@@ -24,10 +27,10 @@ def kind_of(projection: projections.Projection) -> str | None:
     """None for a projection that is no candidate."""
     if isinstance(projection, projections.QuantProjection):
         return None
-    if not known(library.row_count(value(projection.x)) > library.BAND):
+    if not known(row_count(value(projection.x)) > SMALL_M):
         return "linear"
     out = value(projection.result)
-    is_scalar = out.is_cpu and out.dtype in library.DTYPES and not library_is_native(out.dtype)
+    is_scalar = out.is_cpu and out.dtype in DTYPES and not library_is_native(out.dtype)
     return "large_linear" if is_scalar else None
 
 

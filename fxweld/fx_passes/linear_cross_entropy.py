@@ -20,11 +20,22 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import editing, effects, factors, gating, projections, proof
-from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, setting, value
+from fxweld.fx_passes import factors, projections
 from fxweld.fx_passes.factors import Factor
 from fxweld.fx_passes.projections import Projection
-from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.graph import conditions, editing, effects
+from fxweld.graph.calls import (
+    Call,
+    carries,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    label,
+    read,
+    setting,
+    value,
+)
+from fxweld.graph.conditions import Candidate, Declined, Settings, require
 from fxweld.ops import library, linear_cross_entropy
 from fxweld.torch_private import known, same_size
 
@@ -69,14 +80,14 @@ class _Logits:
             f"{label(node)} rounds, widens or moves its logits",
         )
         require(after.dim() and same_size(after.shape[-1], head.shape[-1]), _passes_through(node))
-        if gating.carries(call) and call.input is earlier:
+        if carries(call) and call.input is earlier:
             require(call.name != "view" or before.dtype == after.dtype, _passes_through(node))
-            self.reshaped |= not proof.same_shape(before.shape, after.shape)
+            self.reshaped |= not conditions.same_shape(before.shape, after.shape)
         elif call.name == "getitem" and not self.reshaped:
             self.selections.append(_row_selection(node, call.other, before.dim()))
         elif call.name == "tanh" and self.cap is None:
             self.cap = Factor()
-        elif call.name in ("mul", "div") and gating.is_plain_arithmetic(call):
+        elif call.name in ("mul", "div") and is_plain_arithmetic(call):
             self._multiply(node, call, earlier)
         else:
             raise Declined(_passes_through(node))
@@ -104,7 +115,7 @@ class _Logits:
             f"{label(node)} scales its logits by a tensor that is not one number",
         )
         if is_tensor(operand):
-            proof.require_plain([operand])
+            conditions.require_plain([operand])
             require(not value(operand).requires_grad, "the scale of its logits needs gradients")
 
 
@@ -136,8 +147,8 @@ def _has_classes_second(node: Node) -> bool:
         return False
     with torch_private.fake_mode_of(value(node)):
         moved = value(call.input).movedim(-1, 1)
-    same = proof.same_shape(moved.shape, value(node).shape)
-    return same and proof.same_strides(moved, value(node))
+    same = conditions.same_shape(moved.shape, value(node).shape)
+    return same and conditions.same_strides(moved, value(node))
 
 
 def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
@@ -145,14 +156,14 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
     target, ignored = call.argument(1, "target"), call.argument(4, "ignore_index", default=-100)
     reduction = call.argument(6, "reduction", default="mean")
     head.prove()
-    proof.require_plain([*match, target])
+    conditions.require_plain([*match, target])
     require(
         not any(user.op == "output" for node in match[:-1] for user in node.users),
         "its logits are returned as well: compile a function that returns only the loss, "
         "and that has no graph break",
     )
-    proof.require_private(match, loss)
-    proof.require_no_writes(match)
+    conditions.require_private(match, loss)
+    conditions.require_no_writes(match)
     require(not effects.are_reshaped([target]), "its target is reshaped in place")
     require(value(target).dtype == torch.int64, "its targets are not class indices in int64")
     require(value(target).device == value(loss).device, "its target is on another device")

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
-from fxweld.fx_passes import editing, proof
-from fxweld.fx_passes.calls import value
-from fxweld.ops import fused, library
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import value
+from fxweld.ops import fused
+from fxweld.shapes import SMALL_M, row_count
 from fxweld.torch_private import known
 
 _FORMS = {op: form for form in fused.FORMS for op in (form.op, form.base.OP)}
@@ -37,10 +38,12 @@ def find(node: Node) -> Matmul | None:
         found = Matmul(node, form, form.read_base(*node.args), [node])
     x = value(found.args.x)
     # There, Inductor's own fusions serve the neighbours of the library's matmul better.
-    is_gpu_prompt = x.is_cuda and known(library.row_count(x) > library.BAND)
+    is_gpu_prompt = x.is_cuda and known(row_count(x) > SMALL_M)
     trains = any(value(result).requires_grad for result in found.results)
     return (
-        found if not (trains or is_gpu_prompt) and proof.are_plain(node.all_input_nodes) else None
+        found
+        if not (trains or is_gpu_prompt) and conditions.are_plain(node.all_input_nodes)
+        else None
     )
 
 

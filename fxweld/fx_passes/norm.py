@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, gating, matmuls, norms, proof
-from fxweld.fx_passes.calls import is_tensor, is_view, read, value
+from fxweld.fx_passes import matmuls, norms
 from fxweld.fx_passes.matmuls import Matmul
-from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import carries, is_tensor, is_view, read, value
+from fxweld.graph.conditions import Candidate, Settings
 from fxweld.torch_private import known
 
 
@@ -36,7 +37,7 @@ def _is_only_read_by(node: Node, reader: Node) -> bool:
 
 
 def _can_stand_for(source: Node, result: Node, views: list[Node]) -> bool:
-    return not views or proof.same_strides(value(source), value(result))
+    return not views or conditions.same_strides(value(source), value(result))
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -46,15 +47,17 @@ def _keeps_rows(node: Node) -> bool:
         return False
     own, whole = value(node), value(call.input)
     if call.name == "getitem":
-        keeps = known(own.stride(-1) == 1) and proof.is_dense(whole) and own.dim() <= whole.dim()
+        keeps = (
+            known(own.stride(-1) == 1) and conditions.is_dense(whole) and own.dim() <= whole.dim()
+        )
     else:
-        keeps = gating.carries(call) and own.dtype == whole.dtype
+        keeps = carries(call) and own.dtype == whole.dtype
     return keeps and whole.dim() > 0 and known(own.shape[-1] == whole.shape[-1])
 
 
 def _rewrite(matmul: Matmul, found: norms.Found, views: list[Node]) -> Node:
     nodes = {*found.nodes, *views, *matmul.nodes}
-    proof.require_no_writes(nodes)
+    conditions.require_no_writes(nodes)
     x = found.source
     with x.graph.inserting_before(matmul.node):
         for view in views:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxweld.fx_passes import proof
-from fxweld.fx_passes.calls import constant, is_tensor, read, setting, value
-from fxweld.fx_passes.spellings import Reader
+from fxweld.graph import conditions
+from fxweld.graph.calls import constant, is_tensor, read, setting, value
+from fxweld.graph.spellings import Reader
 from fxweld.ops.fused import Norm
 
 
@@ -39,7 +39,7 @@ def find(result: Node) -> Found | None:
     nodes = reader.nodes_between(operands, result)
     holds = (
         all(value(each).dtype == value(result).dtype for each in operands)
-        and proof.same_shape(value(source).shape, value(result).shape)
+        and conditions.same_shape(value(source).shape, value(result).shape)
         and not any(map(_is_widened_for_range, nodes))
         and reader.are_precise([*operands, *nodes])
         and all(user in nodes for node in nodes - {result} for user in node.users)
@@ -86,7 +86,7 @@ class _NormReader(Reader):
         return None
 
     def _is_vector(self, node: Any) -> bool:
-        return is_tensor(node) and proof.same_shape(value(node).shape, self.like.shape[-1:])
+        return is_tensor(node) and conditions.same_shape(value(node).shape, self.like.shape[-1:])
 
     def _offset_and_weight(self, node: Node | None) -> tuple[float, Node | None]:
         for weight, offset in self.operands(node, "add"):

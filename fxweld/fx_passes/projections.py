@@ -12,10 +12,11 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxweld.fx_passes import autocast, editing, effects, proof
-from fxweld.fx_passes.calls import Call, is_tensor, read, value
-from fxweld.fx_passes.proof import require
-from fxweld.ops import library, quant_linear, snapshot
+from fxweld.checks import DTYPES
+from fxweld.graph import autocast, conditions, editing, effects
+from fxweld.graph.calls import Call, is_tensor, read, value
+from fxweld.graph.conditions import require
+from fxweld.ops import quant_linear, snapshot
 from fxweld.torch_private import same_size
 
 # Between a graph input and a matmul, these leave it a weight.
@@ -45,9 +46,11 @@ class Projection:
 
     def prove(self, plain_weight: bool = True) -> None:
         tensors = [*self.operands, *self.nodes]
-        proof.require_plain(node for node in tensors if plain_weight or node is not self.weight)
+        conditions.require_plain(
+            node for node in tensors if plain_weight or node is not self.weight
+        )
         out = value(self.result)
-        proof.require_kernels_for(out)
+        conditions.require_kernels_for(out)
         require(not self.scaled, "addmm scales it by alpha or beta")
         require(value(self.weight).dim() == 2, "its weight is not a matrix")
         require(not effects.are_reshaped(tensors), "one of its tensors is reshaped in place")
@@ -55,9 +58,9 @@ class Projection:
         operands = [value(node) for node in self.operands]
         require(all(t.device == out.device for t in operands), "its operands' devices differ")
         # Without autocast, eager refuses most mixtures, and tracing misjudges the others.
-        dtypes = library.DTYPES if autocast.is_on(self.result, out.device) else (out.dtype,)
+        dtypes = DTYPES if autocast.is_on(self.result, out.device) else (out.dtype,)
         require(all(t.dtype in dtypes for t in operands), "its operands' dtypes differ")
-        require(proof.is_dense(out), "its result is not contiguous")
+        require(conditions.is_dense(out), "its result is not contiguous")
 
     def add_x(self, for_backward: bool = False) -> Node:
         """x in the result's dtype: a snapshot where eager, under a frozen weight, saves none."""
@@ -80,7 +83,7 @@ class QuantProjection(Projection):
         return quant_linear.Layer._make(self.result.args[1:])
 
     def prove(self, plain_weight: bool = True) -> None:
-        raise proof.Declined("its weight is quantized")
+        raise conditions.Declined("its weight is quantized")
 
 
 def is_input(node: object) -> bool:
@@ -142,7 +145,7 @@ def _without_transpose(projection: Projection) -> Projection:
     if not (projection.transposed and is_matrix and call.name in ("t", "T", "mT")) or call.in_place:
         return projection
     # The view outlives a change of the weight's `.data`, or of the grad mode.
-    if proof.first_write([projection.weight, projection.result]):
+    if conditions.first_write([projection.weight, projection.result]):
         return projection
     return replace(projection, weight=call.input, transposed=False)
 
@@ -170,4 +173,4 @@ def _with_bias(projection: Projection) -> Projection:
 
 
 def _fits_as_bias(bias: Node, result: Node) -> bool:
-    return proof.same_shape(value(bias).shape, value(result).shape[-1:])
+    return conditions.same_shape(value(bias).shape, value(result).shape[-1:])

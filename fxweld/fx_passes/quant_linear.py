@@ -16,14 +16,17 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import dequantization, editing, effects, gating, projections, proof
-from fxweld.fx_passes.addressing import Source, static_shape
-from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.checks import DTYPES
+from fxweld.formats.quantized import BY_CHANNEL, ENCODINGS, GROUPS, group_count
+from fxweld.fx_passes import dequantization, projections
 from fxweld.fx_passes.projections import Projection, QuantProjection
-from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
-from fxweld.ops import library, quant_linear
+from fxweld.graph import conditions, editing, effects
+from fxweld.graph.addressing import Source, static_shape
+from fxweld.graph.calls import is_plain_arithmetic, is_tensor, read, value
+from fxweld.graph.conditions import Candidate, Declined, Settings, require
+from fxweld.ops import quant_linear
+from fxweld.shapes import SMALL_M, row_count
 from fxweld.torch_private import known
-from fxweld.weights.quantized import BY_CHANNEL, ENCODINGS, GROUPS, group_count
 
 _BYTE_ENCODINGS = {each.dtype: name for name, each in ENCODINGS.items() if each.bits == 8}
 
@@ -69,9 +72,9 @@ def _rewrite(projection: Projection) -> Node:
     tables = [part.stored for part in (zeros, term.scales) if isinstance(part, Source)]
     if isinstance(term.scales, Source):
         dtype = value(term.scales.stored).dtype
-        require(dtype in library.DTYPES, f"its scales are {dtype}")
+        require(dtype in DTYPES, f"its scales are {dtype}")
     leaves = [codes.stored, *tables]
-    proof.require_plain(leaves)
+    conditions.require_plain(leaves)
     require(
         all(value(leaf).device == out.device for leaf in leaves), "its operands' devices differ"
     )
@@ -83,7 +86,7 @@ def _rewrite(projection: Projection) -> Node:
         not effects.are_reshaped((*leaves, *reader.nodes)),
         "one of its tensors is reshaped in place",
     )
-    proof.require_no_writes(reader.nodes | set(nodes))
+    conditions.require_no_writes(reader.nodes | set(nodes))
 
     shape = codes.shape[0], group_count(codes.shape[1], group)
     with codes.stored.graph.inserting_before(nodes[-1]):
@@ -107,7 +110,7 @@ def _add_arguments(projection: Projection, *weight: Any) -> tuple[Any, ...]:
 
 def _may_overflow(result: torch.Tensor) -> bool:
     """Whether the op may round code * scale to fp16. Only the CPU's small-M kernels never do."""
-    is_small = result.is_cpu and known(library.row_count(result) <= library.BAND)
+    is_small = result.is_cpu and known(row_count(result) <= SMALL_M)
     return result.dtype == torch.float16 and (result.requires_grad or not is_small)
 
 
@@ -119,14 +122,14 @@ def _scaling_after(projection: Projection) -> tuple[Node, Node] | None:
     (user,) = result.users
     call = read(user)
     scales = call.other if call.input is result else call.input
-    if call.name != "mul" or call.in_place or not gating.is_plain_arithmetic(call):
+    if call.name != "mul" or call.in_place or not is_plain_arithmetic(call):
         return None
     if scales is result or not is_tensor(scales) or value(user).dtype != value(result).dtype:
         return None
     table = value(scales)
     fits = all(isinstance(size, int) for size in table.shape) and set(table.shape[:-1]) <= {1}
-    plain = table.dtype in library.DTYPES and table.device == value(result).device
-    same = proof.same_shape(value(user).shape, value(result).shape)
+    plain = table.dtype in DTYPES and table.device == value(result).device
+    same = conditions.same_shape(value(user).shape, value(result).shape)
     return (user, scales) if fits and plain and same else None
 
 
@@ -191,7 +194,7 @@ def _unwrap_torchao(projection: Projection) -> Node:
     )
     require(not weight.requires_grad, "its scales need gradients")
     require(value(projection.x).dtype == value(projection.result).dtype, "autocast casts its input")
-    require(weight.scale.dtype in library.DTYPES, f"its scales are {weight.scale.dtype}")
+    require(weight.scale.dtype in DTYPES, f"its scales are {weight.scale.dtype}")
     features, depth = static_shape(projection.weight)
     rows, columns = weight.block_size
     group = BY_CHANNEL if columns >= depth else columns

@@ -17,9 +17,9 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import editing, effects, proof
-from fxweld.fx_passes.calls import is_tensor, read, value
-from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.graph import conditions, editing, effects
+from fxweld.graph.calls import is_tensor, read, value
+from fxweld.graph.conditions import Candidate, Settings
 from fxweld.torch_private import known
 
 
@@ -103,7 +103,7 @@ class _Shards:
         before, after = value(source), value(node)
         if (before.dtype, before.device) != (after.dtype, after.device):
             return None, []
-        if step == "from_local" and proof.are_plain([source]):
+        if step == "from_local" and conditions.are_plain([source]):
             return source, [node]
         if step == "redistribute" and before.placements == after.placements:
             shard, steps = self.find(source)

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import matmuls, proof
-from fxweld.fx_passes.calls import is_view
+from fxweld.fx_passes import matmuls
 from fxweld.fx_passes.matmuls import Matmul
-from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.graph import conditions
+from fxweld.graph.calls import is_view
+from fxweld.graph.conditions import Candidate, Settings
 from fxweld.ops import fused
 
 
@@ -43,7 +44,7 @@ def _can_join(group: list[Node], found: Matmul) -> bool:
     """The launch stands where the first sibling did, so the others' weights must exist there."""
     return (
         len(group) < fused.MOST_LAYERS
-        and not proof.first_write([*group, found.node])
+        and not conditions.first_write([*group, found.node])
         and all(map(is_view, _made_after(found.node, group[0])))
     )
 

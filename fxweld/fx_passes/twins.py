@@ -8,11 +8,11 @@ Where the twin could differ from what the projection reads, it streams the row-m
 from torch.fx import Graph, GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import effects
-from fxweld.fx_passes.calls import value
+from fxweld.formats.layouts import PACKED_DTYPE, layout_for
 from fxweld.fx_passes.projections import Projection
-from fxweld.fx_passes.proof import require
-from fxweld.weights.layouts import PACKED_DTYPE, layout_for
+from fxweld.graph import effects
+from fxweld.graph.calls import value
+from fxweld.graph.conditions import require
 from fxweld.weights.prepack import PrepackedLinear
 
 _TWIN_OF = "fxweld_twin_of"

@@ -6,9 +6,10 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import effects, experts, linear, projections
-from fxweld.fx_passes.calls import GROUPED_MATMULS, is_tensor, label, read, value
-from fxweld.fx_passes.proof import Settings
+from fxweld.fx_passes import experts, linear, projections
+from fxweld.graph import effects
+from fxweld.graph.calls import GROUPED_MATMULS, is_tensor, label, read, value
+from fxweld.graph.conditions import Settings
 
 KIND = "matmul"
 # These take a weight, however it was made.

@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu import attention_tiles, targets
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.kernels.gpu.attention import flash_tiles
+from fxweld.kernels.gpu.runtime import targets
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import attention, attention_forward
 from fxweld.ops.attention import DECODE_TOKENS, Arguments
+from fxweld.shapes import Buffer
 from fxweld.torch_private import known
 
 # Splits of the keys that a CPU thread may get, so that an odd number of KV heads shares out evenly.
@@ -26,11 +28,9 @@ def plan(*args: Any) -> Plan:
         workspace = threads * cpu.attention_workspace_size(depth, value_depth)
         jobs, row_size = _JOBS_A_THREAD * threads, cpu.attention_row_size(value_depth)
     else:
-        workspace = (
-            0 if a.mask is None else attention_tiles.schedule_size(a.mask.shape, tokens, keys)
-        )
+        workspace = 0 if a.mask is None else flash_tiles.schedule_size(a.mask.shape, tokens, keys)
         jobs = torch.sym_min(
-            attention_tiles.most_programs(target), attention_tiles.MOST_SPLITS * batch * kv_heads
+            flash_tiles.most_programs(target), flash_tiles.MOST_SPLITS * batch * kv_heads
         )
         row_size = value_depth + 2
     rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)
@@ -70,7 +70,7 @@ def _library_wins_prompts(a: Arguments, target: targets.Target | None) -> bool:
 
 
 def launch_on_gpu(target: targets.Target, *args: Any) -> None:
-    from fxweld.kernels.gpu import attention_launch
+    from fxweld.kernels.gpu.attention import flash
 
     *inputs, schedule, partials, out = args
     a = Arguments(*inputs)
@@ -78,10 +78,10 @@ def launch_on_gpu(target: targets.Target, *args: Any) -> None:
         # A graph with symbolic widths was traced below the limit, and must still serve this call.
         out.copy_(attention.reference(*a))
         return
-    tile = attention_tiles.AttentionTile.of(target, *a[:3])
-    operands = attention_launch.Operands(*a[:5], out.transpose(1, 2) if a.tokens_first else out)
-    meaning = attention_launch.Meaning(a.factor, a.cap, a.fill, a.causal, a.empty_is_nan)
-    attention_launch.attend(tile, operands, meaning, schedule, partials)
+    tile = flash_tiles.AttentionTile.of(target, *a[:3])
+    operands = flash.Operands(*a[:5], out.transpose(1, 2) if a.tokens_first else out)
+    meaning = flash.Meaning(a.factor, a.cap, a.fill, a.causal, a.empty_is_nan)
+    flash.attend(tile, operands, meaning, schedule, partials)
 
 
 LOWERING = Lowering(attention.OP, attention.OUT_OP, attention.check, plan, launch_on_gpu)

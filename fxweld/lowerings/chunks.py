@@ -11,12 +11,11 @@ from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.kernels import cpu
-from fxweld.kernels.cpu import steps as cpu_steps
-from fxweld.kernels.gpu.targets import Target, target_of
+from fxweld.kernels.cpu.training import steps as cpu_steps
+from fxweld.kernels.gpu.runtime.targets import Target, target_of
 from fxweld.lowerings import routing
-from fxweld.lowerings.lowering import Buffer
 from fxweld.ops import linear
-from fxweld.ops.library import BAND, row_count
+from fxweld.shapes import SMALL_M, Buffer, row_count
 from fxweld.torch_private import known
 
 
@@ -56,9 +55,9 @@ def workspace_for(x: Tensor, *weights: Tensor) -> Buffer:
 
 def note(x: Tensor) -> str | None:
     target, rows = target_of(x.device), row_count(x)
-    if known(rows <= BAND):
+    if known(rows <= SMALL_M):
         return f"untuned on {target.name}" if target else None
-    above = "" if known(rows > BAND) else f" above {BAND} rows"
+    above = "" if known(rows > SMALL_M) else f" above {SMALL_M} rows"
     return None if _on_our_matmul(x) else f"the library's matmul{above}"
 
 
@@ -66,7 +65,7 @@ def steps_for(target: Target | None) -> ModuleType:
     if target is None:
         cpu.load()
         return cpu_steps
-    from fxweld.kernels.gpu import steps
+    from fxweld.kernels.gpu.training import steps
 
     return steps
 
@@ -86,8 +85,8 @@ class Multiplier:
             torch.addmm(addend, a, b, out=out)
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        if len(x) <= BAND:
-            band = min(routing.route(x, weight).band, BAND)
+        if len(x) <= SMALL_M:
+            band = min(routing.route(x, weight).band, SMALL_M)
             linear.OUT_OP(x, weight, bias, self.workspace, out, band)
         else:
             self(x, weight.t(), out, None if bias is None else bias.expand(out.shape))

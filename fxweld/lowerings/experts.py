@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import routing
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import experts
 from fxweld.ops.experts import Arguments
+from fxweld.shapes import Buffer
 
 
 def plan(*args: Any) -> Plan:
@@ -32,12 +33,12 @@ def plan(*args: Any) -> Plan:
 
 
 def launch_on_gpu(target: targets.Target, *args: Any) -> None:
-    from fxweld.kernels.gpu import launch
+    from fxweld.kernels.gpu.matmul import gemv
 
     *inputs, _, hidden, _, out, _ = args
     a = Arguments(*inputs)
-    launch.stream_experts(target, a.x, a[1:3], a.offsets, launch.Gating(*a[5:]), hidden)
-    launch.stream_experts(target, hidden, [a.down_weight], a.offsets, None, out)
+    gemv.stream_experts(target, a.x, a[1:3], a.offsets, gemv.Gating(*a[5:]), hidden)
+    gemv.stream_experts(target, hidden, [a.down_weight], a.offsets, None, out)
 
 
 LOWERING = Lowering(experts.OP, experts.OUT_OP, experts.check, plan, launch_on_gpu)

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import gated_mlp, linear, quant_gated_mlp, quant_linear
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import fused
-from fxweld.ops.library import row_count
 from fxweld.ops.quant_linear import Layer
+from fxweld.shapes import Buffer, row_count
 
 
 def _plan(form: fused.Form, base: Lowering, *args: Any) -> Plan:
@@ -44,20 +44,21 @@ def _plan(form: fused.Form, base: Lowering, *args: Any) -> Plan:
 
 
 def _launch_on_gpu(form: fused.Form, base: Any, target: Target, *args: Any) -> None:
-    from fxweld.kernels.gpu import launch, neighbours, quant_launch
+    from fxweld.kernels.gpu.attention import rope
+    from fxweld.kernels.gpu.matmul import gemv
 
     count = len(args) - (7 if form.is_gated else 5)
     a = form.read(*args[:count])
     target = replace(target, invariant=a.invariant)
     normed, scratch, dense, *inner, results, band = args[count:]
     if a.norm.eps is not None:
-        neighbours.normalize(a.x, a.norm, normed)
+        rope.normalize(a.x, a.norm, normed)
         a = a._replace(x=normed)
     outs: list[Tensor] = [result.view(len(a.x), result.shape[-1]) for result in results]
     tail = a.tail if a.tail.residual is not None or a.tail != fused.Tail() else None
     kernels: Any = quant_launch if form.is_quantized else launch
     if len(outs) > 1 and len(a.x) <= band:
-        layer_type: Any = Layer if form.is_quantized else launch.Layer
+        layer_type: Any = Layer if form.is_quantized else gemv.Layer
         layers = [layer_type(*layer) for layer in a.layers]
         if tail is None and kernels.are_alike(layers):
             siblings = list(zip(layers[1:], outs[1:], strict=True))

@@ -5,12 +5,12 @@ Above the band, the library's matmuls fill `hidden` and `spare`, and one launch 
 
 from typing import Any
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import linear, routing
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import gated_mlp
 from fxweld.ops.gated_mlp import Arguments
-from fxweld.ops.library import row_count
+from fxweld.shapes import Buffer, row_count
 
 
 def plan(*args: Any, invariant: bool = False) -> Plan:
@@ -28,18 +28,19 @@ def plan(*args: Any, invariant: bool = False) -> Plan:
 
 
 def launch_on_gpu(target: Target, *args: Any, tail: Any = None) -> None:
-    from fxweld.kernels.gpu import launch, steps
+    from fxweld.kernels.gpu.matmul import gemv
+    from fxweld.kernels.gpu.training import steps
 
     *inputs, scratch, hidden, spare, out, band = args
     a = Arguments(*inputs)
-    gate, up = launch.Layer(a.gate_weight, a.gate_bias), launch.Layer(a.up_weight, a.up_bias)
-    gating = launch.Gating(a.activation, a.gate_ramp, a.up_ramp)
+    gate, up = gemv.Layer(a.gate_weight, a.gate_bias), gemv.Layer(a.up_weight, a.up_bias)
+    gating = gemv.Gating(a.activation, a.gate_ramp, a.up_ramp)
     if len(a.x) > band:
-        launch.by_library(a.x, gate, hidden)
-        launch.by_library(a.x, up, spare)
+        gemv.by_library(a.x, gate, hidden)
+        gemv.by_library(a.x, up, spare)
         steps.gate(*gating, hidden, spare, hidden)
     else:
-        launch.stream(target, a.x, [gate, up], gating, scratch, hidden)
+        gemv.stream(target, a.x, [gate, up], gating, scratch, hidden)
     linear.launch_on_gpu(target, hidden, a.down_weight, a.down_bias, scratch, out, band, tail=tail)
 
 

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import chunks
 from fxweld.lowerings import gated_mlp_forward as forward
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
 from fxweld.lowerings.gated_mlp_forward import Chunk, as_rows
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import gated_mlp_backward
 from fxweld.ops.gated_mlp_backward import Arguments
-from fxweld.ops.library import row_count
+from fxweld.shapes import Buffer, row_count
 from fxweld.torch_private import known
 
 # These gradients have a row for each token. The others are sums over the tokens.

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, matrix_in
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import gated_mlp_forward
 from fxweld.ops.gated_mlp_forward import Arguments
-from fxweld.ops.library import row_count
+from fxweld.shapes import Buffer, row_count
 
 
 def chunk_length(x: Tensor) -> Any:

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import routing
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import linear
-from fxweld.ops.library import row_count
+from fxweld.shapes import Buffer, row_count
 
 
 def plan(x: Tensor, weight: Tensor, bias: Tensor | None, invariant: bool = False) -> Plan:
@@ -27,14 +27,15 @@ def launch_on_gpu(
     band: int,
     tail: Any = None,
 ) -> None:
-    from fxweld.kernels.gpu import launch, neighbours
+    from fxweld.kernels.gpu.attention import rope
+    from fxweld.kernels.gpu.matmul import gemv
 
-    layer = launch.Layer(weight, bias)
+    layer = gemv.Layer(weight, bias)
     if len(x) > band:
-        launch.by_library(x, layer, out)
-        neighbours.apply_tail(out, tail)
+        gemv.by_library(x, layer, out)
+        rope.apply_tail(out, tail)
     else:
-        launch.stream(target, x, [layer], None, scratch, out, tail=tail)
+        gemv.stream(target, x, [layer], None, scratch, out, tail=tail)
 
 
 LOWERING = Lowering(linear.OP, linear.OUT_OP, linear.check, plan, launch_on_gpu)

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target, target_of
+from fxweld.kernels.gpu.runtime.targets import Target, target_of
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import linear_cross_entropy as op
 from fxweld.ops.linear_cross_entropy import Arguments
+from fxweld.shapes import Buffer
 
 
 def _scratch(a: Arguments) -> list[Buffer]:

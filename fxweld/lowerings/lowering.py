@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 
 from fxweld import torch_private
+from fxweld.checks import check_activation, check_operand
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import library
+from fxweld.shapes import SMALL_M, Buffer, row_count
 from fxweld.torch_private import OpOverload
-
-
-class Buffer(NamedTuple):
-    shape: Sequence[Any]
-    dtype: torch.dtype
 
 
 class Plan(NamedTuple):
@@ -76,7 +73,7 @@ class Lowering:
             results = [x.new_empty(shape, dtype=dtype) for shape, dtype in planned]
             args = [x, *rest]
             for place in plan.matrices:
-                args[place] = args[place].reshape(library.row_count(x), args[place].shape[-1])
+                args[place] = args[place].reshape(row_count(x), args[place].shape[-1])
             self.out_op(*args, *buffers, results, *plan.settings)
             return results
         if plan.band is None:
@@ -92,7 +89,7 @@ class Lowering:
     def _run_out(self, x: Tensor, *rest: Any) -> None:
         target = targets.target_of(x.device)
         if target is None and not self.serves_cpu:
-            library.check_activation(x)
+            check_activation(x)
             # Reached once: from then on the dispatcher prefers the C++ kernels' own registration.
             cpu.load()
             self.out_op(x, *rest)
@@ -110,9 +107,9 @@ class Lowering:
         self.check(*args[:count])
         plan = self.plan(*args[:count])
         if plan.band is not None:
-            library.check_operand("x", x, x, "M", "K")
-            if min(len(x), args[-1]) > library.BAND:
-                raise ValueError(f"band must be at most {library.BAND} on a GPU, not {args[-1]}")
+            check_operand("x", x, x, "M", "K")
+            if min(len(x), args[-1]) > SMALL_M:
+                raise ValueError(f"band must be at most {SMALL_M} on a GPU, not {args[-1]}")
         scratch, results = plan.split(plan.buffers)
         given_buffers = list(args[count : count + len(scratch) + 1])
         if plan.results is not None:
@@ -125,7 +122,7 @@ class Lowering:
             flat = len(shape) == 1 and name != "out"
             sized = given.dim() == 1 if flat else given.shape == tuple(shape)
             if plan.matrices and name == "out":  # it has the leading axes that x had
-                sized = (library.row_count(given), *given.shape[-1:]) == tuple(shape)
+                sized = (row_count(given), *given.shape[-1:]) == tuple(shape)
             if not (
                 sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)
             ):

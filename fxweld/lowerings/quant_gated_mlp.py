@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import quant_linear, routing
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import quant_gated_mlp
-from fxweld.ops.library import row_count
 from fxweld.ops.quant_gated_mlp import Arguments
+from fxweld.shapes import Buffer, row_count
 
 
 def plan(*args: Any, invariant: bool = False) -> Plan:
@@ -25,17 +25,18 @@ def plan(*args: Any, invariant: bool = False) -> Plan:
 
 
 def launch_on_gpu(target: Target, *args: Any, tail: Any = None) -> None:
-    from fxweld.kernels.gpu import launch, quant_launch, steps
+    from fxweld.kernels.gpu.matmul import gemv, quant_gemv
+    from fxweld.kernels.gpu.training import steps
 
     *inputs, scratch, dense, hidden, spare, out, band = args
     a = Arguments.of(*inputs)
-    gating = launch.Gating(a.activation, a.gate_ramp, a.up_ramp)
+    gating = gemv.Gating(a.activation, a.gate_ramp, a.up_ramp)
     if len(a.x) > band:
-        quant_launch.by_library(a.x, a.gate, dense, hidden)
-        quant_launch.by_library(a.x, a.up, dense, spare)
+        quant_gemv.by_library(a.x, a.gate, dense, hidden)
+        quant_gemv.by_library(a.x, a.up, dense, spare)
         steps.gate(*gating, hidden, spare, hidden)
     else:
-        quant_launch.stream(target, a.x, [a.gate, a.up], gating, scratch, hidden)
+        quant_gemv.stream(target, a.x, [a.gate, a.up], gating, scratch, hidden)
     quant_linear.launch_on_gpu(target, hidden, *a.down, scratch, dense, out, band, tail=tail)
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.formats import quantized
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import routing
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import quant_linear
-from fxweld.ops.library import row_count
 from fxweld.ops.quant_linear import Layer
-from fxweld.weights import quantized
+from fxweld.shapes import Buffer, row_count
 
 # Elements of a chunk. On a CPU it stays in cache; on a GPU its matmul fills the device.
 _CHUNK = {"cpu": 1 << 22, "cuda": 1 << 26}
@@ -47,14 +47,15 @@ def plan(x: Tensor, *args: Any, invariant: bool = False) -> Plan:
 
 
 def launch_on_gpu(target: Target, x: Tensor, *args: Any, tail: Any = None) -> None:
-    from fxweld.kernels.gpu import neighbours, quant_launch
+    from fxweld.kernels.gpu.attention import rope
+    from fxweld.kernels.gpu.matmul import quant_gemv
 
     *fields, scratch, dense, out, band = args
     if len(x) > band:
-        quant_launch.by_library(x, Layer(*fields), dense, out)
-        neighbours.apply_tail(out, tail)
+        quant_gemv.by_library(x, Layer(*fields), dense, out)
+        rope.apply_tail(out, tail)
     else:
-        quant_launch.stream(target, x, [Layer(*fields)], None, scratch, out, tail=tail)
+        quant_gemv.stream(target, x, [Layer(*fields)], None, scratch, out, tail=tail)
 
 
 LOWERING = Lowering(

@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from fxweld.kernels.gpu.targets import Target
-from fxweld.lowerings.lowering import Buffer, Lowering, Plan
+from fxweld.kernels.gpu.runtime.targets import Target
+from fxweld.lowerings.lowering import Lowering, Plan
 from fxweld.ops import rotary
 from fxweld.ops.rotary import Arguments
+from fxweld.shapes import Buffer
 
 
 def plan(*args: Any) -> Plan:
@@ -14,11 +15,11 @@ def plan(*args: Any) -> Plan:
 
 
 def launch_on_gpu(target: Target, *args: Any) -> None:
-    from fxweld.kernels.gpu import neighbours
+    from fxweld.kernels.gpu.attention import rope
 
     *inputs, results = args
     a = Arguments(*inputs)
-    neighbours.rotate(a, *(out.transpose(1, 2) if a.tokens_first else out for out in results))
+    rope.rotate(a, *(out.transpose(1, 2) if a.tokens_first else out for out in results))
 
 
 LOWERING = Lowering(rotary.OP, rotary.OUT_OP, rotary.check, plan, launch_on_gpu)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu import targets, tiles
-from fxweld.lowerings.lowering import Buffer
-from fxweld.ops.library import BAND, has_contiguous_axis, row_count
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops.quant_linear import Layer
+from fxweld.shapes import SMALL_M, Buffer, has_contiguous_axis, row_count
 from fxweld.torch_private import known
 
 EVERY_ROW_COUNT = 2**62
@@ -51,7 +51,9 @@ def quantized_route(
     else:
         form = tiles.quantized_form(layer.encoding, gated)
         route = _on_gpu(target, rows, form, x.dtype, layer.codes.shape[0], depth)
-        prepared = tiles.prepared_size(min(rows, BAND) if isinstance(rows, int) else BAND, depth)
+        prepared = tiles.prepared_size(
+            min(rows, SMALL_M) if isinstance(rows, int) else SMALL_M, depth
+        )
         # Gate and up may each need a view of x of their own.
         route = route._replace(scratch=route.scratch + (1 + gated) * prepared)
     # No CPU multiplies fp8, and the library's matmul takes x as it is.
@@ -61,16 +63,16 @@ def quantized_route(
 
 def _band_on_cpu(dtype: torch.dtype) -> int:
     """Where torch has only a scalar matmul, band after band of ours is several times faster."""
-    return BAND if torch_private.library_is_native(dtype) else EVERY_ROW_COUNT
+    return SMALL_M if torch_private.library_is_native(dtype) else EVERY_ROW_COUNT
 
 
 def _on_gpu(
     target: targets.Target, rows: Any, form: tiles.Form, dtype: torch.dtype, *sizes: Any
 ) -> Route:
-    if known(rows > BAND):
-        return Route(0, BAND)
+    if known(rows > SMALL_M):
+        return Route(0, SMALL_M)
     if not all(isinstance(size, int) for size in sizes):
-        return Route(0, BAND, target.name)
+        return Route(0, SMALL_M, target.name)
     scratch, band, untuned = 0, 0, None
     for block in [tiles.row_block(target, rows)] if isinstance(rows, int) else tiles.ROW_BLOCKS:
         shape = tiles.Shape(form, dtype, block, *sizes)

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld import torch_private
+from fxweld.checks import check_activation, check_numbers, check_operand, check_types
 from fxweld.ops import library
 from fxweld.torch_private import known
 
@@ -87,7 +88,7 @@ def attention(
     `is_causal` aligns the diagonal top left, and may be given together with a mask. Where value
     is a view of key's first columns, as in absorbed multi-latent attention, it is loaded once.
     """
-    library.check_types({"query": query, "key": key, "value": value}, {"attn_mask": attn_mask})
+    check_types({"query": query, "key": key, "value": value}, {"attn_mask": attn_mask})
     if not isinstance(is_causal, bool):
         raise TypeError(f"is_causal must be a bool, not {type(is_causal).__name__}")
     if not isinstance(scale, int | float | torch.SymFloat | Tensor | None):
@@ -119,10 +120,10 @@ def _with_four_axes(named: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         if tensor.dim() < 2:
             raise ValueError(f"{name} must have at least two dimensions, not {tensor.dim()}")
     query, key, value = named.values()
-    library.check_operand(
+    check_operand(
         "key", key, query, *["..."] * (key.dim() - 2), "keys", query.shape[-1], beside="query"
     )
-    library.check_operand(
+    check_operand(
         "value", value, query, *["..."] * (value.dim() - 2), key.shape[-2], "depth", beside="query"
     )
     rank = max(tensor.dim() for tensor in named.values())
@@ -163,8 +164,8 @@ def _check_broadcast(name: str, tensor: Tensor, shape: tuple[Any, ...]) -> None:
 
 def check(*args: Any) -> None:
     a = Arguments(*args)
-    library.check_activation(a.query, "query")
-    beside_query = functools.partial(library.check_operand, beside="query")
+    check_activation(a.query, "query")
+    beside_query = functools.partial(check_operand, beside="query")
     beside_query("query", a.query, a.query, "batch", "heads", "tokens", "depth")
     batch, heads, tokens, depth = a.query.shape
     beside_query("key", a.key, a.query, batch, "heads", "keys", depth)
@@ -183,7 +184,7 @@ def check(*args: Any) -> None:
         if tensor.device != a.query.device:
             raise ValueError(f"{name} is on {tensor.device}, but query is on {a.query.device}")
         _check_broadcast(name, tensor, (batch, heads, tokens, columns))
-    library.check_numbers(a.query, "query", scale=a.scale, cap=a.cap)
+    check_numbers(a.query, "query", scale=a.scale, cap=a.cap)
     if a.fill is not None and not a.fill < 0:
         raise ValueError(f"fill must be negative, not {a.fill}")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import attention, library
 from fxweld.ops.attention import Arguments
 from fxweld.torch_private import known, same_size

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxweld.checks import check_activation, check_operand
 from fxweld.ops import gated_mlp, library
 
 OP, OUT_OP = library.define(
@@ -46,13 +47,13 @@ def reference(*args: Any) -> Tensor:
 
 def check(*args: Any) -> None:
     a = Arguments(*args)
-    library.check_activation(a.x)
-    library.check_operand("x", a.x, a.x, "rows", "hidden")
-    library.check_operand("offsets", a.offsets, a.x, "experts", dtype=torch.int32)
+    check_activation(a.x)
+    check_operand("x", a.x, a.x, "rows", "hidden")
+    check_operand("offsets", a.offsets, a.x, "experts", dtype=torch.int32)
     count, depth = a.offsets.shape[0], a.x.shape[1]
-    library.check_operand("gate_weight", a.gate_weight, a.x, count, "intermediate", depth)
-    library.check_operand("up_weight", a.up_weight, a.x, *a.gate_weight.shape)
-    library.check_operand("down_weight", a.down_weight, a.x, count, "N", a.up_weight.shape[1])
+    check_operand("gate_weight", a.gate_weight, a.x, count, "intermediate", depth)
+    check_operand("up_weight", a.up_weight, a.x, *a.gate_weight.shape)
+    check_operand("down_weight", a.down_weight, a.x, count, "N", a.up_weight.shape[1])
     gated_mlp.check_gating(a)
 
 

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxweld.checks import check_operand
 from fxweld.ops import gated_mlp, library, linear, quant_gated_mlp, quant_linear
+from fxweld.shapes import row_count
 from fxweld.torch_private import OpOverload
 
 MOST_LAYERS = 3
@@ -119,11 +121,11 @@ class Form:
         a = self.read(*args)
         for call in self.base_calls(a):
             self.base.check(*call)
-        library.check_operand("norm_weight", a.norm.weight, a.x, a.x.shape[-1])
-        library.check_operand("norm_bias", a.norm.bias, a.x, a.x.shape[-1])
+        check_operand("norm_weight", a.norm.weight, a.x, a.x.shape[-1])
+        check_operand("norm_bias", a.norm.bias, a.x, a.x.shape[-1])
         for shape in () if a.tail.residual is None else self.result_shapes(a):
-            library.check_operand("residual", a.tail.residual, a.x, *shape)
-            if library.row_count(a.tail.residual) != library.row_count(a.x):
+            check_operand("residual", a.tail.residual, a.x, *shape)
+            if row_count(a.tail.residual) != row_count(a.x):
                 raise ValueError("residual must have as many rows as x")
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxweld.checks import check_activation, check_operand
 from fxweld.ops import library
 
 GATING = "str activation, float[]? gate_ramp, float[]? up_ramp"
@@ -77,14 +78,14 @@ def reference(*args: Any) -> Tensor:
 
 def check(*args: Any) -> None:
     a = Arguments(*args)
-    library.check_activation(a.x)
-    library.check_operand("gate_weight", a.gate_weight, a.x, "intermediate", a.x.shape[-1])
+    check_activation(a.x)
+    check_operand("gate_weight", a.gate_weight, a.x, "intermediate", a.x.shape[-1])
     width = a.gate_weight.shape[0]
-    library.check_operand("up_weight", a.up_weight, a.x, width, a.x.shape[-1])
-    library.check_operand("down_weight", a.down_weight, a.x, "hidden", width)
-    library.check_operand("gate_bias", a.gate_bias, a.x, width)
-    library.check_operand("up_bias", a.up_bias, a.x, width)
-    library.check_operand("down_bias", a.down_bias, a.x, a.down_weight.shape[0])
+    check_operand("up_weight", a.up_weight, a.x, width, a.x.shape[-1])
+    check_operand("down_weight", a.down_weight, a.x, "hidden", width)
+    check_operand("gate_bias", a.gate_bias, a.x, width)
+    check_operand("up_bias", a.up_bias, a.x, width)
+    check_operand("down_bias", a.down_bias, a.x, a.down_weight.shape[0])
     check_gating(a)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxweld import torch_private
+from fxweld.checks import check_types
 from fxweld.ops import gated_mlp as streaming
 from fxweld.ops import gated_mlp_backward, gated_mlp_forward, library
 from fxweld.ops.gated_mlp_forward import DIFFERENTIABLE, Arguments
@@ -35,7 +36,7 @@ def gated_mlp(
         "down_weight": down_weight,
     }
     biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
-    library.check_types(required, biases)
+    check_types(required, biases)
     tensors = library.autocast(*required.values(), *biases.values())
     args = streaming.Arguments(*tensors)._replace(activation=activation)
     streaming.check(*args)

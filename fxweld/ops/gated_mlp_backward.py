@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxweld.checks import check_operand
 from fxweld.ops import gated_mlp_forward, library
 
 OP, OUT_OP = library.define(
@@ -59,7 +60,7 @@ def check(*args: Any) -> None:
         del given["low_grad"]
     results = a._replace(keep=True).results
     for (name, tensor), (shape, dtype) in zip(given.items(), results, strict=True):
-        library.check_operand(name, tensor, a.x, *shape, dtype=dtype)
+        check_operand(name, tensor, a.x, *shape, dtype=dtype)
     library.check_needed(b.needed, a[: gated_mlp_forward.DIFFERENTIABLE])
 
 

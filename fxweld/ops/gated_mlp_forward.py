@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxweld.checks import check_operand
 from fxweld.ops import gated_mlp, library
 
 INPUTS = (
@@ -102,10 +103,10 @@ def check(*args: Any) -> None:
         if (low is None) != (b is None):
             raise ValueError(f"{name}_low and {name}_b must be given together")
         if b is not None:
-            library.check_operand(f"{name}_b", b, like, width, "rank", beside="another adapter")
-            library.check_operand(f"{name}_low", low, b, *leading, b.shape[1], beside=f"{name}_b")
-    library.check_operand("down_a", a.down_a, like, "rank", width, beside="another adapter")
-    library.check_operand("down_mask", a.down_mask, a.x, *leading, width, dtype=torch.bool)
+            check_operand(f"{name}_b", b, like, width, "rank", beside="another adapter")
+            check_operand(f"{name}_low", low, b, *leading, b.shape[1], beside=f"{name}_b")
+    check_operand("down_a", a.down_a, like, "rank", width, beside="another adapter")
+    check_operand("down_mask", a.down_mask, a.x, *leading, width, dtype=torch.bool)
 
 
 @torch.library.register_fake(OP, lib=library.LIBRARY)

@@ -1,7 +1,5 @@
-"""What all ops share: their namespace, their band, checks on arguments, and autograd's helpers."""
+"""What all ops share: their namespace, how they are defined, and helpers for autograd."""
 
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,14 +7,10 @@ import torch
 from torch import Tensor
 
 from fxweld import torch_private
+from fxweld.checks import DEVICE_TYPES, DTYPES
 from fxweld.torch_private import OpOverload
 
 LIBRARY = torch.library.Library("fxweld", "DEF")
-
-# Up to this many rows (M), a projection is bound by reading its weight.
-BAND = 32
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-DEVICE_TYPES = ("cpu", "cuda")
 
 
 def define(
@@ -50,72 +44,6 @@ def overload_for(op: OpOverload, args: Sequence[object]) -> OpOverload:
     pairs = zip(torch_private.schema_arguments(op), args, strict=False)
     in_tensors = any(isinstance(arg, Tensor) and "float" in str(f.type) for f, arg in pairs)
     return op.overloadpacket.Tensor if in_tensors else op
-
-
-def check_numbers(like: Tensor, beside: str, **numbers: float | Tensor | None) -> None:
-    """A `Tensor` overload takes each of its numbers as a 0-d fp32 tensor on the device."""
-    for name, number in numbers.items():
-        if isinstance(number, Tensor):
-            check_operand(name, number, like, beside=beside, dtype=torch.float32)
-
-
-def row_count(x: Tensor) -> Any:
-    """M: an int, or a SymInt in a graph with dynamic shapes."""
-    return math.prod(x.shape[:-1])
-
-
-def has_contiguous_axis(weight: Tensor) -> bool:
-    axes = zip(weight.stride(), weight.shape, strict=True)
-    return any(torch_private.known(step == 1) or torch_private.known(n <= 1) for step, n in axes)
-
-
-def has_even_rows(x: Tensor) -> bool:
-    """Whether it can be viewed as a matrix. Adds no guard."""
-    axes = zip(x.shape[:-1], x.stride(), strict=False)
-    long = [(size, stride) for size, stride in axes if not torch_private.known(size == 1)]
-    return all(torch_private.known(a[1] == b[0] * b[1]) for a, b in itertools.pairwise(long))
-
-
-def check_types(required: dict[str, Any], optional: dict[str, Any]) -> None:
-    for name, value in (required | optional).items():
-        if not isinstance(value, Tensor) and (value is not None or name in required):
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-        if value is not None and (value.layout != torch.strided or value.is_nested):
-            raise ValueError(f"{name} must be dense, not sparse or nested")
-
-
-def check_activation(x: Tensor, name: str = "x") -> None:
-    if x.dtype not in DTYPES:
-        raise ValueError(f"{name} must be float32, float16 or bfloat16, not {x.dtype}")
-    if x.device.type not in (*DEVICE_TYPES, "meta"):
-        raise ValueError(f"{name} must be on a CPU, CUDA or HIP device, not on {x.device}")
-    if x.dim() == 0:
-        raise ValueError(f"{name} must have at least one dimension")
-
-
-def check_operand(
-    name: str,
-    operand: Tensor | None,
-    x: Tensor,
-    *shape: Any,
-    beside: str = "x",
-    dtype: torch.dtype | None = None,
-) -> None:
-    """The operand goes with x, and has this shape; a string stands for any size."""
-    if operand is None:
-        return
-    if dtype and operand.dtype != dtype:
-        raise ValueError(f"{name} must be {dtype}, not {operand.dtype}")
-    if not dtype and operand.dtype != x.dtype:
-        raise ValueError(f"{name} is {operand.dtype}, but {beside} is {x.dtype}")
-    if operand.device != x.device:
-        raise ValueError(f"{name} is on {operand.device}, but {beside} is on {x.device}")
-    if operand.dim() != len(shape) or any(
-        not isinstance(expected, str) and size != expected
-        for size, expected in zip(operand.shape, shape, strict=True)
-    ):
-        wanted = ", ".join(map(str, shape))
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(operand.shape)}")
 
 
 def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:

@@ -7,14 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld import torch_private
+from fxweld.checks import check_activation, check_operand, check_types
 from fxweld.ops import library
+from fxweld.shapes import row_count
 
 OP, OUT_OP = library.define("linear", "Tensor x, Tensor weight, Tensor? bias", ("scratch",))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`, streaming the weight once where x has at most 32 rows."""
-    library.check_types({"x": x, "weight": weight}, {"bias": bias})
+    check_types({"x": x, "weight": weight}, {"bias": bias})
     args = library.autocast(x, weight, bias)
     check(*args)
     # A custom op would drop tangents, and has no batching rule.
@@ -26,9 +28,9 @@ def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    library.check_activation(x)
-    library.check_operand("weight", weight, x, "N", x.shape[-1])
-    library.check_operand("bias", bias, x, weight.shape[0])
+    check_activation(x)
+    check_operand("weight", weight, x, "N", x.shape[-1])
+    check_operand("bias", bias, x, weight.shape[0])
 
 
 @torch.library.register_fake(OP, lib=library.LIBRARY)
@@ -44,7 +46,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    rows = library.row_count(grad)
+    rows = row_count(grad)
     flat = grad.reshape(rows, grad.shape[-1])
     with library.without_autocast(grad):
         return (

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxweld.checks import check_numbers, check_operand
 from fxweld.ops import library, linear
 from fxweld.torch_private import OpOverload
 
@@ -64,10 +65,10 @@ def backward_reference(*args: Any) -> list[Tensor]:
 
 def check(*args: Any) -> None:
     a = Arguments(*args)
-    library.check_operand("x", a.x, a.x, "rows", "hidden")
+    check_operand("x", a.x, a.x, "rows", "hidden")
     linear.check(a.x, a.weight, a.bias)
-    library.check_operand("target", a.target, a.x, a.x.shape[0], dtype=torch.int64)
-    library.check_numbers(a.x, "x", scale=a.scale, cap=a.cap)
+    check_operand("target", a.target, a.x, a.x.shape[0], dtype=torch.int64)
+    check_numbers(a.x, "x", scale=a.scale, cap=a.cap)
     if a.weight.shape[0] == 0:
         raise ValueError("weight must have at least one row")
 
@@ -76,8 +77,8 @@ def backward_check(*args: Any) -> None:
     *forward, statistics, grad, needed = args
     check(*forward)
     x = forward[0]
-    library.check_operand("statistics", statistics, x, x.shape[0], 2, dtype=torch.float32)
-    library.check_operand("grad", grad, x, x.shape[0], dtype=torch.float32)
+    check_operand("statistics", statistics, x, x.shape[0], 2, dtype=torch.float32)
+    check_operand("grad", grad, x, x.shape[0], dtype=torch.float32)
     library.check_needed(needed, forward[:3])
 
 

@@ -6,8 +6,8 @@ It is for inference, and only the backend emits it.
 import torch
 from torch import Tensor
 
+from fxweld.formats.layouts import PACKED_DTYPE, layout_for
 from fxweld.ops import library, linear
-from fxweld.weights.layouts import PACKED_DTYPE, layout_for
 
 OP, OUT_OP = library.define(
     "packed_linear",

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxweld.checks import check_activation
 from fxweld.ops import gated_mlp, library, quant_linear
 from fxweld.ops.quant_linear import Layer
 
@@ -41,7 +42,7 @@ def reference(*args: Any) -> Tensor:
 
 def check(*args: Any) -> None:
     a = Arguments.of(*args)
-    library.check_activation(a.x)
+    check_activation(a.x)
     quant_linear.check_layer(a.gate, a.x, "intermediate", a.x.shape[-1], "gate_")
     width = a.gate.codes.shape[0]
     quant_linear.check_layer(a.up, a.x, width, a.x.shape[-1], "up_")

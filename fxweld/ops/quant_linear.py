@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxweld.checks import DTYPES, check_activation, check_operand
+from fxweld.formats import quantized
+from fxweld.formats.quantized import Quantized
 from fxweld.ops import library
-from fxweld.weights import quantized
-from fxweld.weights.quantized import Quantized
+from fxweld.shapes import row_count
 
 # The weights that each type of activation can meet in one instruction.
 ACTIVATIONS = {"int8": ("uint4", "uint8", "int8"), "fp8": ("uint4", "fp8")}
@@ -49,7 +51,7 @@ def reference(x: Tensor, *args: Any) -> Tensor:
 
 
 def check(x: Tensor, *args: Any) -> None:
-    library.check_activation(x)
+    check_activation(x)
     check_layer(Layer(*args), x, "N", x.shape[-1])
 
 
@@ -67,10 +69,10 @@ def check_layer(layer: Layer, x: Tensor, features: Any, depth: Any, prefix: str 
         if table is None:
             return
         floats = name == "scales"
-        if table.dtype not in library.DTYPES if floats else table.dtype.itemsize != 1:
+        if table.dtype not in DTYPES if floats else table.dtype.itemsize != 1:
             wanted = "float32, float16 or bfloat16" if floats else "of a one-byte dtype"
             raise ValueError(f"{prefix}{name} must be {wanted}, not {table.dtype}")
-        library.check_operand(prefix + name, table, x, *shape, dtype=table.dtype)
+        check_operand(prefix + name, table, x, *shape, dtype=table.dtype)
         if table.stride(1) != 1 and table.shape[1] > 1 and len(table):
             raise ValueError(f"{prefix}{name} must have contiguous rows")
 
@@ -78,8 +80,8 @@ def check_layer(layer: Layer, x: Tensor, features: Any, depth: Any, prefix: str 
     features, count = layer.codes.shape[0], quantized.group_count(depth, layer.group)
     check_table("scales", layer.scales, features, count)
     check_table("zeros", layer.zeros, features, count)
-    library.check_operand(f"{prefix}order", layer.order, x, depth, dtype=torch.int32)
-    library.check_operand(f"{prefix}bias", layer.bias, x, features)
+    check_operand(f"{prefix}order", layer.order, x, depth, dtype=torch.int32)
+    check_operand(f"{prefix}bias", layer.bias, x, features)
 
 
 def check_rounding(activations: str | None, encoding: str) -> None:
@@ -112,7 +114,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
             weight = Quantized(*ctx.saved_tensors, *ctx.format)
             grads[0] = grad @ weight.dequantize(ctx.depth, grad.dtype)
         if ctx.needs_input_grad[bias]:
-            grads[bias] = grad.reshape(library.row_count(grad), grad.shape[-1]).sum(0)
+            grads[bias] = grad.reshape(row_count(grad), grad.shape[-1]).sum(0)
     return tuple(grads)
 
 

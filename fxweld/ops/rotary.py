@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxweld.checks import check_activation, check_operand
 from fxweld.ops import library
 from fxweld.ops.fused import Norm
 
@@ -81,10 +82,10 @@ def reference(*args: Any) -> list[Tensor]:
 
 def check(*args: Any) -> None:
     a = Arguments(*args)
-    library.check_activation(a.query, "query")
+    check_activation(a.query, "query")
 
     def operand(name: str, *shape: Any, dtype: torch.dtype | None = None) -> None:
-        library.check_operand(name, getattr(a, name), a.query, *shape, beside="query", dtype=dtype)
+        check_operand(name, getattr(a, name), a.query, *shape, beside="query", dtype=dtype)
 
     leading = "batch", "heads", "tokens"
     operand("query", *leading, "depth")

@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxweld.kernels.gpu import attention_tiles, targets
+from fxweld.checks import DTYPES
+from fxweld.kernels.gpu.attention import flash_tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import attention
-from fxweld.ops.library import DTYPES
 from fxweld.proof.subject import Context, Maker, Subject, Trial
 
 
@@ -131,7 +132,7 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
         for kind in ("by hand", "latent") if widths[0] > 256 else ("by hand",):
             size = Size(tokens, 64, widths[0], widths[1], group, kind=kind)
             args = _arguments(size, Maker(dtype, torch.device("cpu"), size.layout))
-            tile = attention_tiles.AttentionTile.of(target, *args[:3])
+            tile = flash_tiles.AttentionTile.of(target, *args[:3])
             # fp16 and bf16 take the same tiles, and differ in one instruction.
             key = dtype.itemsize, widths, kind, tile.token_gen, tile.block_m
             if key not in seen or (dtype == torch.float16 and widths == _WIDTHS[1]):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fxweld.kernels.gpu.targets import TARGETS, Target
+from fxweld.kernels.gpu.runtime.targets import TARGETS, Target
 from fxweld.ops import library
 from fxweld.proof import simulation, triton_private
 from fxweld.proof.accuracy import expect, naming
@@ -19,7 +19,7 @@ def tensor_core_instructions(kernel: Any) -> set[str]:
 
 
 def _has_tensor_cores(target: Target, dtype: torch.dtype, tf32: bool) -> bool:
-    from fxweld.kernels.gpu import mma
+    from fxweld.kernels.gpu.runtime import mma
 
     names = ["fp16"] if dtype != torch.float32 else ["fp32", "tf32"] if tf32 else ["fp32"]
     return any(mma.is_native(target, name) for name in names)

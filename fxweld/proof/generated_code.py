@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxweld import torch_private as backend_private
 from fxweld.backend import Backend
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.lowerings import LOWERINGS
 from fxweld.proof import simulation, torch_private
 from fxweld.proof.accuracy import expect, expect_close, naming

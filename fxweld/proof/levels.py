@@ -7,7 +7,7 @@ import torch
 
 from fxweld.backend import Backend
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import cross_compile, generated_code, replay, simulation, torch_private, values
 from fxweld.proof.device_graphs import InductorGraphs, UserGraphs
 from fxweld.proof.simulated_graphs import SimulatedGraphs

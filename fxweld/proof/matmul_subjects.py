@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxweld.kernels.gpu import targets, tiles
+from fxweld.checks import DTYPES
+from fxweld.formats.layouts import layout_for
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import gated_mlp, linear, packed_linear
-from fxweld.ops.library import DTYPES
 from fxweld.proof.subject import Context, Maker, Subject, Trial
-from fxweld.weights.layouts import layout_for
 from fxweld.weights.prepack import prepack
 
 

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxweld.kernels.gpu import targets, tiles
+from fxweld.checks import DTYPES
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import experts, fused, rotary
 from fxweld.ops.fused import Norm, Tail
-from fxweld.ops.library import DTYPES
 from fxweld.proof import matmul_subjects, quant_subjects
 from fxweld.proof.matmul_subjects import GATINGS, Mlp, Size, forcing
 from fxweld.proof.subject import Maker, Subject, Trial

@@ -9,13 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxweld.kernels.gpu import targets, tiles
+from fxweld.checks import DTYPES
+from fxweld.formats import quantized
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import quant_gated_mlp, quant_linear
-from fxweld.ops.library import DTYPES
 from fxweld.ops.quant_linear import Layer
 from fxweld.proof.matmul_subjects import GATINGS, Mlp, forcing, two_linears
 from fxweld.proof.subject import Maker, Subject, Trial
-from fxweld.weights import quantized
 from fxweld.weights.layers import QuantWeight
 from fxweld.weights.rounding import quantize
 

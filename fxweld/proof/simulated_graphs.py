@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.proof import torch_private, triton_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward

@@ -13,7 +13,7 @@ from unittest import mock
 import numpy
 import torch
 
-from fxweld.kernels.gpu import targets
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.proof import triton_private
 
 CPU = torch.device("cpu")

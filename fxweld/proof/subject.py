@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.torch_private import OpOverload
 
 Context = contextlib.AbstractContextManager[Any]

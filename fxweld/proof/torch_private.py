@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fxweld import torch_private
-from fxweld.kernels.gpu.targets import Target
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.proof import triton_private
 
 # Capture

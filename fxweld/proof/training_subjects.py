@@ -10,12 +10,12 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from fxweld.kernels.gpu import targets
+from fxweld.checks import DTYPES
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import chunks
 from fxweld.lowerings import gated_mlp_forward as forward_lowering
 from fxweld.ops import gated_mlp, gated_mlp_backward, gated_mlp_forward
 from fxweld.ops import linear_cross_entropy as loss
-from fxweld.ops.library import DTYPES
 from fxweld.proof import matmul_subjects
 from fxweld.proof.subject import Maker, Subject, Trial
 

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from fxweld.kernels.gpu.targets import TARGETS, Target
+from fxweld.kernels.gpu.runtime.targets import TARGETS, Target
 
 
 def mend_interpreter() -> None:

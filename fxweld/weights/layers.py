@@ -9,10 +9,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fxweld.checks import DTYPES
+from fxweld.formats.quantized import ENCODINGS, Quantized, describe
 from fxweld.ops import library, quant_linear
 from fxweld.weights import adapters, owners
 from fxweld.weights.prepack import PrepackedLinear
-from fxweld.weights.quantized import ENCODINGS, Quantized, describe
 from fxweld.weights.reading import ReadsAsTensor, refuse_write
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -144,7 +145,7 @@ class _QuantMatmul(_QuantLayer):
         bias = self.bias
         if torch.is_autocast_enabled(x.device.type):
             x, bias = library.autocast(x, bias)
-        elif x.dtype != self.weight.dtype and x.dtype in library.DTYPES:
+        elif x.dtype != self.weight.dtype and x.dtype in DTYPES:
             x = x.to(torch.promote_types(x.dtype, self.weight.dtype))
         return quant_linear.OP(x, *self.weight.parts, bias, self.activations)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxweld import torch_private
-from fxweld.ops import library
+from fxweld.checks import DEVICE_TYPES, DTYPES
 from fxweld.weights import twins
 from fxweld.weights.reading import ReadsAsTensor
 
@@ -105,8 +105,8 @@ def obstacle_of(weight: torch.Tensor) -> str | None:
     """Why our kernels cannot be given this weight in another form."""
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         return "its weight is not a plain, dense parameter"
-    if weight.dtype not in library.DTYPES:
+    if weight.dtype not in DTYPES:
         return f"there are no kernels for {weight.dtype}"
-    if weight.device.type not in library.DEVICE_TYPES:
+    if weight.device.type not in DEVICE_TYPES:
         return f"its weight is on the device {weight.device}"
     return None

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxweld.formats import quantized
+from fxweld.formats.quantized import BY_CHANNEL, GROUPS, Quantized
 from fxweld.ops import quant_linear
-from fxweld.weights import adapters, layers, left_dense, quantized
+from fxweld.weights import adapters, layers, left_dense
 from fxweld.weights.prepack import obstacle_of, unwrapped
-from fxweld.weights.quantized import BY_CHANNEL, GROUPS, Quantized
 
 SCHEMES = {"int4": "uint4", "int8": "uint8", "fp8": "fp8"}
 # Weights that are widened at once.

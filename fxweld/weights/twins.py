@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fxweld import torch_private
-from fxweld.weights.layouts import PACKED_DTYPE, layout_for
+from fxweld.formats.layouts import PACKED_DTYPE, layout_for
 
 # Rows that are shuffled at once, which bounds the temporary memory. Whole fragments of any layout.
 _SLAB_ROWS = 2048

@@ -1,7 +1,7 @@
 import pytest
 
-from fxweld.fx_passes import aliasing, proof
 from fxweld.fx_passes.attention import site
+from fxweld.graph import aliasing, conditions
 from tests.fuzz import compare
 
 KINDS = {
@@ -29,6 +29,6 @@ def test_a_pass_that_joins_two_copies_is_caught(monkeypatch):
 
 @pytest.mark.slow
 def test_a_pass_that_ignores_writes_is_caught(monkeypatch):
-    monkeypatch.setattr(proof, "first_write", lambda nodes: None)
+    monkeypatch.setattr(conditions, "first_write", lambda nodes: None)
     with pytest.raises(compare.Difference):
         list(map(compare.check, range(1000)))

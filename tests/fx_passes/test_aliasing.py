@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fxweld
-from fxweld.fx_passes import editing
+from fxweld.graph import editing
 from tests.fx_passes.test_attention import qkv
 from tests.support import assert_fuses, profiled, reasons, weight
 

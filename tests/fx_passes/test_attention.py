@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fxweld
-from fxweld import fx_passes
+from fxweld import pipeline
 from fxweld.kernels import cpu
 from tests.support import DTYPES, assert_fuses, assert_trains, reasons
 
@@ -41,7 +41,7 @@ def op_arguments(function, *args):
     found = []
 
     def backend(module, inputs):
-        (outcome,) = fx_passes.rewrite(module)[1]
+        (outcome,) = pipeline.rewrite(module)[1]
         found.extend(outcome.fusion.examples)
         return module.forward
 

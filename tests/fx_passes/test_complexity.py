@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import fxweld
-from fxweld import fx_passes
+from fxweld import pipeline
 from fxweld.bench.decode import cache_keyword
 from tests import zoo
 
@@ -26,7 +26,7 @@ def calls_of_the_passes(layers, mode):
 
     def backend(module, inputs):
         with cProfile.Profile() as profile:
-            _, outcomes = fx_passes.rewrite(module)
+            _, outcomes = pipeline.rewrite(module)
         assert sum(each.kind == "attention" and not each.reason for each in outcomes) == layers
         ours = [row[1] for key, row in pstats.Stats(profile).stats.items() if "fxweld" in key[0]]
         counts.append(sum(ours))

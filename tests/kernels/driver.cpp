@@ -7,9 +7,9 @@
 #include <cstdio>
 #include <random>
 
-#include "attention.h"
-#include "quant.h"
-#include "training.h"
+#include "attention/attention.h"
+#include "matmul/quant.h"
+#include "training/training.h"
 
 using namespace fxweld;
 using Exact = std::function<double(int64_t, int64_t)>;

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxweld.kernels.gpu.attention_tiles import AttentionTile
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.attention.flash_tiles import AttentionTile
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from tests.support import DTYPES
 
 

@@ -7,14 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fxweld.formats.layouts import layout_for
 from fxweld.kernels import cpu
-from fxweld.kernels.cpu import steps
+from fxweld.kernels.cpu.training import steps
 from fxweld.ops import attention, gated_mlp, linear, packed_linear
 from fxweld.proof import training_subjects
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.subjects import SUBJECTS
 from fxweld.proof.values import run_poisoned
-from fxweld.weights.layouts import layout_for
 from tests.support import DTYPES, examples, python, weight
 
 seeded = settings(max_examples=examples(300), derandomize=True, deadline=None, database=None)

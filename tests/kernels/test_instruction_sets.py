@@ -13,7 +13,7 @@ from fxweld.kernels import cpu
 
 pytestmark = pytest.mark.slow
 
-KERNELS = "kernels.cpp", "attention.cpp", "training.cpp", "quant.cpp"
+KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp", "matmul/quant.cpp"
 # Of each instruction set: its float multiply-add, and its integer one.
 INSTRUCTIONS = {
     "avx512": ("%zmm", "vpmaddubsw"),
@@ -42,10 +42,18 @@ def run(*command):
 
 def assembled(name, compiler, folder):
     for source in KERNELS:
-        path = (folder / source).with_suffix(".s")
-        run(compiler, *cpu.compile_flags(name), "-S", cpu.SOURCES / source, "-o", path)
+        path = (folder / Path(source).name).with_suffix(".s")
+        run(
+            compiler,
+            *cpu.compile_flags(name),
+            f"-I{cpu.SOURCES}",
+            "-S",
+            cpu.SOURCES / source,
+            "-o",
+            path,
+        )
         assembly = path.read_text()
-        assert INSTRUCTIONS[name][source == "quant.cpp"] in assembly
+        assert INSTRUCTIONS[name]["quant" in source] in assembly
         # torch declares some of at::vec in one header and defines it in another, and exports none.
         used = set(re.findall(r"\b_ZNK?2at3vec\w+", assembly))
         assert not {symbol for symbol in used if f"\n{symbol}" not in assembly}

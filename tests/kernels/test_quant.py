@@ -7,13 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fxweld.formats import quantized
 from fxweld.kernels import cpu
 from fxweld.ops import quant_gated_mlp, quant_linear
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR, Size, random_layer
 from fxweld.proof.subject import Maker
 from fxweld.proof.values import run_poisoned
-from fxweld.weights import quantized
 from tests.support import DTYPES, examples, python
 
 CPU = torch.device("cpu")

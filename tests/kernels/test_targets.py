@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fxweld.kernels.gpu import targets, tiles
-from fxweld.kernels.gpu.targets import TARGETS, Target
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
+from fxweld.kernels.gpu.runtime.targets import TARGETS, Target
 
 KIB = 1024
 

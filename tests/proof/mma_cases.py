@@ -6,7 +6,7 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m
 
 
 def launch(target, operands, depth, sums=None):
-    from fxweld.kernels.gpu import mma
+    from fxweld.kernels.gpu.runtime import mma
     from tests.proof import mma_kernels
 
     torch.manual_seed(0)

@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fxweld.kernels.gpu.mma import from_fp8, mma, mma_transposed, to_fp8
+from fxweld.kernels.gpu.runtime.mma import from_fp8, mma, mma_transposed, to_fp8
 
 
 @triton.jit

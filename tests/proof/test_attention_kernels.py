@@ -5,8 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fxweld.kernels.gpu.attention_tiles import AttentionTile
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.attention.flash_tiles import AttentionTile
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.ops import attention
 from fxweld.proof import simulation, triton_private
 
@@ -75,17 +75,17 @@ def test_the_kernel_has_the_tiles_instruction_and_memory(compiler, target, token
 
 def _rows_by_program(tokens, group):
     """The output rows that each program really writes, beside those that the maps give it."""
-    from fxweld.kernels.gpu import attention_templates
+    from fxweld.kernels.gpu.attention import flash_templates
 
     operands = _operands(tokens, 16, group, batch=2)
-    tile, attend = AttentionTile.of(TARGETS["sm_90"], *operands), attention_templates.attend
+    tile, attend = AttentionTile.of(TARGETS["sm_90"], *operands), flash_templates.attend
     written, mapped, before = [], [], set()
     for count in range(1, tile.programs(2, 2, tokens) + 1):
         out = torch.full_like(operands[0], torch.nan)
         first_programs = mock.MagicMock(__getitem__=lambda self, grid, n=count: attend[n, 1])
         with (
             simulation.simulating("sm_90"),
-            mock.patch.object(attention_templates, "attend", first_programs),
+            mock.patch.object(flash_templates, "attend", first_programs),
         ):
             scratch = torch.empty(0, dtype=torch.int32), torch.empty(0)
             attention.OUT_OP(*attention.Arguments(*operands), *scratch, out)
@@ -103,9 +103,9 @@ def test_the_kernel_follows_the_maps(interpreter, tokens, group):
 
 
 def _grid_of_a_large_batch():
-    from fxweld.kernels.gpu import attention_templates
+    from fxweld.kernels.gpu.attention import flash_templates
 
-    with simulation.simulating("sm_90"), mock.patch.object(attention_templates, "attend") as attend:
+    with simulation.simulating("sm_90"), mock.patch.object(flash_templates, "attend") as attend:
         attention.attention(*torch.zeros(3, 65536, 1, 1, 16))
     return attend.__getitem__.call_args.args[0]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from fxweld.backend import Backend
 from fxweld.bench import decode, quant
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import cross_compile, simulation, triton_private
 from fxweld.proof.subjects import SUBJECTS
 from fxweld.weights import layers, rounding

@@ -18,8 +18,8 @@ from fxweld.bench import tune
 from fxweld.bench.results import Failure, Row
 from fxweld.bench.suites import SUITES
 from fxweld.cli import check, main
-from fxweld.kernels.gpu import tiles
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import levels, outcomes, simulation
 from fxweld.proof.accuracy import naming
 from fxweld.proof.outcomes import Check

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.lowerings import LOWERINGS
 from fxweld.proof import levels
 from fxweld.proof.subjects import SUBJECTS

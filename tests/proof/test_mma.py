@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import cross_compile, triton_private
 from tests.proof import mma_cases
 from tests.support import ROOT
@@ -56,7 +56,7 @@ def test_fp8_conversions_are_torchs(interpreter):
 
 
 def _emitted(target):
-    from fxweld.kernels.gpu import mma
+    from fxweld.kernels.gpu.runtime import mma
 
     found = {}
     with triton_private.compiling_for(TARGETS[target]) as kernels:
@@ -70,7 +70,7 @@ def _emitted(target):
 
 
 def _native():
-    from fxweld.kernels.gpu import mma
+    from fxweld.kernels.gpu.runtime import mma
 
     return mma.NATIVE
 

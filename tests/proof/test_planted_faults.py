@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fxweld.cli import main
-from fxweld.kernels.gpu import tiles
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import (
     cross_compile,
     generated_code,
@@ -39,9 +39,9 @@ def test_a_host_sync_is_caught():
 
 
 def _replay_with_faulty_launch(fault):
-    from fxweld.kernels.gpu import launch
+    from fxweld.kernels.gpu.matmul import gemv
 
-    stream, kept = launch.stream, {}
+    stream, kept = gemv.stream, {}
 
     def faulty(target, x, layers, gating, scratch, out, tail):
         if fault == "cached":
@@ -52,7 +52,7 @@ def _replay_with_faulty_launch(fault):
             x = x + (0 * scratch[0]).to(x.dtype)
         stream(target, x, layers, gating, scratch, out)
 
-    with mock.patch.object(launch, "stream", faulty):
+    with mock.patch.object(gemv, "stream", faulty):
         levels.replayed_in_simulation("linear", "gfx950")
 
 

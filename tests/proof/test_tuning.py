@@ -7,8 +7,8 @@ import torch
 
 import fxweld
 from fxweld.bench import tune
-from fxweld.kernels.gpu import tiles
-from fxweld.kernels.gpu.targets import TARGETS
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.ops import linear
 from fxweld.proof import simulation
 from fxweld.proof.accuracy import expect_like_reference

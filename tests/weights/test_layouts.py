@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from fxweld.formats.layouts import MFMA, MMA, layout_for
 from fxweld.ops import packed_linear
 from fxweld.proof.values import run_poisoned
-from fxweld.weights.layouts import MFMA, MMA, layout_for
 from tests.support import DTYPES, weight
 
 

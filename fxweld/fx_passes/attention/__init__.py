@@ -14,14 +14,14 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import autocast, editing, proof
 from fxweld.fx_passes.attention import chain, scores, sources
 from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
 from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
-from fxweld.fx_passes.calls import label, permutation, read, setting, value
 from fxweld.fx_passes.factors import Factor
-from fxweld.fx_passes.proof import Candidate, Declined, Settings, require
+from fxweld.graph import autocast, conditions, editing
+from fxweld.graph.calls import label, permutation, read, setting, value
+from fxweld.graph.conditions import Candidate, Declined, Settings, require
 from fxweld.ops import attention_forward
 
 
@@ -49,7 +49,7 @@ def _rewrite_sdpa(node: Node) -> Node:
     require(setting(call.argument(4, "dropout_p", default=0)) == 0, "it has an active dropout")
     require(isinstance(causal, bool), "its is_causal is known only at run time")
     query, key, values = (call.argument(i, n) for i, n in enumerate(("query", "key", "value")))
-    proof.require_plain(each for each in (query, key, values, mask) if each is not None)
+    conditions.require_plain(each for each in (query, key, values, mask) if each is not None)
     leading = tuple(map(str, range(value(node).dim() - 2, 0, -1)))
 
     def named(tensor: Node, *last: str) -> Operand:
@@ -84,7 +84,7 @@ def _rewrite_sdpa(node: Node) -> Node:
 
 def _rewrite_by_hand(found: Chain) -> Node:
     first, second, softmax = found.first, found.second, read(found.softmax.node)
-    proof.require_plain(found.nodes)
+    conditions.require_plain(found.nodes)
     axis, rank = softmax.argument(1, "dim"), value(found.softmax.node).dim()
     require(isinstance(axis, int), "its softmax's axis is not a constant")
     require(read(second.node).name != "baddbmm", "its second product adds to its result")
@@ -98,7 +98,7 @@ def _rewrite_by_hand(found: Chain) -> Node:
     )
     read_scores = scores.recognise(found, axis)
     require(
-        proof.same_shape(value(weights.node).shape, value(first.node).shape),
+        conditions.same_shape(value(weights.node).shape, value(first.node).shape),
         "its weights have another shape than its scores",
     )
 

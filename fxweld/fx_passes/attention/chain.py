@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fxweld.fx_passes.attention import products
 from fxweld.fx_passes.attention.products import Product
-from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.graph.calls import is_tensor, read, value
 from fxweld.torch_private import known
 
 _MOST_STEPS = 16

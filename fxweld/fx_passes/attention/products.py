@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from fxweld.fx_passes import editing
-from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.graph import editing
+from fxweld.graph.calls import is_tensor, read, value
 from fxweld.torch_private import known
 
 _EINSUM = re.compile(r"([\w.]*),([\w.]*)->([\w.]*)")

@@ -9,12 +9,23 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import editing, effects, factors, gating, proof
+from fxweld.fx_passes import factors
 from fxweld.fx_passes.attention import products
 from fxweld.fx_passes.attention.chain import RESHAPES, Chain, Step
-from fxweld.fx_passes.calls import Call, constant, is_tensor, label, read, setting, value
 from fxweld.fx_passes.factors import Factor
-from fxweld.fx_passes.proof import Declined, require
+from fxweld.graph import conditions, editing, effects
+from fxweld.graph.calls import (
+    Call,
+    carries,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    label,
+    read,
+    setting,
+    value,
+)
+from fxweld.graph.conditions import Declined, require
 from fxweld.torch_private import known, same_size
 
 _FILLS = ("full", "full_like", "new_full")
@@ -116,7 +127,7 @@ class _Reader:
     def before_softmax(self, step: Step, call: Call) -> None:
         node, leads = step.node, call.input is step.operand
         other = call.other if leads else call.input
-        plain = gating.is_plain_arithmetic(call)
+        plain = is_plain_arithmetic(call)
         if self._keeps_values(step, call):
             self._round(value(step.operand).dtype, value(node).dtype)
             return
@@ -153,22 +164,22 @@ class _Reader:
             self.scores.sinks is not None
             and call.name in ("getitem", "narrow")
             and torch_private.share_storage(part, whole)
-            and proof.same_shape(part.shape, value(self.product).shape)
-            and proof.same_shape(part.stride(), whole.stride())
+            and conditions.same_shape(part.shape, value(self.product).shape)
+            and conditions.same_shape(part.stride(), whole.stride())
             and known(part.storage_offset() == whole.storage_offset()),
             f"its weights pass through {label(step.node)}",
         )
         return True
 
     def _keeps_values(self, step: Step, call: Call) -> bool:
-        if not (gating.carries(call) and call.input is step.operand):
+        if not (carries(call) and call.input is step.operand):
             return False
         before, after = value(step.operand), value(step.node)
         if call.name in RESHAPES:
             require(before.dtype == after.dtype, f"{label(step.node)} reinterprets its scores")
         require(
-            proof.same_shape(before.shape, after.shape)
-            or (self.key_axis == -1 and proof.same_shape(before.shape[-2:], after.shape[-2:])),
+            conditions.same_shape(before.shape, after.shape)
+            or (self.key_axis == -1 and conditions.same_shape(before.shape[-2:], after.shape[-2:])),
             f"{label(step.node)} moves its scores between rows",
         )
         return True
@@ -238,7 +249,7 @@ class _Reader:
     def _add_like_product(self, mask: Node, step: Node) -> Node:
         """The mask, which broadcasts to the step's shape, made to broadcast to the product's."""
         shape, wanted = value(step).shape, value(self.product).shape
-        if proof.same_shape(shape, wanted) or value(mask).dim() <= 2:
+        if conditions.same_shape(shape, wanted) or value(mask).dim() <= 2:
             return mask
         leading = [products.add_size(self.product, axis) for axis in range(len(wanted) - 2)]
         own = [products.add_size(step, axis) for axis in range(len(shape) - 2)]
@@ -249,7 +260,7 @@ class _Reader:
     def _require_fit(self, node: Node, mask: Node) -> None:
         shape = value(node).shape
         require(
-            proof.same_shape(shape, value(self.product).shape)
+            conditions.same_shape(shape, value(self.product).shape)
             or value(mask).dim() <= 2
             or all(
                 isinstance(size, int) for size in (*shape[:-2], *value(self.product).shape[:-2])
@@ -320,7 +331,7 @@ class _Reader:
             and axis % rank == self.key_axis % rank
             and value(parts[1]).dim() == rank
             and same_size(value(parts[1]).shape[axis], 1)
-            and proof.same_shape(value(parts[0]).shape, value(self.product).shape),
+            and conditions.same_shape(value(parts[0]).shape, value(self.product).shape),
             "its scores are joined with more than one column of sinks",
         )
         self.scores.sinks = parts[1]

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxweld.fx_passes import editing, effects, factors, proof
+from fxweld.fx_passes import factors
 from fxweld.fx_passes.attention import products, sources
 from fxweld.fx_passes.attention.products import Axes, Operand
 from fxweld.fx_passes.attention.scores import Scores
 from fxweld.fx_passes.attention.sources import Source
-from fxweld.fx_passes.calls import is_tensor, permutation, read, value
-from fxweld.fx_passes.proof import Declined, require
+from fxweld.graph import conditions, editing, effects
+from fxweld.graph.calls import is_tensor, permutation, read, value
+from fxweld.graph.conditions import Declined, require
 from fxweld.ops import attention, attention_forward, library, snapshot
 from fxweld.torch_private import depends_on_data, hint, known, same_size, share_storage
 
@@ -103,11 +104,11 @@ class Site:
         out = value(self.result)
         inputs = [self.query.node, key.node, values.node, *self.scores.operands]
         tensors = [node for node in (*inputs, *self.nodes) if is_tensor(node)]
-        proof.require_plain(tensors)
-        proof.require_kernels_for(out)
+        conditions.require_plain(tensors)
+        conditions.require_kernels_for(out)
         require(not self.nodes.intersection(inputs), "an intermediate is also one of its inputs")
-        proof.require_private(self.nodes, self.result)
-        proof.require_no_writes(self.nodes)
+        conditions.require_private(self.nodes, self.result)
+        conditions.require_no_writes(self.nodes)
         require(not effects.are_reshaped(tensors), "one of its tensors is reshaped in place")
         for node in filter(is_tensor, self.nodes):
             dtype, device = value(node).dtype, value(node).device
@@ -125,7 +126,7 @@ class Site:
 
     def _lies_tokens_first(self, heads: Axes) -> bool:
         """Whether the result's memory is in the next projection's order."""
-        order = [self.result_axes[axis] for axis in proof.memory_order(value(self.result))]
+        order = [self.result_axes[axis] for axis in conditions.memory_order(value(self.result))]
         if not heads or known(self.query.size(TOKENS) == 1):
             return False
         return order.index(TOKENS) < order.index(heads[-1])
@@ -205,9 +206,9 @@ class Site:
 
 
 def _add_strided_like(node: Node, original: torch.Tensor) -> Node:
-    if proof.same_strides(value(node), original):
+    if conditions.same_strides(value(node), original):
         return node
-    order = proof.memory_order(original)
+    order = conditions.memory_order(original)
     node = editing.add_call("contiguous", products.add_permuted(node, order))
     return products.add_permuted(node, [order.index(axis) for axis in range(len(order))])
 

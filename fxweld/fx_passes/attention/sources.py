@@ -12,10 +12,17 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import effects, proof
 from fxweld.fx_passes.attention.products import Operand
-from fxweld.fx_passes.calls import Call, constant, is_tensor, permutation, read, value
-from fxweld.fx_passes.gating import is_plain_arithmetic
+from fxweld.graph import conditions, effects
+from fxweld.graph.calls import (
+    Call,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    permutation,
+    read,
+    value,
+)
 from fxweld.torch_private import known, same_size
 
 _CASTS = ("contiguous", "clone", "to", "type", "type_as", "float", "half", "bfloat16")
@@ -38,7 +45,7 @@ def sources(operand: Operand, heads: str | None, match: set[Node], scales: bool)
         nodes = [*earlier.passed, earlier.operand.node]
         if (
             not all(torch_private.is_plain(value(node)) for node in nodes)
-            or proof.first_write({*match, *earlier.passed})
+            or conditions.first_write({*match, *earlier.passed})
             or effects.are_reshaped(nodes)
         ):
             break
@@ -86,7 +93,7 @@ def _unrepeated(node: Node, call: Call, axis: int) -> list[Node] | None:
     def differs_only_in_heads(other: Node, count: int = 1) -> bool:
         own = value(other).shape
         rest = (*own[:axis], *own[axis + count :]), (*shape[:axis], *shape[axis + 1 :])
-        return len(own) == len(shape) + count - 1 and proof.same_shape(*rest)
+        return len(own) == len(shape) + count - 1 and conditions.same_shape(*rest)
 
     if call.name == "repeat_interleave":
         along: Any = call.argument(2, "dim")

@@ -17,11 +17,12 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import editing, norms, proof
-from fxweld.fx_passes.calls import is_tensor, permutation, read, value
-from fxweld.fx_passes.proof import Candidate, Settings
+from fxweld.fx_passes import norms
 from fxweld.fx_passes.rotary import cache, turns
 from fxweld.fx_passes.rotary.turns import Turn
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import is_tensor, permutation, read, value
+from fxweld.graph.conditions import Candidate, Settings
 from fxweld.ops import rotary
 from fxweld.torch_private import known
 
@@ -49,9 +50,9 @@ def _shared_layout(a: Turn, b: Turn) -> bool | None:
     )
     if not alike or not _can_wait(a.nodes | b.nodes, [a.result, b.result]):
         return None
-    if all(map(proof.is_dense, results)):
+    if all(map(conditions.is_dense, results)):
         return False
-    return all(proof.is_dense(each, order=(0, 2, 1, 3)) for each in results) or None
+    return all(conditions.is_dense(each, order=(0, 2, 1, 3)) for each in results) or None
 
 
 def _can_wait(nodes: Collection[Node], results: Collection[Node]) -> bool:
@@ -75,12 +76,12 @@ def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Turn]) -> bool
     written = list(update.writes.values())
     read_only = [pair[0].source, pair[1].source, pair[0].cos, pair[0].sin, update.fields["value"]]
     read_only += filter(None, [update.fields["positions"]])
-    amid = (n for n in proof.between(min(update.writes), max(nodes)) if n not in nodes)
+    amid = (n for n in conditions.between(min(update.writes), max(nodes)) if n not in nodes)
     read_only += (each for node in amid for each in node.all_input_nodes if is_tensor(each))
     pairs = [*itertools.combinations(written, 2), *itertools.product(written, read_only)]
     return (
-        not any(itertools.starmap(proof.shares_memory, pairs))
-        and not proof.first_write(nodes)
+        not any(itertools.starmap(conditions.shares_memory, pairs))
+        and not conditions.first_write(nodes)
         and _can_wait(nodes, [turn.result for turn in pair])
         and not any(user in update.writes for user in pair[0].result.users)
         and update.fields["value"] not in nodes
@@ -88,10 +89,10 @@ def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Turn]) -> bool
 
 
 def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
-    proof.require_kernels_for(value(query.result))
+    conditions.require_kernels_for(value(query.result))
     pair = [key, query] if cache.find(query.result) and not cache.find(key.result) else [query, key]
     nodes, results = {*query.nodes, *key.nodes}, [turn.result for turn in pair]
-    proof.require_no_writes(nodes)
+    conditions.require_no_writes(nodes)
     fields: dict[str, Any] = {"interleaved": query.interleaved, "tokens_first": tokens_first}
     writes, remarks = {}, []
     for update in cache.find(results[1]):
@@ -106,7 +107,11 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
     own = [found.norm for found, _ in before]
     takes_norms = len(own) == 2 and own[0][:3] == own[1][:3]
     with last.graph.inserting_before(last):
-        if takes_norms and not proof.first_write(nodes | normed) and not _meets(normed, writes):
+        if (
+            takes_norms
+            and not conditions.first_write(nodes | normed)
+            and not _meets(normed, writes)
+        ):
             sources = [_viewed(found.source, views) for found, views in before]
             fields |= {"query_norm": own[0].weight, "key_norm": own[1].weight}
             fields |= {"eps": own[0].eps, "offset": own[0].offset}
@@ -127,7 +132,9 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
 
 def _meets(nodes: Collection[Node], writes: dict[Node, Node]) -> bool:
     inputs = (each for node in nodes for each in node.all_input_nodes if is_tensor(each))
-    return any(itertools.starmap(proof.shares_memory, itertools.product(inputs, writes.values())))
+    return any(
+        itertools.starmap(conditions.shares_memory, itertools.product(inputs, writes.values()))
+    )
 
 
 def _viewed(node: Node, views: list[Node]) -> Node:

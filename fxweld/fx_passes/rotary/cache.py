@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 
 from fxweld import torch_private
-from fxweld.fx_passes import gating, proof
-from fxweld.fx_passes.calls import is_tensor, read, value
+from fxweld.graph import conditions
+from fxweld.graph.calls import is_plain_arithmetic, is_tensor, read, value
 from fxweld.torch_private import known
 
 
@@ -43,8 +43,8 @@ def find(key: Node) -> list[Update]:
                 continue
             alike = (
                 value(new).dtype == value(key).dtype
-                and proof.same_shape(value(keys).shape[:3], value(values).shape[:3])
-                and proof.are_plain([keys, values, new, slots])
+                and conditions.same_shape(value(keys).shape[:3], value(values).shape[:3])
+                and conditions.are_plain([keys, values, new, slots])
                 and not any(value(each).requires_grad for each in (first, second))
             )
             if alike and value(slots).dtype == torch.int64:
@@ -56,7 +56,7 @@ def find(key: Node) -> list[Update]:
 
 def _with_length(update: Update, slots: Node) -> list[Update]:
     call, tokens = read(slots), value(slots).shape[0]
-    if call.name != "add" or call.in_place or not gating.is_plain_arithmetic(call):
+    if call.name != "add" or call.in_place or not is_plain_arithmetic(call):
         return []
     for counting, length in ((call.input, call.other), (call.other, call.input)):
         if not (is_tensor(counting) and is_tensor(length)) or set(slots.users) != update.nodes:
@@ -68,12 +68,12 @@ def _with_length(update: Update, slots: Node) -> list[Update]:
             and (counter.dtype, counter.device) == (torch.int64, value(slots).device)
             and known(counter.numel() == 1)
             and known(value(counting).shape[0] == tokens)
-            and proof.are_plain([length])
+            and conditions.are_plain([length])
             and not torch_private.is_view(counter)
         )
         for user in length.users if is_counter else ():
             step = read(user)
-            advances = step.name == "add" and step.in_place and gating.is_plain_arithmetic(step)
+            advances = step.name == "add" and step.in_place and is_plain_arithmetic(step)
             by_tokens = not is_tensor(step.other) and known(value(step.other) == tokens)
             if advances and by_tokens and user > slots:
                 fields = update.fields | {"positions": None, "length": length}

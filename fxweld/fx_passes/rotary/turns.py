@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxweld.fx_passes import proof
-from fxweld.fx_passes.calls import Call, is_tensor, read, value
-from fxweld.fx_passes.spellings import Reader, columns_of
-from fxweld.ops import library, rotary
+from fxweld.checks import DTYPES
+from fxweld.graph import conditions
+from fxweld.graph.calls import Call, is_tensor, read, value
+from fxweld.graph.spellings import Reader, columns_of
+from fxweld.ops import rotary
 from fxweld.torch_private import fixed, known
 
 
@@ -42,11 +43,11 @@ def find(addition: Node) -> Turn | None:
     x, cos, sin, out = map(value, (*operands, turn.result))
     nodes = reader.nodes_between(operands, turn.result)
     holds = (
-        x.dtype == out.dtype in library.DTYPES
+        x.dtype == out.dtype in DTYPES
         and cos.dtype == sin.dtype in (x.dtype, torch.float32)
-        and proof.same_shape(x.shape, out.shape)
-        and proof.same_shape(cos.shape, sin.shape)
-        and proof.same_shape(cos.shape[-1:], value(addition).shape[-1:])
+        and conditions.same_shape(x.shape, out.shape)
+        and conditions.same_shape(cos.shape, sin.shape)
+        and conditions.same_shape(cos.shape[-1:], value(addition).shape[-1:])
         and known(x.shape[3] <= rotary.MOST_DEPTH)
         and not out.requires_grad
         and reader.are_precise([*operands, *nodes])
@@ -84,7 +85,7 @@ def _joined(call: Call, name: str, rank: int) -> list[Any] | None:
 def _pairing(reader: Reader, partners: Node, x: Node) -> bool | None:
     """Whether the pairs are interleaved. None if these are not x's partners."""
     shape, call = value(x).shape, reader.call(partners)
-    if not proof.same_shape(value(partners).shape, shape) or len(shape) != 4:
+    if not conditions.same_shape(value(partners).shape, shape) or len(shape) != 4:
         return None
     interleaved = call.name in ("flatten", "reshape", "view")
     parts = _joined(reader.call(call.input), "stack", 5) if interleaved else _joined(call, "cat", 4)

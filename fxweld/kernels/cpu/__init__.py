@@ -134,7 +134,7 @@ def build(name: str) -> Path:
     """The shared library for this instruction set, from the cache or newly built."""
     flags = compile_flags(name)
     digest = hashlib.sha256(repr((torch.__version__, flags)).encode())
-    for source in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]):
+    for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
         digest.update(source.read_bytes())
     try:
         folder = Path(torch_private.compile_cache_folder()) / "fxweld"
@@ -163,12 +163,13 @@ def _is_whole(library: Path) -> bool:
 
 def _compile(flags: list[str], library: Path) -> None:
     compiler, prefix = _compiler(), f"{library.stem}-"
+    flags = [*flags, f"-I{SOURCES}"]
     log.info("building the kernels into %s", library)
     for abandoned in library.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
     # Built aside and renamed, so that no process ever sees half a library.
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
-        objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.glob("*.cpp")}
+        objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.rglob("*.cpp")}
         with ThreadPoolExecutor() as pool:
             list(
                 pool.map(_run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items()))

@@ -4,13 +4,14 @@ import re
 
 from torch import Tensor, nn
 
-from fxweld.weights import layers, quantized
+from fxweld.formats import quantized
+from fxweld.formats.quantized import Quantized
+from fxweld.weights import layers
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import WORDS, Place
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.naming import Naming
 from fxweld.weights.checkpoints.settings import Merged
-from fxweld.weights.quantized import Quantized
 
 # A word's nibbles hold the columns 0, 2, 4, 6, 1, 3, 5, 7. This is where each column is.
 _NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxweld.weights import quantized
+from fxweld.formats import quantized
+from fxweld.formats.quantized import BY_CHANNEL, ENCODINGS, Quantized
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
 from fxweld.weights.layers import QuantWeight
-from fxweld.weights.quantized import BY_CHANNEL, ENCODINGS, Quantized
 
 _PACKED, _NAIVE, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
 # The last three name no layout. A layer's tensors show which of the first four it has.

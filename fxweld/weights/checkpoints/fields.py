@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxweld.weights import quantized
+from fxweld.formats import quantized
+from fxweld.formats.quantized import BY_CHANNEL, ENCODINGS, GROUPS, Quantized
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
-from fxweld.weights.quantized import BY_CHANNEL, ENCODINGS, GROUPS, Quantized
 
 WORDS = (torch.int32,)
 UNSIGNED = {4: "uint4", 8: "uint8"}

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
+from fxweld.formats.quantized import Quantized
 from fxweld.weights.checkpoints import compressed
 from fxweld.weights.checkpoints.awq import Awq
 from fxweld.weights.checkpoints.fields import Place
 from fxweld.weights.checkpoints.files import Folder, Tensors
 from fxweld.weights.checkpoints.gptq import Gptq
 from fxweld.weights.checkpoints.settings import Merged, Settings
-from fxweld.weights.quantized import Quantized
 
 
 class Format(Protocol):

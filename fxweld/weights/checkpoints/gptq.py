@@ -4,12 +4,12 @@ import re
 
 from torch import Tensor
 
-from fxweld.weights import quantized
+from fxweld.formats import quantized
+from fxweld.formats.quantized import Quantized
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
-from fxweld.weights.quantized import Quantized
 
 # What each version takes from a zero point before it stores it.
 _OFFSETS = {"gptq": 1, "gptq_v2": 0}

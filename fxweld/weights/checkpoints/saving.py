@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxweld import torch_private
-from fxweld.ops import library
+from fxweld.checks import DTYPES
 from fxweld.weights import layers
 from fxweld.weights.checkpoints import (
     adapters,
@@ -146,7 +146,7 @@ def _obstacles(
         if each.dtype not in (dtypes := _loaded_dtypes(built, name, theirs[name].dtype)):
             yield name, f"it is {each.dtype}, and would load as {dtypes[0]}"
     for name, weight in weights.items():
-        if weight.scales.dtype not in library.DTYPES:
+        if weight.scales.dtype not in DTYPES:
             yield name, f"there are no kernels for scales in {weight.scales.dtype}"
         if not weight.scales.isfinite().all():
             yield name, "its scales are not finite"

@@ -1,0 +1,1 @@
+"""Tools that read and edit an FX graph. They know nothing of our ops."""

@@ -1,0 +1,209 @@
+// The out variants of the ops that stream weights. Each is written once, for dense and quantized
+// layers: a Projection is a layer that has passed its checks, and knows the kernels that run it.
+#pragma once
+
+#include "runtime/arguments.h"
+
+namespace fxweld {
+
+// What a pass may use. More rows than `band` go to the library's matmul.
+struct Means {
+  Dtype dtype;
+  std::span<float> scratch;
+  const Tensor* dense;  // for dequantized weights
+  int64_t band;
+
+  Means(const Tensor& x, const Tensor& floats, const Tensor* dense, int64_t band)
+      : dtype(dtype_of(x)), scratch(floats_in(floats, "scratch")), dense(dense), band(band) {}
+
+  float* staging(int64_t size) const {
+    require(std::ssize(scratch) >= size, "scratch", "is too small");
+    return scratch.data();
+  }
+};
+
+struct DenseArguments {
+  using IsGroup = void;
+  MaybeTensor weight, bias;
+
+  DenseArguments(const Tensor& weight, const MaybeTensor& bias) : weight(weight), bias(bias) {}
+  explicit DenseArguments(Arguments& in, bool is_optional = false)
+      : weight(in.maybe<Tensor>(is_optional)), bias(in.next<MaybeTensor>()) {}
+  bool is_given() const { return weight.has_value(); }
+};
+
+struct DenseProjection : Layer {
+  using Given = DenseArguments;
+  using Kernels = Layer;
+  const Given* given;
+
+  DenseProjection(const Given& own, ScalarType type, int64_t features, int64_t depth) : given(&own) {
+    require(own.is_given(), "weight", "is missing");
+    weight = Operand(*own.weight, "weight", type, features, depth);
+    if (own.bias) bias = Operand(*own.bias, "bias", type, 1, weight.rows, 1);
+  }
+
+  int64_t features() const { return weight.rows; }
+  bool streams_with(const Layer& other) const {
+    return (weight.row_major() && other.weight.row_major()) ||
+           (weight.column_major() && other.weight.column_major());
+  }
+
+  static void stream(const Means& means, const Matrix& x, std::span<const Layer> layers,
+                     const Gating* gating, const Destination* outs) {
+    project(means.dtype, x, layers, gating, means.staging(staging_size(x.rows, x.columns)), outs);
+  }
+
+  void by_library(const Means&, const Operand& x, const Operand& out) const {
+    library_linear(x.as_tensor(), *given->weight, given->bias, out.as_tensor());
+  }
+};
+
+template <typename Projection>
+void run_plain(const Means& means, const Operand& x, const Projection& layer, const Operand& out,
+               const Tail& tail = {}) {
+  const Destination destination{out, tail};
+  if (x.rows <= means.band && layer.streams_with(layer)) {
+    const typename Projection::Kernels& alone = layer;
+    return Projection::stream(means, x, {&alone, 1}, nullptr, &destination);
+  }
+  layer.by_library(means, x, out);
+  apply_tail(means.dtype, destination);
+}
+
+template <typename Projection>
+struct Mlp {
+  using Given = typename Projection::Given;
+  const ScalarType type;
+  const Projection gate, up, down;
+
+  Mlp(const Operand& x, const Given& gate_given, const Given& up_given, const Given& down_given)
+      : type(x.tensor.scalar_type()),
+        gate(gate_given, type, kAny, x.columns),
+        up(up_given, type, gate.features(), x.columns),
+        down(down_given, type, kAny, gate.features()) {}
+
+  Operand intermediate(const Tensor& tensor, const char* name, int64_t rows) const {
+    return output(tensor, name, type, rows, gate.features());
+  }
+
+  void run(const Means& means, const Operand& x, const Gating& gating, const Operand& hidden,
+           const Operand& spare, const Operand& out, const Tail& tail = {}) const {
+    if (x.rows <= means.band && gate.streams_with(up)) {
+      const typename Projection::Kernels both[] = {gate, up};
+      const Destination destination{hidden};
+      Projection::stream(means, x, both, &gating, &destination);
+    } else {
+      run_plain(means, x, gate, hidden);
+      run_plain(means, x, up, spare);
+      apply_gating(means.dtype, gating, hidden.data, spare.data, hidden.data, x.rows * hidden.columns);
+    }
+    run_plain(means, hidden, down, out, tail);
+  }
+};
+
+struct GatingArguments : Gating {
+  using IsGroup = void;
+
+  explicit GatingArguments(Arguments& in)
+      : Gating{activation_of(in.next<std::string>()), ramp_of(in.next<MaybeRamp>(), "gate_ramp"),
+               ramp_of(in.next<MaybeRamp>(), "up_ramp")} {}
+};
+
+inline Operand activation(const Tensor& x, int64_t dimensions = 2) {
+  return Operand(x, "x", x.scalar_type(), kAny, kAny, dimensions);
+}
+
+template <typename Projection>
+void run_linear(const Means& means, const Tensor& x_tensor, const typename Projection::Given& given,
+                const Tensor& out) {
+  const Operand x = activation(x_tensor);
+  const ScalarType type = x_tensor.scalar_type();
+  const Projection layer(given, type, kAny, x.columns);
+  run_plain(means, x, layer, output(out, "out", type, x.rows, layer.features()));
+}
+
+template <typename Projection>
+void run_mlp(const Means& means, const Operand& x, const Mlp<Projection>& mlp, const Gating& gating,
+             const Tensor& hidden, const Tensor& spare, const Tensor& out) {
+  mlp.run(means, x, gating, mlp.intermediate(hidden, "hidden", x.rows),
+          mlp.intermediate(spare, "spare", x.rows),
+          output(out, "out", mlp.type, x.rows, mlp.down.features()));
+}
+
+inline void linear_out(const Tensor& x, const DenseArguments& layer, const Tensor& scratch,
+                       const Tensor& out, int64_t band) {
+  run_linear<DenseProjection>({x, scratch, nullptr, band}, x, layer, out);
+}
+
+inline void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
+                          const Tensor& down_weight, const MaybeTensor& gate_bias,
+                          const MaybeTensor& up_bias, const MaybeTensor& down_bias,
+                          const GatingArguments& gating, const Tensor& scratch, const Tensor& hidden,
+                          const Tensor& spare, const Tensor& out, int64_t band) {
+  const Operand x = activation(x_tensor);
+  const DenseArguments gate(gate_weight, gate_bias), up(up_weight, up_bias), down(down_weight, down_bias);
+  run_mlp<DenseProjection>({x_tensor, scratch, nullptr, band}, x, {x, gate, up, down}, gating, hidden,
+                           spare, out);
+}
+
+// Whether `packed` has the type and the shape of this weight's twin.
+inline bool is_twin(const Tensor& packed, const Matrix& weight, Dtype dtype) {
+  int32_t type;  // the stable ABI has no name for it
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(packed.get(), &type));
+  const int64_t lanes = vector_lanes(), pair = dtype == Dtype::BFloat16 ? 2 : 1;
+  const int64_t shape[] = {(weight.rows + lanes - 1) / lanes, padded_depth(weight.columns) / pair,
+                           lanes, dtype == Dtype::Float16 ? 1 : 2};
+  return type == int32_t(ScalarType::Bits16) && packed.is_cpu() && packed.is_contiguous() &&
+         std::ranges::equal(packed.sizes(), shape);
+}
+
+inline void packed_linear_out(const Tensor& x_tensor, const Tensor& packed, const DenseArguments& given,
+                              const Tensor& shuffled, const Tensor& /*partials*/,
+                              const Tensor& out_tensor, int64_t band) {
+  const Dtype dtype = dtype_of(x_tensor);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x = activation(x_tensor);
+  const DenseProjection layer(given, type, kAny, x.columns);
+  require(is_twin(packed, layer.weight, dtype), "packed", "must be the weight's twin");
+  const Operand staging = output(shuffled, "shuffled", ScalarType::Float, kBand, padded_depth(x.columns));
+  const Operand out = output(out_tensor, "out", type, x.rows, layer.weight.rows);
+  if (x.rows > band) return library_linear(x_tensor, *given.weight, given.bias, out_tensor);
+  const Layer twin{Matrix{const_cast<void*>(packed.const_data_ptr())}, layer.bias};
+  project_packed(dtype, x, twin, static_cast<float*>(staging.data), out);
+}
+
+// The MLP of each expert that has rows. The others' weights are never touched.
+inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
+                        const Tensor& down_weight, const Tensor& offsets, const GatingArguments& gating,
+                        const Tensor& scratch, const Tensor& hidden_tensor, const Tensor& spare_tensor,
+                        const Tensor& out_tensor, int64_t band) {
+  const Means means(x_tensor, scratch, nullptr, band);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x = activation(x_tensor), ends(offsets, "offsets", ScalarType::Int, 1, kAny, 1);
+  for (const Tensor* weight : {&gate_weight, &up_weight, &down_weight}) {
+    require(weight->dim() == 3 && weight->size(0) == ends.columns, "weight", "has the wrong shape");
+  }
+  const Operand hidden = output(hidden_tensor, "hidden", type, x.rows, gate_weight.size(1));
+  const Operand spare = output(spare_tensor, "spare", type, x.rows, hidden.columns);
+  const Operand out = output(out_tensor, "out", type, x.rows, down_weight.size(1));
+  int64_t first = 0;
+  for (int64_t expert = 0; expert < ends.columns; ++expert) {
+    const int64_t end = *ends.at<int32_t>(0, expert);
+    require(first <= end && end <= x.rows, "offsets", "must rise, and end within x");
+    if (first == end) continue;
+    const auto own = [&](const Tensor& all) {
+      const int64_t sizes[] = {all.size(1), all.size(2)}, strides[] = {all.stride(1), all.stride(2)};
+      return DenseArguments(view_of(all, expert * all.stride(0), sizes, strides), {});
+    };
+    const DenseArguments gate = own(gate_weight), up = own(up_weight), down = own(down_weight);
+    Mlp<DenseProjection>(x, gate, up, down)
+        .run(means, x.between(first, end), gating, hidden.between(first, end),
+             spare.between(first, end), out.between(first, end));
+    first = end;
+  }
+  const Operand rest = out.between(first, x.rows);
+  std::fill_n(static_cast<char*>(rest.data), rest.rows * rest.columns * out_tensor.element_size(), 0);
+}
+
+}  // namespace fxweld

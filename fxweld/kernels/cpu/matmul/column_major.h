@@ -1,0 +1,75 @@
+// The pass over a weight that is stored [K, N], as GPT-2's are: weight rows are added, scaled
+// by x, into a panel of sums.
+//
+//            panel
+//      k   [ ########## .......... ]      sums[m][n] += x[m][k] * w[k][n], kDepth k at a time
+//      k+1 [ ########## .......... ]
+//
+// The panel is as wide as L1 allows, because each row of it is one contiguous read.
+#pragma once
+
+#include "matmul/epilogue.h"
+
+namespace fxweld::column_major {
+
+constexpr int kDepth = 8;
+constexpr int kPanelFloats = 4096;
+
+// Widens x into [k][m], the order in which it is broadcast.
+template <typename T>
+void stage(const Matrix& x, float* staged) {
+  for (int64_t m = 0; m < x.rows; ++m) {
+    for (int64_t k = 0; k < x.columns; ++k) staged[k * x.rows + m] = float(*x.at<T>(m, k));
+  }
+}
+
+template <typename T, int kSteps>
+void accumulate(const T* w, int64_t w_stride, const float* x, int64_t rows, int64_t count,
+                float* sums, int64_t width) {
+  const auto add = [&](int64_t n, int64_t lanes) __attribute__((always_inline)) {
+    Floats weights[kSteps];
+    FXWELD_UNROLL
+    for (int k = 0; k < kSteps; ++k) {
+      const T* from = w + k * w_stride + n;
+      prefetch(from, kSteps * w_stride * sizeof(T));
+      weights[k] = unwrap(widen(from, lanes));
+    }
+    for (int64_t m = 0; m < rows; ++m) {
+      // Summing the steps apart from the running sum shortens both chain and rounding error.
+      Floats sum = weights[0] * x[m];
+      FXWELD_UNROLL
+      for (int k = 1; k < kSteps; ++k) sum += weights[k] * x[k * rows + m];
+      store(sum + load_as<Floats>(sums + m * width + n), sums + m * width + n);
+    }
+  };
+  int64_t n = 0;
+  for (; n + kLanes <= count; n += kLanes) add(n, kLanes);
+  if (n < count) add(n, count - n);
+}
+
+// Computes the output columns [begin, end).
+template <typename T>
+void stream(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
+  const int64_t rows = pass.x.rows, depth = pass.x.columns;
+  const int64_t widest = kPanelFloats / rows / kLanes * kLanes;
+  alignas(kCacheLine) float sums[2][kPanelFloats];
+  for (int64_t first = begin; first < end; first += widest) {
+    const int64_t count = std::min(widest, end - first);
+    const int64_t width = ceil_div(count, kLanes) * kLanes;
+    for (int i = 0; i < pass.layer_count(); ++i) {
+      const Matrix& weight = pass.layers[i].weight;
+      const auto add = [&](auto kernel, int64_t k) {
+        kernel(weight.at<T>(first, k), weight.column_stride, staged + k * rows, rows, count,
+               sums[i], width);
+      };
+      std::fill_n(sums[i], rows * width, 0.f);
+      int64_t k = 0;
+      for (; k + kDepth <= depth; k += kDepth) add(accumulate<T, kDepth>, k);
+      for (; k < depth; ++k) add(accumulate<T, 1>, k);
+    }
+    const float* const panel[2] = {sums[0], sums[1]};
+    finish<T>(pass, panel, width, first, count);
+  }
+}
+
+}  // namespace fxweld::column_major

@@ -1,0 +1,96 @@
+// What becomes of finished fp32 sums: bias, gating or a tail, and one rounding to the output's type.
+#pragma once
+
+#include "matmul/matmul.h"
+#include "runtime/vector_math.h"
+
+namespace fxweld {
+
+// at::vec::minimum and maximum keep a NaN, as torch.clamp does.
+inline Vec apply(const Ramp& ramp, Vec v) {
+  v = at::vec::fmadd(v, Vec(ramp.scale), Vec(ramp.shift));
+  return at::vec::minimum(at::vec::maximum(v, Vec(ramp.low)), Vec(ramp.high));
+}
+
+inline Vec apply(Activation activation, Vec v) {
+  const Vec one(1.f);
+  if (activation == Activation::Gelu) {
+    return Vec(0.5f) * v * (one + (v * Vec(float(M_SQRT1_2))).erf());
+  }
+  Vec logit = v;
+  if (activation == Activation::GeluTanh) {  // (1 + tanh(t)) / 2 is sigmoid(2t)
+    logit = Vec(float(M_SQRT2 * M_2_SQRTPI)) * (v + Vec(0.044715f) * v * v * v);
+  }
+  return v / (one + logit.neg().exp());
+}
+
+inline Vec apply(const Gating& gating, Vec gate, Vec up) {
+  return apply(gating.activation, apply(gating.gate_ramp, gate)) * apply(gating.up_ramp, up);
+}
+
+template <typename T>
+Vec apply(const Tail& tail, Vec v, int64_t row, int64_t column, int64_t lanes) {
+  Floats result = unwrap(v) * tail.scale;
+  if (tail.cap) result = result == result ? *tail.cap * hyperbolic_tangent(result) : result;
+  const Matrix& r = tail.residual;
+  if (r.data) result += unwrap(widen(r.at<T>(row, column), lanes, r.column_stride));
+  return Vec::loadu(&result);
+}
+
+// One pass over the weights: a plain layer, or a gate and an up layer with their gating.
+struct Pass {
+  Matrix x;
+  Layer layers[2];
+  const Gating* gating;
+  Destination out;
+
+  int layer_count() const { return gating ? 2 : 1; }
+};
+
+// The passes of one launch, over one band of x. Their output columns are cut into units, which are
+// numbered through all the passes.
+struct Passes {
+  Pass each[3];
+  int64_t count, starts[4] = {};
+
+  template <typename T>
+  static Passes of(const Matrix& x, int64_t first_row, std::span<const Layer> layers,
+                   const Gating* gating, const Destination* outs, int64_t unit) {
+    const auto to_band = [&](Matrix& matrix) {
+      if (matrix.data) matrix.data = matrix.at<T>(first_row, 0);
+      matrix.rows = std::min(kBand, x.rows - first_row);
+    };
+    Passes passes{.count = gating ? 1 : std::ssize(layers)};
+    for (int i = 0; i < passes.count; ++i) {
+      Pass& pass = passes.each[i] = {x, {layers[i], gating ? layers[1] : Layer{}}, gating, outs[i]};
+      to_band(pass.x), to_band(pass.out), to_band(pass.out.tail.residual);
+      passes.starts[i + 1] = passes.starts[i] + ceil_div(pass.out.columns, unit);
+    }
+    return passes;
+  }
+
+  int64_t units() const { return starts[count]; }
+};
+
+// Finishes `count` output columns from `first` on. sums[layer] is [x.rows][stride], and is
+// readable up to the next whole vector.
+template <typename T>
+C10_NOINLINE void finish(const Pass& pass, const float* const sums[2], int64_t stride,
+                         int64_t first, int64_t count) {
+  for (int64_t n = 0; n < count; n += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, count - n);
+    Vec bias[2] = {Vec(0.f), Vec(0.f)};
+    for (int i = 0; i < pass.layer_count(); ++i) {
+      const Matrix& b = pass.layers[i].bias;
+      if (b.data) bias[i] = widen(b.at<T>(0, first + n), lanes, b.column_stride);
+    }
+    for (int64_t m = 0; m < pass.x.rows; ++m) {
+      const auto biased = [&](int i) { return Vec::loadu(sums[i] + m * stride + n) + bias[i]; };
+      const Vec result = pass.gating ? apply(*pass.gating, biased(0), biased(1))
+                                     : apply<T>(pass.out.tail, biased(0), m, first + n, lanes);
+      narrow(result, pass.out.at<T>(m, first + n), lanes);
+    }
+  }
+}
+
+}  // namespace fxweld

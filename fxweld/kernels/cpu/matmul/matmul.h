@@ -1,0 +1,73 @@
+// What the dense matmul kernels offer to the bindings.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "runtime/runtime.h"
+
+namespace fxweld {
+
+enum class Activation { Silu, Gelu, GeluTanh };
+
+struct Layer {
+  Matrix weight;  // [N, K]
+  Matrix bias;    // [1, N], or absent
+};
+
+// v -> clamp(scale * v + shift, low, high)
+struct Ramp {
+  float scale, shift, low, high;
+};
+
+// hidden = activation(gate_ramp(gate)) * up_ramp(up)
+struct Gating {
+  Activation activation;
+  Ramp gate_ramp, up_ramp;
+};
+
+// v -> residual + scale * v, or with a cap, residual + cap * tanh(scale * v)
+struct Tail {
+  float scale = 1;
+  std::optional<float> cap;
+  Matrix residual;  // may be absent
+
+  bool is_empty() const { return scale == 1 && !cap && !residual.data; }
+};
+
+// Where a layer's result goes. It is row-major.
+struct Destination : Matrix {
+  Tail tail;
+};
+
+// v -> (v - mean, if centered) / sqrt(mean square + eps) * (offset + weight) + bias
+struct Norm {
+  Matrix weight, bias;  // either may be absent
+  float eps, offset;
+  bool centered;
+};
+
+// Floats of scratch that the kernels below need for an activation of this shape.
+inline int64_t staging_size(int64_t rows, int64_t depth) {
+  return (rows < kBand ? rows : kBand) * padded_depth(depth);
+}
+
+// outs[i] = layers[i](x), or with a gating, outs[0] = gating(layers[0](x), layers[1](x)).
+// The weights, at most three, are all row-major or all column-major.
+void project(Dtype, const Matrix& x, std::span<const Layer>, const Gating*, float* staging,
+             const Destination* outs);
+
+// out = layer(x), whose weight's data is in the layout of packed.h for `vector_lanes()` lanes.
+void project_packed(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
+int vector_lanes();
+
+void normalize(Dtype, const Matrix& x, const Norm&, const Matrix& out);
+
+// In place.
+void apply_tail(Dtype, const Destination&);
+
+// hidden = gating(gate, up), on contiguous arrays. It may lie where either of them does.
+void apply_gating(Dtype, const Gating&, const void* gate, const void* up, void* hidden,
+                  int64_t count);
+
+}  // namespace fxweld

@@ -1,0 +1,127 @@
+// Reads rows of a quantized weight, a vector of codes at each step.
+//
+//   a step    | lane 0: 4 bytes | lane 1 | ... |     A lane holds kParts consecutive codes, and so
+//   part p      code p            code kParts + p    lies in one group: a step needs one vector of
+//                                                    scales and one of zeros.
+#pragma once
+
+#include "matmul/quant.h"
+#include "matmul/quant_simd.h"
+
+namespace fxweld::quant {
+
+// Int8 is read as Uint8, with the top bit of each code and of each zero flipped.
+template <Encoding kEncoding>
+struct Step {
+  static constexpr int kBits = kEncoding == Encoding::Uint4 ? 4 : 8;
+  static constexpr int kParts = 32 / kBits, kSize = kParts * kLanes;
+  Words codes;
+  Floats scales, zeros;
+
+  // code - zero
+  C10_ALWAYS_INLINE Floats part(int p) const {
+    if constexpr (kEncoding == Encoding::Fp8) {
+      const Words size = (codes >> 8 * p & 0x7f) << 20, sign = codes << (24 - 8 * p) & 0x80000000u;
+      const Floats normal = (Floats)(size + (120u << 23)), subnormal = 2.f * normal - 0x1p-6f;
+      const Words is_nan = (Words)(size == 0x7fu << 20);
+      return (Floats)((Words)(subnormal < normal ? subnormal : normal) | sign | is_nan);
+    }
+    // In the last bits of 2^23, a code counts in ones.
+    const Words raised = (codes >> kBits * p & ((1u << kBits) - 1)) | 0x4b000000u;
+    return (Floats)raised - (zeros + 0x1p23f);
+  }
+
+#if defined(__AVX512BF16__)
+  // Parts p and p + kParts / 2, as pairs of bf16. A 4-bit code comes as 128 + code, with no zero.
+  C10_ALWAYS_INLINE Floats pairs(int p) const {
+    if constexpr (kEncoding == Encoding::Uint4) return (Floats)((codes >> 4 * p & 0x000f000fu) | 0x43004300u);
+    if constexpr (kEncoding == Encoding::Fp8) return bf16_of_fp8(codes >> 8 * p);
+    return as_pairs(part(p), part(p + 2));
+  }
+#endif
+};
+
+// A table of `size`-byte elements.
+struct Table {
+  const uint8_t *data, *limit;
+  int64_t stride, length;
+
+  Table(const Matrix& m, int64_t size)
+      : data(static_cast<const uint8_t*>(m.data)),
+        limit(data + (std::max<int64_t>(m.rows - 1, 0) * m.row_stride + m.columns) * size),
+        stride(m.row_stride * size),
+        length(m.columns * size) {}
+
+  template <typename Bits>
+  C10_ALWAYS_INLINE Bits load(int64_t row, int64_t byte, int64_t ahead, bool whole = false) const {
+    const uint8_t* from = data + row * stride + byte;
+    prefetch_weights(from, ahead);
+    return whole ? load_as<Bits>(from) : load_prefix<Bits>(from, length - byte, limit);
+  }
+};
+
+template <Encoding kEncoding>
+class Reader {
+  using S = Step<kEncoding>;
+  // Bytes that each stream prefetches ahead of itself.
+  static constexpr int kCodesAhead = kLanes == 16 ? 4096 : 1024, kTablesAhead = 256;
+  const Table codes, scales, zeros;
+  const Dtype scale_type;
+  const int shift;
+  const uint8_t flip;
+  const int64_t depth;
+
+  C10_ALWAYS_INLINE Floats scales_from(int64_t row, int64_t group) const {
+    if (scale_type == Dtype::Float32) return (Floats)scales.load<Words>(row, 4 * group, kTablesAhead);
+    const HalfWords bits = scales.load<HalfWords>(row, 2 * group, kTablesAhead);
+    return unwrap(scale_type == Dtype::BFloat16 ? widen((const BFloat16*)&bits)
+                                                : widen((const Half*)&bits));
+  }
+
+  C10_ALWAYS_INLINE Floats zeros_from(int64_t row, int64_t group) const {
+    if (!zeros.data) return splat(1 << (S::kBits - 1));
+    return to_floats(widen_bytes(zeros.load<LaneBytes>(row, group, kTablesAhead) ^ flip));
+  }
+
+ public:
+  explicit Reader(const QuantLayer& layer)
+      : codes(layer.codes, 1),
+        scales(layer.scales, layer.scale_type == Dtype::Float32 ? 4 : 2),
+        zeros(layer.zeros, 1),
+        scale_type(layer.scale_type),
+        shift(layer.group_shift),
+        flip(layer.encoding == Encoding::Int8 ? 0x80 : 0),
+        depth(layer.depth) {}
+
+  // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups, and goes
+  // to visit_tables(first group, scales, zeros). With kPeeled, whole steps have a loop of their own.
+  template <bool kPeeled, int kCount, typename Visit, typename VisitTables>
+  C10_ALWAYS_INLINE void walk(const int64_t (&rows)[kCount], Visit visit, VisitTables visit_tables) const {
+    for (int64_t k = 0, group = 0; k < depth; group += kLanes) {
+      Floats some_scales[kCount], some_zeros[kCount];
+      FXWELD_UNROLL
+      for (int s = 0; s < kCount; ++s) {
+        some_scales[s] = scales_from(rows[s], group), some_zeros[s] = zeros_from(rows[s], group);
+      }
+      visit_tables(group, some_scales, some_zeros);
+      Ints column = numbered(kEachLane) * S::kParts;
+      const auto step = [&](bool whole) __attribute__((always_inline)) {
+        const Ints groups = column >> shift;
+        S steps[kCount];
+        FXWELD_UNROLL
+        for (int s = 0; s < kCount; ++s) {
+          Words bits = codes.load<Words>(rows[s], uint64_t(k) / (8 / S::kBits), kCodesAhead, whole);
+          if constexpr (kEncoding == Encoding::Uint8) bits ^= flip * 0x01010101u;
+          steps[s] = {bits, by_group(some_scales[s], groups), by_group(some_zeros[s], groups)};
+        }
+        visit(k, steps);
+        k += S::kSize, column += S::kSize;
+      };
+      const int64_t end = std::min(depth, (group + kLanes) << shift);
+      while (kPeeled && k + S::kSize <= end) step(true);
+      while (k < end) step(false);
+    }
+  }
+};
+
+}  // namespace fxweld::quant

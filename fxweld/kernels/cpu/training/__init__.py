@@ -1,0 +1,1 @@
+"""The kernels of the chunked ops, which Python calls step by step."""

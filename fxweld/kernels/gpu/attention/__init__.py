@@ -1,0 +1,1 @@
+"""Flash attention, and the rotary embedding that comes before it."""

@@ -1,0 +1,158 @@
+"""Launches of the attention templates. None allocates, synchronises, tunes or keeps state."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from fxweld.kernels.gpu.attention import flash_templates as templates
+from fxweld.kernels.gpu.attention import flash_tiles
+from fxweld.kernels.gpu.attention.flash_tiles import AttentionTile
+from fxweld.kernels.gpu.matmul import gemv
+from fxweld.kernels.gpu.runtime import mma
+
+# Mask entries that the schedule reads a step, and columns that a merging program adds.
+_SCAN_ENTRIES, _MERGE_COLUMNS = 4096, 64
+
+
+class Operands(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    sinks: Tensor | None
+    out: Tensor  # [batch, heads, tokens, value depth], contiguous along the last
+
+
+class Meaning(NamedTuple):
+    """As in ops/attention.py."""
+
+    scale: float | Tensor
+    cap: float | Tensor | None
+    fill: float | None
+    causal: bool
+    empty_is_nan: bool
+
+
+def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    if tensor is None:
+        return None
+    strides = (
+        stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.view(torch.int8) if tensor.dtype == torch.bool else tensor, *strides
+
+
+def _is_ragged(mask: Tensor, keys: int) -> bool:
+    """Triton loads whole vectors only where the address and the sizes are multiples of 16."""
+    *outer, last = (stride * (n > 1) for n, stride in zip(mask.shape, mask.stride(), strict=True))
+    return last != 1 or any(each % 16 for each in (mask.data_ptr(), keys, *outer))
+
+
+def attend(
+    tile: AttentionTile, operands: Operands, meaning: Meaning, schedule: Tensor, partials: Tensor
+) -> None:
+    batch, heads, tokens, _ = operands.query.shape
+    kv_heads, keys = operands.key.shape[1:3]
+    if not operands.out.numel():
+        return
+    if operands.mask is not None:
+        tile = replace(tile, ragged_mask=_is_ragged(operands.mask, keys))
+    programs, rows = tile.programs(batch, kv_heads, tokens), batch * heads * tokens
+    room = partials.numel() // (rows * (tile.value_depth + 2))
+    splits = max(min(flash_tiles.key_splits(tile, programs, keys), room), 1)
+    fill = -math.inf if meaning.fill is None else float(meaning.fill)
+    lists = (
+        None if operands.mask is None else _schedule(tile, operands, meaning.causal, fill, schedule)
+    )
+    ending = {
+        "sinks": _strided(operands.sinks),
+        "out": _strided(operands.out),
+        # Without keys there is no softmax to be NaN.
+        "EMPTY_IS_NAN": meaning.empty_is_nan and keys > 0,
+        "VALUE_DEPTH": tile.value_depth,
+    }
+    options = gemv.compiler_options(tile.target)
+    if tile.target.is_cdna and tile.mma_shape:  # WMMA has only one shape
+        options["matrix_instr_nonkdim"] = tile.mma_shape[0]
+    in_memory = isinstance(meaning.scale, Tensor)
+    templates.attend[programs, splits](
+        *map(_strided, operands[:4]),
+        lists=lists,
+        partials=partials if splits > 1 else None,
+        kv_heads=kv_heads,
+        group=tile.group,
+        tokens=tokens,
+        keys=keys,
+        scale=meaning.scale if in_memory else float(meaning.scale),
+        cap=meaning.cap,
+        fill=fill,
+        IN_MEMORY=in_memory,
+        CAUSAL=meaning.causal,
+        **ending,
+        DEPTH=tile.depth,
+        PART=tile.depth_parts[0],
+        REST=tile.depth_parts[1],
+        SLICE=tile.slice_depth,
+        HEADS=tile.heads_a_tile,
+        SLOTS=tile.tokens_a_tile,
+        BLOCK_M=tile.block_m,
+        BLOCK_N=tile.block_n,
+        BLOCK_V=tile.block_v,
+        FULL_KV=tile.full_kv,
+        SHARED_KV=tile.shared_kv,
+        K_AHEAD=tile.double_buffer_k_only,
+        V_IS_K=tile.mla_mode and tile.full_kv,
+        MMA=mma.form(tile.target, tile.dtype),
+        num_warps=tile.warps,
+        num_stages=2 if tile.double_buffer else 1,
+        **options,
+    )
+    if splits > 1:
+        templates.merge[rows, cdiv(tile.value_depth, _MERGE_COLUMNS)](
+            partials,
+            heads=heads,
+            tokens=tokens,
+            splits=splits,
+            **ending,
+            SPLITS=flash_tiles.MOST_SPLITS,
+            BLOCK_V=_MERGE_COLUMNS,
+        )
+
+
+def _schedule(
+    tile: AttentionTile, operands: Operands, causal: bool, fill: float, schedule: Tensor
+) -> tuple[Any, ...]:
+    """Lists the visible blocks once for all the tiles that share their rows of the mask."""
+    assert operands.mask is not None
+    tokens, (kv_heads, keys) = operands.query.shape[2], operands.key.shape[1:3]
+    batch, by_head = operands.mask.shape[0], operands.mask.shape[1] > 1
+    kv_heads, group, heads = (kv_heads, tile.group, tile.heads_a_tile) if by_head else (1, 1, 1)
+    shape = batch, kv_heads, cdiv(group, heads), tile.query_tiles(tokens)
+    size = 1 + cdiv(keys, tile.block_n)
+    if schedule.numel() < math.prod(shape) * size:
+        raise ValueError("workspace is too small")
+    rows = next_power_of_2(heads * tile.tokens_a_tile)
+    templates.schedule[(math.prod(shape),)](
+        _strided(operands.mask),
+        schedule,
+        kv_heads,
+        group,
+        tokens,
+        keys,
+        fill,
+        # As kHidden in the CPU kernels.
+        HIDDEN=-65504.0 if tile.dtype == torch.float16 else -(2.0**29),
+        CAUSAL=causal,
+        HEADS=heads,
+        SLOTS=tile.tokens_a_tile,
+        ROWS=rows,
+        BLOCK_N=tile.block_n,
+        BLOCKS=max(_SCAN_ENTRIES // (rows * tile.block_n), 1),
+        num_warps=8,
+        **gemv.compiler_options(tile.target),
+    )
+    return schedule, *(size * math.prod(shape[i + 1 :]) * (shape[i] > 1) for i in range(4))

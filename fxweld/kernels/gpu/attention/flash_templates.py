@@ -1,0 +1,339 @@
+"""Attention with an online softmax, in up to three launches. attention_tiles.py has the tile.
+
+    schedule    reads the mask, and lists the key blocks that each tile can see
+    attend      a program: one tile of rows, over its share of those blocks
+
+                          keys, in blocks of BLOCK_N
+        BLOCK_M rows    [ ...... ###### ###### ...... ###### ###### ]
+                                 \\--- split 0 /        \\--- split 1 /
+
+    merge       where the keys were split: adds the partial results in order
+
+Which keys count is decided on the device, so a replayed graph follows a mask that has changed.
+A tensor arrives as (pointer, four strides); along an axis that it broadcasts, the stride is 0.
+"""
+
+import triton
+import triton.language as tl
+
+from fxweld.kernels.gpu.matmul.gemv_templates import hyperbolic_tangent
+from fxweld.kernels.gpu.runtime.mma import mma
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def _locate(
+    program: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """Batch, KV head, head tile and query tile; then each row's head, token and realness."""
+    query_tiles, head_tiles = tl.cdiv(tokens, SLOTS), tl.cdiv(group, HEADS)
+    query_tile = query_tiles - 1 - program % query_tiles
+    head_tile = program // query_tiles % head_tiles
+    kv_head = program // query_tiles // head_tiles % kv_heads
+    batch = program // query_tiles // head_tiles // kv_heads
+    row = tl.arange(0, BLOCK_M)
+    member, token = head_tile * HEADS + row % HEADS, query_tile * SLOTS + row // HEADS
+    real = (member < group) & (token < tokens) & (row < HEADS * SLOTS)
+    return batch, kv_head, head_tile, query_tile, kv_head * group + member, token, real
+
+
+@triton.jit
+def _rows(tensor: tl.tuple, batch: tl.tensor, head: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return (
+        tensor[0]
+        + tl.cast(batch, tl.int64) * tensor[1]
+        + tl.cast(head, tl.int64) * tensor[2]
+        + tl.cast(position, tl.int64) * tensor[3]
+    )
+
+
+@triton.jit
+def _columns(
+    rows: tl.tensor,
+    real: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    COUNT: tl.constexpr,
+    end: tl.tensor,
+) -> tl.tensor:
+    """[rows, COUNT] from column `first` on, with zeros in the padding."""
+    column = (first + tl.arange(0, COUNT))[None, :]
+    return tl.load(rows[:, None] + column.to(tl.int64) * stride, real[:, None] & (column < end), 0)
+
+
+@triton.jit
+def _additive(entries: tl.tensor, fill: tl.tensor) -> tl.tensor:
+    if entries.dtype == tl.int8:
+        entries = tl.where(entries != 0, 0.0, fill)
+    return entries.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["kv_heads", "group", "tokens"])
+def schedule(
+    mask: tl.tuple,
+    lists: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    tokens: tl.tensor,
+    keys: tl.tensor,
+    fill: tl.tensor,
+    HIDDEN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    """A list is its length, then the blocks. A length of -1 stands for every block."""
+    batch, _, _, _, head, token, real = _locate(
+        tl.program_id(0), kv_heads, group, tokens, HEADS, SLOTS, ROWS
+    )
+    rows, blocks = _rows(mask, batch, head, token), tl.cdiv(keys, BLOCK_N)
+    own = lists + tl.program_id(0).to(tl.int64) * (1 + blocks)
+    count = tl.zeros((), tl.int32)
+    highest = tl.full((ROWS,), -float("inf"), tl.float32)
+    for first in range(0, blocks, BLOCKS):
+        key = (first * BLOCK_N + tl.arange(0, BLOCKS * BLOCK_N))[None, :]
+        entries = _additive(
+            _columns(rows, real, mask[4], first * BLOCK_N, BLOCKS * BLOCK_N, keys), fill
+        )
+        counts = real[:, None] & (key < keys)
+        if CAUSAL:
+            counts &= key <= token[:, None]
+        entries = tl.where(counts, tl.where(entries != entries, 0.0, entries), -float("inf"))
+        highest = tl.maximum(highest, tl.max(entries, 1))
+        seen = (tl.max(tl.reshape(tl.max(entries, 0), (BLOCKS, BLOCK_N)), 1) > HIDDEN).to(tl.int32)
+        tl.store(own + count + tl.cumsum(seen, 0), first + tl.arange(0, BLOCKS), seen != 0)
+        count += tl.sum(seen)
+    # In a row that is masked throughout with a finite value, the hidden keys have all the weight.
+    needs_all = (highest <= HIDDEN / 2) & (highest > -float("inf"))
+    tl.store(own, tl.where(tl.max(needs_all.to(tl.int32)) != 0, -1, count))
+
+
+@triton.jit
+def _keys_of_step(
+    own_list: tl.tensor, listed: tl.tensor, step: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """The first key of the step's block."""
+    if own_list is not None:
+        step = tl.where(listed, tl.load(own_list + 1 + step, listed & (step < end), 0), step)
+    return tl.multiple_of(step * BLOCK_N, BLOCK_N)
+
+
+@triton.jit
+def _parts(
+    rows: tl.tensor,
+    real: tl.tensor,
+    stride: tl.tensor,
+    DEPTH: tl.constexpr,
+    PART: tl.constexpr,
+    REST: tl.constexpr,
+) -> tl.tuple:
+    """Rows at their whole depth, as two powers of two."""
+    part = _columns(rows, real, stride, 0, PART, DEPTH)
+    rest = part
+    if REST > 0:
+        rest = _columns(rows, real, stride, PART, REST, DEPTH)
+    return part, rest
+
+
+@triton.jit
+def _normalised(
+    totals: tl.tensor,
+    weight: tl.tensor,
+    most: tl.tensor,
+    sink: tl.tensor,
+    EMPTY_IS_NAN: tl.constexpr,
+) -> tl.tensor:
+    share = 1.0
+    if sink is not None:
+        highest = tl.maximum(most, sink)
+        share = tl.exp(most - highest)
+        weight = weight * share + tl.exp(sink - highest)
+    if not EMPTY_IS_NAN:
+        weight = tl.where(weight == 0, 1.0, weight)
+    return totals * (share / weight)[:, None]
+
+
+@triton.jit(do_not_specialize=["kv_heads", "group", "tokens"])
+def attend(
+    query: tl.tuple,
+    key: tl.tuple,
+    value: tl.tuple,
+    mask: tl.tuple,
+    sinks: tl.tuple,
+    out: tl.tuple,
+    lists: tl.tuple,
+    partials: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    tokens: tl.tensor,
+    keys: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    fill: tl.tensor,
+    IN_MEMORY: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    EMPTY_IS_NAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PART: tl.constexpr,
+    REST: tl.constexpr,
+    SLICE: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    FULL_KV: tl.constexpr,
+    SHARED_KV: tl.constexpr,
+    K_AHEAD: tl.constexpr,
+    V_IS_K: tl.constexpr,
+    MMA: tl.constexpr,
+) -> None:
+    """Grid: (tiles, splits). `partials` is [rows of out, splits, VALUE_DEPTH + 2], or None.
+
+    `lists` is the schedule, with its strides by batch, KV head, head tile and query tile.
+    With IN_MEMORY, `scale` and `cap` are pointers.
+    """
+    if IN_MEMORY:
+        scale = tl.load(scale)
+        if cap is not None:
+            cap = tl.load(cap)
+    batch, kv_head, head_tile, query_tile, head, token, real = _locate(
+        tl.program_id(0), kv_heads, group, tokens, HEADS, SLOTS, BLOCK_M
+    )
+    limit = keys
+    if CAUSAL:
+        limit = tl.minimum(keys, (query_tile + 1) * SLOTS)
+    count, own_list, listed = tl.cdiv(limit, BLOCK_N), None, None
+    if mask is not None:
+        mask_rows = _rows(mask, batch, head, token)
+        from_last = tl.program_id(0).to(tl.int64) % tl.cdiv(tokens, SLOTS)
+        own_list = _rows(lists, batch, kv_head, head_tile) + from_last * lists[4]
+        length = tl.load(own_list)
+        listed = length >= 0
+        count = tl.where(listed, length, count)
+    steps = tl.cdiv(count, tl.num_programs(1))
+    begin = tl.program_id(1) * steps
+    end = tl.minimum(begin + steps, count)
+
+    query_rows, lane = _rows(query, batch, head, token), tl.arange(0, BLOCK_N)
+    if FULL_KV:
+        q, q_rest = _parts(query_rows, real, query[4], DEPTH, PART, REST)
+    if K_AHEAD:
+        n = _keys_of_step(own_list, listed, begin, end, BLOCK_N) + lane
+        next_k, next_rest = _parts(
+            _rows(key, batch, kv_head, n), (n < keys) & (begin < end), key[4], DEPTH, PART, REST
+        )
+
+    # Never -inf, which less itself is NaN.
+    most = tl.full((BLOCK_M,), _LOWEST, tl.float32)
+    weight = tl.zeros((BLOCK_M,), tl.float32)
+    totals = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
+    for step in range(begin, end):
+        first = _keys_of_step(own_list, listed, step, end, BLOCK_N)
+        n = first + lane
+        key_rows, value_rows = _rows(key, batch, kv_head, n), _rows(value, batch, kv_head, n)
+        if not (SHARED_KV or V_IS_K):
+            v = _columns(value_rows, n < keys, value[4], 0, BLOCK_V, VALUE_DEPTH)
+        scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+        if FULL_KV:
+            if K_AHEAD:
+                k, k_rest = next_k, next_rest
+                ahead = _keys_of_step(own_list, listed, step + 1, end, BLOCK_N) + lane
+                next_k, next_rest = _parts(
+                    _rows(key, batch, kv_head, ahead),
+                    (ahead < keys) & (step + 1 < end),
+                    key[4],
+                    DEPTH,
+                    PART,
+                    REST,
+                )
+            else:
+                k, k_rest = _parts(key_rows, n < keys, key[4], DEPTH, PART, REST)
+            scores = mma(q, tl.trans(k), scores, MMA)
+            if REST > 0:
+                scores = mma(q_rest, tl.trans(k_rest), scores, MMA)
+        else:
+            for d in tl.range(0, DEPTH, SLICE, num_stages=1):
+                q_slice = _columns(query_rows, real, query[4], d, SLICE, DEPTH)
+                k_slice = _columns(key_rows, n < keys, key[4], d, SLICE, DEPTH)
+                scores = mma(q_slice, tl.trans(k_slice), scores, MMA)
+        if V_IS_K:
+            v = k
+        elif SHARED_KV:
+            v = _columns(value_rows, n < keys, value[4], 0, BLOCK_V, VALUE_DEPTH)
+
+        scores *= scale
+        if cap is not None:
+            scores = cap * hyperbolic_tangent(scores)
+        if mask is not None:
+            entries = _additive(_columns(mask_rows, real, mask[4], first, BLOCK_N, keys), fill)
+            scores = tl.where(entries <= fill, entries, scores + entries)
+        counts = (n < keys)[None, :]
+        if CAUSAL:
+            counts &= n[None, :] <= token[:, None]
+        scores = tl.where(counts, scores, -float("inf"))
+
+        highest = tl.maximum(most, tl.max(scores, 1))
+        kept, weights = tl.exp(most - highest), tl.exp(scores - highest[:, None])
+        most, weight = highest, weight * kept + tl.sum(weights, 1)
+        totals = mma(weights.to(v.dtype), v, totals * kept[:, None], MMA)
+
+    column = tl.arange(0, BLOCK_V)[None, :]
+    inside = real[:, None] & (column < VALUE_DEPTH)
+    if partials is None:
+        sink = None
+        if sinks is not None:
+            sink = tl.load(_rows(sinks, batch, head, token), real, 0).to(tl.float32)
+        result = _normalised(totals, weight, most, sink, EMPTY_IS_NAN)
+        out_rows = _rows(out, batch, head, token)[:, None]
+        tl.store(out_rows + column, result.to(out[0].dtype.element_ty), inside)
+    else:
+        row = (batch.to(tl.int64) * kv_heads * group + head) * tokens + token
+        own = partials + (row * tl.num_programs(1) + tl.program_id(1)) * (VALUE_DEPTH + 2)
+        tl.store(own[:, None] + column, totals, inside)
+        tl.store(own + VALUE_DEPTH, weight, real)
+        tl.store(own + VALUE_DEPTH + 1, most, real)
+
+
+@triton.jit(do_not_specialize=["heads", "tokens", "splits"])
+def merge(
+    partials: tl.tensor,
+    sinks: tl.tuple,
+    out: tl.tuple,
+    heads: tl.tensor,
+    tokens: tl.tensor,
+    splits: tl.tensor,
+    EMPTY_IS_NAN: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    """Grid: (rows of out, blocks of their columns)."""
+    row, split = tl.program_id(0), tl.arange(0, SPLITS)
+    batch, head, token = row // tokens // heads, row // tokens % heads, row % tokens
+    own, real = partials + (row.to(tl.int64) * splits + split) * (VALUE_DEPTH + 2), split < splits
+    maxima = tl.load(own + VALUE_DEPTH + 1, real, _LOWEST)
+    most = tl.max(maxima, 0, keep_dims=True)
+    shares = tl.exp(maxima - most)
+    weight = tl.sum(shares * tl.load(own + VALUE_DEPTH, real, 0), 0, keep_dims=True)
+    first = tl.program_id(1) * BLOCK_V
+    parts = _columns(own, real, 1, first, BLOCK_V, VALUE_DEPTH)
+    sink = None
+    if sinks is not None:
+        sink = tl.load(_rows(sinks, batch, head, token)).to(tl.float32)
+    totals = tl.sum(shares[:, None] * parts, 0, keep_dims=True)
+    result = _normalised(totals, weight, most, sink, EMPTY_IS_NAN)
+    column = (first + tl.arange(0, BLOCK_V))[None, :]
+    pointers = _rows(out, batch, head, token) + column
+    tl.store(pointers, result.to(out[0].dtype.element_ty), column < VALUE_DEPTH)

@@ -1,0 +1,172 @@
+"""What lies between the matmuls of a decode step. All arithmetic is in fp32.
+
+A strided tensor arrives as (tensor, a stride for each axis), and an absent one as None.
+"""
+
+import triton
+import triton.language as tl
+
+from fxweld.kernels.gpu.matmul.gemv_templates import with_tail
+
+
+@triton.jit
+def _entries(vector: tl.tuple, k: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(vector[0] + k * vector[1], mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def normalize(
+    x: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    out: tl.tensor,
+    K: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    CENTERED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (rows)."""
+    m, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK).to(tl.int64)
+    row = x[0] + m * x[1], x[2]
+    mean = 0.0
+    if CENTERED:
+        sums = tl.zeros((BLOCK,), tl.float32)
+        for k in range(0, K, BLOCK):
+            sums += _entries(row, k + lanes, k + lanes < K)
+        mean = tl.sum(sums) / K
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for k in range(0, K, BLOCK):
+        v = tl.where(k + lanes < K, _entries(row, k + lanes, k + lanes < K) - mean, 0.0)
+        squares += v * v
+    factor = tl.rsqrt(tl.sum(squares) / K + eps)
+    for k in range(0, K, BLOCK):
+        inside = k + lanes < K
+        result = (_entries(row, k + lanes, inside) - mean) * factor
+        if weight is not None:
+            result *= _entries(weight, k + lanes, inside) + offset
+        if bias is not None:
+            result += _entries(bias, k + lanes, inside)
+        tl.store(out + m * K + k + lanes, result.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["M"])
+def apply_tail(
+    out: tl.tensor, M: tl.tensor, N: tl.tensor, tail: tl.tuple, BLOCK: tl.constexpr
+) -> None:
+    """Grid: (M, blocks of N). In place."""
+    m = tl.program_id(0).to(tl.int64)
+    n = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(out + m * N + n, mask=n < N, other=0.0).to(tl.float32)
+    result = with_tail(values, tail, n, m, M, N)
+    tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=n < N)
+
+
+@triton.jit
+def _rows(shape: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's (batch, head, token), and which of them exist."""
+    row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    batch = row // shape[1] // shape[2]
+    return batch, row % shape[1], row // shape[1] % shape[2], batch < shape[0]
+
+
+@triton.jit
+def _at(array: tl.tuple, rows: tl.tuple, column: tl.tensor) -> tl.tensor:
+    start = rows[0] * array[1] + rows[1] * array[2] + rows[2] * array[3]
+    return array[0] + start + column * array[4]
+
+
+@triton.jit
+def _load(array: tl.tuple, rows: tl.tuple, column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    inside = rows[3] & (column < width)
+    return tl.load(_at(array, rows, column), mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store(
+    array: tl.tuple, rows: tl.tuple, column: tl.tensor, width: tl.tensor, values: tl.tensor
+) -> None:
+    inside = rows[3] & (column < width)
+    tl.store(_at(array, rows, column), values.to(array[0].dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _slots(rows: tl.tuple, places: tl.tuple, FOLLOWS: tl.constexpr) -> tl.tuple:
+    """The same rows in a cache. `places` is (positions or length, stride, capacity)."""
+    slot = tl.load(places[0] + rows[2] * places[1], mask=rows[3], other=0)
+    if FOLLOWS:
+        slot += rows[2]
+    fits = (slot >= 0) & (slot < places[2])
+    tl.device_assert(fits | (rows[3] == 0), "a position is out of bounds for its cache")
+    return rows[0], rows[1], slot, rows[3] & fits
+
+
+@triton.jit
+def _rotated(
+    x: tl.tuple,
+    norm: tl.tuple,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    rows: tl.tuple,
+    d: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    DEPTH: tl.constexpr = FORM[0]
+    WIDTH: tl.constexpr = FORM[1]
+    if FORM[2]:
+        leads, partner = d % 2 == 0, d ^ 1
+    else:
+        leads = d < WIDTH // 2
+        partner = tl.where(leads, d + WIDTH // 2, d - WIDTH // 2)
+    own, other = _load(x, rows, d, DEPTH), _load(x, rows, partner, DEPTH)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DEPTH + eps)
+        own *= factor * (_entries(norm, d, d < DEPTH) + offset)
+        other *= factor * (_entries(norm, partner, partner < DEPTH) + offset)
+    turned = own * _load(cos, rows, d, WIDTH)
+    turned += tl.where(leads, -other, other) * _load(sin, rows, d, WIDTH)
+    return tl.where(d < WIDTH, turned, own)
+
+
+@triton.jit(debug=True)  # keeps the assertion
+def rotate(
+    query: tl.tuple,
+    key: tl.tuple,
+    query_shape: tl.tuple,
+    key_shape: tl.tuple,
+    query_norm: tl.tuple,
+    key_norm: tl.tuple,
+    query_out: tl.tuple,
+    key_out: tl.tuple,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    value: tl.tuple,
+    keys: tl.tuple,
+    values: tl.tuple,
+    places: tl.tuple,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    FORM: tl.constexpr,
+    FOLLOWS: tl.constexpr,
+    VALUE_DEPTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (blocks of rows, query or key). FORM is (depth, width of cos, interleaved)."""
+    d = tl.arange(0, BLOCK).to(tl.int64)[None, :]
+    if tl.program_id(1) == 0:
+        rows = _rows(query_shape, ROWS)
+        result = _rotated(query, query_norm, cos, sin, rows, d, eps, offset, FORM)
+        _store(query_out, rows, d, FORM[0], result)
+    else:
+        rows = _rows(key_shape, ROWS)
+        result = _rotated(key, key_norm, cos, sin, rows, d, eps, offset, FORM)
+        _store(key_out, rows, d, FORM[0], result)
+        if keys is not None:
+            slots = _slots(rows, places, FOLLOWS)
+            _store(keys, slots, d, FORM[0], result)
+            for first in tl.static_range(0, VALUE_DEPTH, BLOCK):
+                part = _load(value, rows, first + d, VALUE_DEPTH)
+                _store(values, slots, first + d, VALUE_DEPTH, part)

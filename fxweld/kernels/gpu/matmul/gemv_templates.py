@@ -1,0 +1,388 @@
+"""The streaming matmul and its epilogue.
+
+                 K, in steps of BLOCK_K           M, padded to BLOCK_M
+               +----+----+----+----+              +--+
+    BLOCK_N    | w  |    |    |    |     x^T      |  |     =   sums [BLOCK_N, BLOCK_M], in fp32
+    rows       +----+----+----+----+              +--+
+
+The weight is the left operand, so that N fills the MMA's rows and the few rows of x take its
+narrow side. A gated pass walks the gate and the up weight together, and loads x once for both.
+Where N alone cannot fill the GPU, K is split: each split stores its sums in scratch, and a second
+launch adds them in order. There are no atomics, and nothing outlives a call.
+
+A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
+Siblings share a launch: the grid's third axis picks the layer. With FRAGMENTS, x and the weight
+are in that order of weights/layouts.py, and K is padded.
+
+A tail is (scale, cap, residual, its two strides), where any of the first three may be None. Triton
+3.6 cannot compare a tuple that holds a None, so the tail itself is always there. It is flat because
+3.6 also loses the constants of an inner tuple, such as a stride of 1, if the outer one has a None.
+"""
+
+import triton
+import triton.language as tl
+
+from fxweld.kernels.gpu.runtime.mma import mma_transposed
+
+
+@triton.jit
+def ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
+    if ramp is not None:
+        values = values * ramp[0] + ramp[1]
+        # Comparisons with a NaN are false, so it passes through, as in torch.clamp.
+        values = tl.where(values < ramp[2], ramp[2], values)
+        values = tl.where(values > ramp[3], ramp[3], values)
+    return values
+
+
+@triton.jit
+def hyperbolic_tangent(x: tl.tensor) -> tl.tensor:
+    """A series near zero, where a large cap would magnify what the quotient loses."""
+    s, decay = x * x, tl.exp(-2.0 * tl.abs(x))
+    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
+    quotient = (1.0 - decay) / (1.0 + decay)
+    return tl.where(s < 0.09, series, tl.where(x < 0, -quotient, quotient))
+
+
+@triton.jit
+def share_of(v: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """activation(v) = v * share"""
+    if ACTIVATION == "gelu":
+        share = 0.5 * (1.0 + tl.erf(v * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
+        share = tl.sigmoid(1.5957691216057308 * (v + 0.044715 * v * v * v))
+    else:
+        share = tl.sigmoid(v)
+    return share
+
+
+@triton.jit
+def _gating(
+    gate: tl.tensor, up: tl.tensor, gate_ramp: tl.tuple, up_ramp: tl.tuple, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    gate = ramped(gate, gate_ramp)
+    return gate * share_of(gate, ACTIVATION) * ramped(up, up_ramp)
+
+
+@triton.jit
+def _biased(sums: tl.tensor, bias: tl.tuple, n: tl.tensor, N: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        sums += tl.load(bias[0] + n * bias[1], mask=n < N, other=0.0).to(tl.float32)
+    return sums
+
+
+@triton.jit
+def with_tail(
+    values: tl.tensor, tail: tl.tuple, n: tl.tensor, m: tl.tensor, M: tl.tensor, N: tl.tensor
+) -> tl.tensor:
+    if tail[0] is not None:
+        values *= tail[0]
+    if tail[1] is not None:
+        values = tail[1] * hyperbolic_tangent(values)
+    if tail[2] is not None:
+        residual = tail[2] + m * tail[3] + n * tail[4]
+        values += tl.load(residual, mask=(n < N) & (m < M), other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def of_sibling(first: tl.tensor, others: tl.tuple) -> tl.tensor:
+    """The value for the layer that this program serves."""
+    for i in tl.static_range(len(others)):
+        first = tl.where(tl.program_id(2) == i + 1, others[i], first)
+    return first
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    up_sums: tl.tensor,
+    n: tl.tensor,
+    m: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    tail: tl.tuple,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    result = _biased(sums, bias, n, N)
+    if ACTIVATION is not None:
+        result = _gating(result, _biased(up_sums, up_bias, n, N), gate_ramp, up_ramp, ACTIVATION)
+    result = with_tail(result, tail, n, m, M, N)
+    tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=(n < N) & (m < M))
+
+
+@triton.jit
+def store_sums(
+    sums: tl.tensor,
+    up_sums: tl.tensor,
+    first: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    tail: tl.tuple,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Into `out`, or with several splits into `partials`, which is [splits, layers, M, N]."""
+    split = tl.program_id(1).to(tl.int64)
+    n = (first + tl.arange(0, sums.shape[0]))[:, None]
+    m = tl.arange(0, sums.shape[1]).to(tl.int64)[None, :]
+    if tl.num_programs(1) == 1:
+        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, tail, ACTIVATION)
+    elif ACTIVATION is None:
+        tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
+    else:
+        tl.store(partials + (2 * split * M + m) * N + n, sums, mask=(n < N) & (m < M))
+        tl.store(partials + ((2 * split + 1) * M + m) * N + n, up_sums, mask=(n < N) & (m < M))
+
+
+@triton.jit
+def _from_fragments(
+    flat: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr
+) -> tl.tensor:
+    if FRAGMENTS == "mma":
+        digits = tl.reshape(flat, (ROWS // 16, DEPTH // 16, 8, 4, 2, 2, 2))
+        digits = tl.permute(digits, (0, 5, 2, 1, 4, 3, 6))
+    else:
+        digits = tl.permute(tl.reshape(flat, (ROWS // 16, DEPTH // 8, 16, 8)), (0, 2, 1, 3))
+    return tl.reshape(digits, (ROWS, DEPTH))
+
+
+@triton.jit
+def _to_fragments(tile: tl.tensor, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr) -> tl.tensor:
+    """The inverse, for 16 rows."""
+    if FRAGMENTS == "mma":
+        digits = tl.permute(tl.reshape(tile, (2, 8, DEPTH // 16, 2, 4, 2)), (2, 1, 4, 3, 0, 5))
+    else:
+        digits = tl.permute(tl.reshape(tile, (16, DEPTH // 8, 8)), (1, 0, 2))
+    return tl.reshape(digits, (16 * DEPTH,))
+
+
+@triton.jit
+def load_tile(
+    matrix: tl.tuple,
+    row: tl.tensor,
+    k: tl.tensor,
+    rows: tl.tensor,
+    K: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, DEPTH] from (row, k) on, with zeros outside the matrix."""
+    if FRAGMENTS is None:
+        r = (row + tl.arange(0, ROWS))[:, None]
+        c = (k + tl.arange(0, DEPTH))[None, :]
+        pointers = matrix[0] + r * matrix[1] + c * matrix[2]
+        tile = tl.load(pointers, mask=(r < rows) & (c < K), other=0)
+    else:
+        # Each strip of 16 rows is contiguous along K.
+        r = (row + 16 * tl.arange(0, ROWS // 16))[:, None]
+        pointers = matrix[0] + r * K + 16 * k + tl.arange(0, 16 * DEPTH)[None, :]
+        flat = tl.load(pointers, mask=(r < rows) & (k < K), other=0.0)
+        tile = _from_fragments(flat, ROWS, DEPTH, FRAGMENTS)
+    return tile
+
+
+@triton.jit(do_not_specialize=["M"])
+def shuffle(
+    x: tl.tuple,
+    shuffled: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
+) -> None:
+    """Grid: (blocks of the padded K, strips of 16 rows). It writes the padding too."""
+    k = tl.program_id(0).to(tl.int64) * BLOCK_K
+    row = tl.program_id(1).to(tl.int64) * 16
+    flat = _to_fragments(load_tile(x, row, k, M, K, 16, BLOCK_K, None), BLOCK_K, FRAGMENTS)
+    start = row * tl.num_programs(0) * BLOCK_K + 16 * k
+    tl.store(shuffled + start + tl.arange(0, 16 * BLOCK_K), flat)
+
+
+@triton.jit
+def _multiply(
+    x: tl.tuple,
+    layer: tl.tuple,
+    up_layer: tl.tuple,
+    first: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    FRAGMENTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    MMA: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """This split's sums, [BLOCK_N, BLOCK_M], for each layer."""
+    split = tl.program_id(1).to(tl.int64)
+    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    up_sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(steps):
+        k = (split * steps + step) * BLOCK_K
+        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, BLOCK_K, FRAGMENTS)
+        weights = load_tile(layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+        sums = mma_transposed(rows, weights, sums, MMA)
+        if up_layer is not None:
+            weights = load_tile(up_layer, first, k, N, K, BLOCK_N, BLOCK_K, FRAGMENTS)
+            up_sums = mma_transposed(rows, weights, up_sums, MMA)
+    return sums, up_sums
+
+
+@triton.jit(do_not_specialize=["M"])
+def stream(
+    x: tl.tuple,
+    layer: tl.tuple,
+    up_layer: tl.tuple,
+    partials: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    tail: tl.tuple,
+    siblings: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    MMA: tl.constexpr,
+) -> None:
+    """Grid: (blocks of N, splits of K, layers). `siblings` is (outs, Ns, weights, any biases)."""
+    first = tl.program_id(0).to(tl.int64) * BLOCK_N
+    if siblings is not None:
+        out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
+        if bias is not None:
+            bias = of_sibling(bias[0], siblings[3]), bias[1]
+        layer = of_sibling(layer[0], siblings[2]), layer[1], layer[2]
+        if first >= N:
+            return
+    sums, up_sums = _multiply(
+        x, layer, up_layer, first, M, N, K, FRAGMENTS, BLOCK_M, BLOCK_N, BLOCK_K, MMA
+    )
+    store_sums(
+        sums,
+        up_sums,
+        first,
+        partials,
+        out,
+        M,
+        N,
+        bias,
+        up_bias,
+        gate_ramp,
+        up_ramp,
+        tail,
+        ACTIVATION,
+    )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def stream_experts(
+    x: tl.tuple,
+    weights: tl.tuple,
+    up_weights: tl.tuple,
+    offsets: tl.tuple,
+    out: tl.tensor,
+    rows: tl.tensor,
+    E: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    MMA: tl.constexpr,
+) -> None:
+    """Grid: (blocks of N, 1, rows). The program of every BLOCK_M-th row of an expert does the work.
+
+    Rows past the last offset count as one more expert's, whose weights are not read.
+    """
+    first, row = tl.program_id(0).to(tl.int64) * BLOCK_N, tl.program_id(2).to(tl.int64)
+    e = tl.arange(0, BLOCK_E)
+    ends = tl.load(offsets[0] + e * offsets[1], mask=e < E, other=0)
+    passed = (e < E) & (ends <= row)
+    expert = tl.sum(passed.to(tl.int64))
+    if (row - tl.max(tl.where(passed, ends, 0))) % BLOCK_M != 0:
+        return
+    M = tl.minimum(tl.min(tl.where(ends > row, ends, rows)), rows) - row
+    layer = weights[0] + expert * weights[1], weights[2], weights[3]
+    up_layer = None
+    if up_weights is not None:
+        up_layer = up_weights[0] + expert * up_weights[1], up_weights[2], up_weights[3]
+    own, present = (x[0] + row * x[1], x[1], x[2]), tl.where(expert < E, N, 0)
+    sums, up_sums = _multiply(
+        own, layer, up_layer, first, M, present, K, None, BLOCK_M, BLOCK_N, BLOCK_K, MMA
+    )
+    if ACTIVATION is not None:
+        sums = _gating(sums, up_sums, gate_ramp, up_ramp, ACTIVATION)
+    n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
+    result = tl.where(expert < E, sums, 0.0).to(out.dtype.element_ty)
+    tl.store(out + (row + m) * N + n, result, mask=(n < N) & (m < M))
+
+
+@triton.jit(do_not_specialize=["M", "splits"])
+def add_partials(
+    partials: tl.tensor,
+    splits: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    tail: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (blocks of N, M)."""
+    n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    m = tl.program_id(1).to(tl.int64)
+    sums = tl.zeros((BLOCK,), tl.float32)
+    up_sums = tl.zeros((BLOCK,), tl.float32)
+    for each in range(splits):
+        split = tl.cast(each, tl.int64)
+        if ACTIVATION is None:
+            sums += tl.load(partials + (split * M + m) * N + n, mask=n < N, other=0.0)
+        else:
+            sums += tl.load(partials + (2 * split * M + m) * N + n, mask=n < N, other=0.0)
+            up_sums += tl.load(partials + ((2 * split + 1) * M + m) * N + n, mask=n < N, other=0.0)
+    _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, tail, ACTIVATION)
+
+
+@triton.jit
+def apply_gating(
+    gate: tl.tensor,
+    up: tl.tensor,
+    hidden: tl.tensor,
+    count: tl.tensor,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
+    ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
+    result = _gating(gates, ups, gate_ramp, up_ramp, ACTIVATION)
+    tl.store(hidden + i, result.to(gate.dtype.element_ty), mask=i < count)

@@ -1,0 +1,300 @@
+"""The streaming matmul of templates.py, over quantized weights.
+
+    bytes [BLOCK_N, BLOCK_K * bits / 8]  ->  codes  ->  (code - zero) * scale  ->  MMA with x
+
+A code becomes a float in registers: OR-ed into the mantissa of a power of two, it counts in ones.
+With rounded activations the codes go to an 8-bit MMA as they are. A step then lies in one group,
+and its sums are corrected for the zero point and scaled afterwards.
+
+A weight arrives as (codes, stride, scales, stride, bytes a row), then any (zeros, stride).
+Its x is (x, row stride, column stride, blocks or None), where `prepare` has written `blocks`.
+"""
+
+import triton
+import triton.language as tl
+
+from fxweld.kernels.gpu.matmul.gemv_templates import load_tile, of_sibling, store_sums
+from fxweld.kernels.gpu.runtime.mma import from_fp8, mma_transposed, to_fp8
+
+
+@triton.jit
+def _unsigned(codes: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    if ENCODING == "int8":
+        codes = (codes ^ 0x80).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def _codes(
+    weight: tl.tuple,
+    first: tl.tensor,
+    k: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    ENCODING: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, DEPTH], a byte each."""
+    n = (first + tl.arange(0, ROWS))[:, None]
+    if ENCODING == "uint4":
+        at = tl.multiple_of(k // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
+        pairs = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[4]), other=0)
+        codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint8)
+    else:
+        at = k + tl.arange(0, DEPTH)[None, :]
+        codes = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < K), other=0)
+    return _unsigned(codes, ENCODING)
+
+
+@triton.jit
+def _scales_and_zeros(
+    weight: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    group = k // GROUP if GROUP else 0 * k
+    inside = (n < N) & (k < K)
+    scales = tl.load(weight[2] + n * weight[3] + group, mask=inside, other=0.0)
+    if len(weight) > 5:
+        zeros = tl.load(weight[5] + n * weight[6] + group, mask=inside, other=0)
+        zeros = _unsigned(zeros, ENCODING)
+    else:
+        zeros = tl.full(scales.shape, 8 if ENCODING == "uint4" else 128, tl.uint8)
+    return scales, zeros
+
+
+@triton.jit
+def _raised(codes: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+    """code + a power of two that depends on TYPE alone"""
+    if tl.float32 == TYPE:
+        bits = codes.to(tl.int32) | 0x4B000000
+    else:
+        bits = (codes.to(tl.int16) | (0x6400 if tl.float16 == TYPE else 0x4300)).to(tl.int16)
+    return bits.to(TYPE, bitcast=True)
+
+
+@triton.jit
+def _dequantized(
+    weight: tl.tuple,
+    first: tl.tensor,
+    k: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
+    SPAN: tl.constexpr = GROUP if GROUP and GROUP < DEPTH else DEPTH
+    codes = _codes(weight, first, k, N, K, ENCODING, ROWS, DEPTH)
+    codes = tl.reshape(codes, (ROWS, DEPTH // SPAN, SPAN))
+    n = (first + tl.arange(0, ROWS))[:, None, None]
+    starts = (k + SPAN * tl.arange(0, DEPTH // SPAN))[None, :, None]
+    scales, zeros = _scales_and_zeros(weight, n, starts, N, K, ENCODING, GROUP)
+    # TYPE itself serves where it holds the scale and the raised code exactly.
+    narrow: tl.constexpr = scales.dtype == TYPE and (tl.float16 == TYPE or ENCODING == "uint4")
+    WORK: tl.constexpr = TYPE if narrow else tl.float32
+    if ENCODING == "fp8":
+        values = from_fp8(codes).to(WORK)
+    else:
+        values = _raised(codes, WORK) - (
+            _raised(tl.zeros_like(zeros), WORK) + zeros.to(tl.float32).to(WORK)
+        )
+    return tl.reshape((values * scales.to(WORK)).to(TYPE), (ROWS, DEPTH))
+
+
+@triton.jit
+def _rounded_step(
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    weight: tl.tuple,
+    first: tl.tensor,
+    k: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
+    MMA: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    BLOCK_M: tl.constexpr = rows.shape[0]
+    DEPTH: tl.constexpr = rows.shape[1]
+    codes = _codes(weight, first, k, N, K, ENCODING, BLOCK_N, DEPTH)
+    n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
+    scales, zeros = _scales_and_zeros(weight, n, k, N, K, ENCODING, GROUP)
+    block = blocks + 2 * (k // DEPTH * M + m)
+    x_scales = tl.load(block, mask=(m < M) & (k < K), other=0.0)
+    x_sums = tl.load(block + 1, mask=(m < M) & (k < K), other=0.0)
+    if rows.dtype == tl.int8:
+        MIDDLE: tl.constexpr = 0 if ENCODING == "uint4" else 128
+        signed = (codes ^ MIDDLE).to(tl.int8)
+        whole = mma_transposed(rows, signed, tl.zeros((BLOCK_N, BLOCK_M), tl.int32), MMA)
+        sums = whole.to(tl.float32) - (zeros.to(tl.float32) - MIDDLE) * x_sums
+    else:
+        sums = mma_transposed(rows, codes, tl.zeros((BLOCK_N, BLOCK_M), tl.float32), MMA)
+        if ENCODING == "uint4":  # read as E4M3, a nibble is itself over 512
+            sums = 512.0 * sums - zeros.to(tl.float32) * x_sums
+    return sums * x_scales * scales.to(tl.float32)
+
+
+@triton.jit
+def _project(
+    x: tl.tuple,
+    weight: tl.tuple,
+    first: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    FORM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    """This split's sums, [BLOCK_N, BLOCK_M]."""
+    ENCODING: tl.constexpr = FORM[0]
+    GROUP: tl.constexpr = FORM[1]
+    DEPTH: tl.constexpr = FORM[2]
+    MMA: tl.constexpr = FORM[3]
+    steps = tl.cdiv(tl.cdiv(K, DEPTH), tl.num_programs(1))
+    sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(steps):
+        k = (tl.program_id(1).to(tl.int64) * steps + step) * DEPTH
+        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, DEPTH, None)
+        if x[3] is None:
+            tile = _dequantized(weight, first, k, N, K, ENCODING, GROUP, BLOCK_N, DEPTH, rows.dtype)
+            sums = mma_transposed(rows, tile, sums, MMA)
+        else:
+            sums += _rounded_step(
+                rows, x[3], weight, first, k, M, N, K, ENCODING, GROUP, MMA, BLOCK_N
+            )
+    return sums
+
+
+@triton.jit(do_not_specialize=["M"])
+def quant_stream(
+    x: tl.tuple,
+    weight: tl.tuple,
+    up_x: tl.tuple,
+    up_weight: tl.tuple,
+    partials: tl.tensor,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    bias: tl.tuple,
+    up_bias: tl.tuple,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    tail: tl.tuple,
+    siblings: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    FORM: tl.constexpr,
+    UP_FORM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, K a step, MMA).
+
+    `siblings` is (outs, Ns, codes, scales, any zeros, any biases).
+    """
+    first = tl.program_id(0).to(tl.int64) * BLOCK_N
+    if siblings is not None:
+        out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
+        if bias is not None:
+            bias = of_sibling(bias[0], siblings[len(siblings) - 1]), bias[1]
+        codes, scales = of_sibling(weight[0], siblings[2]), of_sibling(weight[2], siblings[3])
+        if len(weight) > 5:
+            zeros = of_sibling(weight[5], siblings[4])
+            weight = codes, weight[1], scales, weight[3], weight[4], zeros, weight[6]
+        else:
+            weight = codes, weight[1], scales, weight[3], weight[4]
+        if first >= N:
+            return
+    sums = _project(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)
+    up_sums = sums
+    if ACTIVATION is not None:
+        up_sums = _project(up_x, up_weight, first, M, N, K, UP_FORM, BLOCK_M, BLOCK_N)
+    store_sums(
+        sums,
+        up_sums,
+        first,
+        partials,
+        out,
+        M,
+        N,
+        bias,
+        up_bias,
+        gate_ramp,
+        up_ramp,
+        tail,
+        ACTIVATION,
+    )
+
+
+@triton.jit
+def _columns(order: tl.tuple, k: tl.tensor, K: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The column of x that each code meets, and whether that lies in x."""
+    columns = k
+    if order is not None:
+        columns = tl.load(order[0] + k * order[1], mask=k < K, other=-1).to(tl.int64)
+    return columns, (columns >= 0) & (columns < K)
+
+
+@triton.jit
+def prepare(
+    x: tl.tuple,
+    order: tl.tuple,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    K: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (blocks of K, M). Gathers x into `values`, rounded if they are bytes. Then `blocks`
+    is [blocks of K, M, 2]: each one's scale, and the sum of its rounded values."""
+    block, m = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    k = block * BLOCK + tl.arange(0, BLOCK)
+    columns, inside = _columns(order, k, K)
+    row = tl.load(x[0] + m * x[1] + columns * x[2], mask=inside, other=0.0)
+    if blocks is not None:
+        is_fp8: tl.constexpr = values.dtype.element_ty == tl.uint8
+        wide = row.to(tl.float32)
+        scale = tl.maximum(tl.max(tl.abs(wide)), 1e-25) / (448.0 if is_fp8 else 127.0)
+        if is_fp8:
+            row = to_fp8(wide / scale)
+            total = tl.sum(from_fp8(row).to(tl.float32))
+        else:
+            row = tl.floor(wide / scale + 0.5).to(tl.int8)
+            total = tl.sum(row.to(tl.float32))
+        at = blocks + 2 * (block * tl.num_programs(1) + m)
+        tl.store(at, scale + tl.sum(wide * 0.0))  # NaN, if a value is not finite
+        tl.store(at + 1, total)
+    tl.store(values + m * K + k, row, mask=k < K)
+
+
+@triton.jit
+def dequantize(
+    weight: tl.tuple,
+    order: tl.tuple,
+    dense: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    ENCODING: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """Grid: (blocks of N x blocks of K)."""
+    place, across = tl.program_id(0).to(tl.int64), tl.cdiv(K, DEPTH)
+    first, k = place // across * ROWS, place % across * DEPTH
+    tile = _dequantized(
+        weight, first, k, N, K, ENCODING, GROUP, ROWS, DEPTH, dense.dtype.element_ty
+    )
+    n = (first + tl.arange(0, ROWS))[:, None]
+    columns, inside = _columns(order, (k + tl.arange(0, DEPTH))[None, :], K)
+    tl.store(dense + n * K + columns, tile, mask=(n < N) & inside)

@@ -1,0 +1,1 @@
+"""What all Triton kernels share: the targets, their matrix instructions, and launch options."""

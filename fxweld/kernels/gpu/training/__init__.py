@@ -1,0 +1,1 @@
+"""The pointwise kernels between the matmuls of the chunked ops."""

@@ -1,0 +1,145 @@
+"""What lies between the matmuls of the chunked ops. All arithmetic is in fp32.
+
+The gating's gradient is elementwise. The loss has a program for each row, which walks one chunk of
+the row's logits with an online softmax, and leaves {largest score, sum} for the next chunk.
+With IN_MEMORY, its scale and cap are pointers.
+"""
+
+import triton
+import triton.language as tl
+
+from fxweld.kernels.gpu.matmul.gemv_templates import hyperbolic_tangent, ramped, share_of
+
+_LOWEST = tl.constexpr(-3.4028234663852886e38)
+
+
+@triton.jit
+def _through(
+    ramp: tl.tuple, values: tl.tensor, gradient: tl.tensor, FLAT_CORNERS: tl.constexpr
+) -> tl.tensor:
+    if ramp is not None:
+        values = values * ramp[0] + ramp[1]
+        flat = (values < ramp[2]) | (values > ramp[3])
+        if FLAT_CORNERS:
+            flat |= (values == ramp[2]) | (values == ramp[3])
+        gradient = tl.where(flat, 0.0, gradient * ramp[0])
+    return gradient
+
+
+@triton.jit
+def gate_backward(
+    gate: tl.tensor,
+    up: tl.tensor,
+    d_gate: tl.tensor,
+    d_up: tl.tensor,
+    hidden: tl.tensor,
+    count: tl.tensor,
+    gate_ramp: tl.tuple,
+    up_ramp: tl.tuple,
+    ACTIVATION: tl.constexpr,
+    FLAT_CORNERS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """`hidden` holds its own gradient on entry. d_gate and d_up may lie where gate and up do."""
+    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
+    ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
+    d_hidden = tl.load(hidden + i, mask=i < count, other=0.0).to(tl.float32)
+    v, factor = ramped(gates, gate_ramp), ramped(ups, up_ramp)
+    share = share_of(v, ACTIVATION)
+    if ACTIVATION == "gelu":
+        slope = 0.3989422804014327 * tl.exp(-0.5 * v * v)
+    elif ACTIVATION == "gelu_tanh":
+        slope = share * (1.0 - share) * 1.5957691216057308 * (1.0 + 0.134145 * v * v)
+    else:
+        slope = share * (1.0 - share)
+    d_gates = _through(gate_ramp, gates, d_hidden * factor * (share + v * slope), FLAT_CORNERS)
+    d_ups = _through(up_ramp, ups, d_hidden * (v * share), FLAT_CORNERS)
+    tl.store(d_gate + i, d_gates.to(gate.dtype.element_ty), mask=i < count)
+    tl.store(d_up + i, d_ups.to(gate.dtype.element_ty), mask=i < count)
+    tl.store(hidden + i, (v * share * factor).to(gate.dtype.element_ty), mask=i < count)
+
+
+@triton.jit
+def _scores(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tuple:
+    """The scores and their slopes."""
+    scores = logits.to(tl.float32) * scale
+    slopes = tl.full(scores.shape, 1.0, tl.float32) * scale
+    if cap is not None:
+        bent = hyperbolic_tangent(scores)
+        scores, slopes = bent * cap, (1.0 - bent * bent) * cap * slopes
+    return scores, slopes
+
+
+@triton.jit(do_not_specialize=["first", "ignore_index", "vocabulary"])
+def loss(
+    chunk: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    targets: tl.tensor,
+    ignore_index: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    vocabulary: tl.tensor,
+    statistics: tl.tensor,
+    losses: tl.tensor,
+    IN_MEMORY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Until the last chunk, `losses` holds the target's score. A target that is never met: NaN."""
+    if IN_MEMORY:
+        scale = tl.load(scale)
+        if cap is not None:
+            cap = tl.load(cap)
+    row = tl.program_id(0).to(tl.int64)
+    target = tl.load(targets + row)
+    largest = tl.load(statistics + 2 * row, mask=first > 0, other=_LOWEST)
+    total = tl.load(statistics + 2 * row + 1, mask=first > 0, other=0.0)
+    chosen = tl.load(losses + row, mask=first > 0, other=float("nan"))
+    for start in range(0, columns, BLOCK):
+        c = start + tl.arange(0, BLOCK)
+        logits = tl.load(chunk + row * columns + c, mask=c < columns, other=0.0)
+        scores = tl.where(c < columns, _scores(logits, scale, cap)[0], float("-inf"))
+        top = tl.maximum(largest, tl.max(scores))
+        total = total * tl.exp(largest - top) + tl.sum(tl.exp(scores - top))
+        largest = top
+        place = target - first
+        is_here = (place >= start) & (place < start + BLOCK) & (place < columns)
+        chosen = tl.where(is_here, tl.sum(tl.where(c == place, scores, 0.0)), chosen)
+    finished = tl.where(target == ignore_index, 0.0, largest - chosen + tl.log(total))
+    # Every thread has read the row's earlier values before one overwrites them.
+    tl.debug_barrier()
+    tl.store(statistics + 2 * row, largest)
+    tl.store(statistics + 2 * row + 1, total)
+    tl.store(losses + row, tl.where(first + columns == vocabulary, finished, chosen))
+
+
+@triton.jit(do_not_specialize=["first", "ignore_index"])
+def loss_backward(
+    chunk: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    targets: tl.tensor,
+    ignore_index: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    statistics: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
+    IN_MEMORY: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (rows, blocks of the columns). Overwrites the chunk with its gradient."""
+    if IN_MEMORY:
+        scale = tl.load(scale)
+        if cap is not None:
+            cap = tl.load(cap)
+    row = tl.program_id(0).to(tl.int64)
+    c = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    target = tl.load(targets + row)
+    factor = tl.where(target == ignore_index, 0.0, tl.load(grad + row * grad_stride))
+    logits = tl.load(chunk + row * columns + c, mask=c < columns, other=0.0)
+    scores, slopes = _scores(logits, scale, cap)
+    weights = tl.exp(scores - tl.load(statistics + 2 * row)) / tl.load(statistics + 2 * row + 1)
+    gradient = (weights - tl.where(first + c == target, 1.0, 0.0)) * slopes * factor
+    tl.store(chunk + row * columns + c, gradient.to(chunk.dtype.element_ty), mask=c < columns)

@@ -1,0 +1,264 @@
+"""On a CPU, a run of our ops becomes one call, so that no Python lies between their launches.
+
+    q, k, v = linear_fused(x, ...)
+    q, k = rotary(q.view(...), ...)      ->     buffers = empty(...), empty(...), ...
+    y = attention(q, ...)                       sequence_out(inputs, buffers, program)
+
+The program names each op's out variant and the views between them. Its buffers are the graph's, and
+one is used again once its last reader has run. The inner compiler sees one node for all the layers.
+
+A run goes on past another node if that reads nothing which the run makes or writes, and itself
+writes nothing. An op whose buffers have symbolic sizes is in no run.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import is_tensor, is_view, may_be_view, may_write, value
+from fxweld.graph.conditions import Candidate, Settings
+from fxweld.kernels.gpu.runtime import targets
+from fxweld.lowerings import LOWERINGS
+from fxweld.lowerings.lowering import Plan
+from fxweld.ops import attention, fused, rotary, sequence
+from fxweld.shapes import Buffer, has_even_rows
+
+_OPS = (*(form.op for form in fused.FORMS), attention.OP, rotary.OP)
+
+
+@dataclass(eq=False)
+class _Result:
+    buffer: Buffer
+    whole: Tensor  # a fake of it
+    node: Node | None = None
+
+
+@dataclass
+class _Run:
+    plans: dict[Node, Plan] = field(default_factory=dict)
+    results: dict[Node, list[_Result]] = field(default_factory=dict)
+    # Each node that is a result or a view of one: which, and a fake that has the view's geometry.
+    views: dict[Node, tuple[_Result, Any]] = field(default_factory=dict)
+    # The tensors from outside, by their memory.
+    read: dict[int, set[Node]] = field(default_factory=lambda: defaultdict(set))
+    written: dict[int, Node] = field(default_factory=dict)
+    # Those written tensors of which the program can take views.
+    caches: dict[Node, _Result] = field(default_factory=dict)
+
+    def owns(self, node: Node) -> bool:
+        return node in self.plans or node in self.views
+
+    def accepts(self, op: Node) -> bool:
+        """Written memory must be one argument: functionalization would take an alias as a copy."""
+        outside = [each for each in op.all_input_nodes if not self.owns(each)]
+        return all(self.written.get(_memory(n), n) is n for n in outside) and all(
+            not self.owns(n) and self.read[_memory(n)] <= {n} for n in _written_by(op)
+        )
+
+    def add_op(self, op: Node, plan: Plan) -> None:
+        for each in op.all_input_nodes:
+            if not self.owns(each):
+                self.read[_memory(each)].add(each)
+        self.written |= {_memory(each): each for each in _written_by(op)}
+        like = value(op.all_input_nodes[0])
+        with torch_private.fake_mode_of(like):
+            results = [_Result(b, like.new_empty(b.shape)) for b in plan.split(plan.buffers)[1]]
+            for each in _written_by(op):
+                shape, dtype = value(each).shape, value(each).dtype
+                if _is_static(shape) and conditions.is_dense(value(each)):
+                    whole = like.new_empty(shape, dtype=dtype)
+                    self.caches.setdefault(each, _Result(Buffer(shape, dtype), whole))
+        self.plans[op], self.results[op] = plan, results
+        if plan.results is None:
+            self._name(results[0], op)
+
+    def _name(self, result: _Result, node: Node) -> None:
+        result.node, self.views[node] = node, (result, result.whole)
+
+    def add_view(self, node: Node) -> bool:
+        source: Any = node.args[0] if node.args else None
+        if node.target is operator.getitem and source in self.plans and source not in self.views:
+            result = self.results[source][node.args[1]]  # type: ignore[index]
+            if result.node is None:
+                self._name(result, node)
+            return result.node is node
+        if not may_be_view(node) or node.all_input_nodes != [source]:
+            return False
+        if source in self.caches:
+            result, fake = self.caches[source], self.caches[source].whole
+        elif source in self.views:
+            result, fake = self.views[source]
+        else:
+            return False
+        # Run again, because a rewrite leaves the recorded values of the nodes that it replaced.
+        function: Any = (
+            getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+        )
+        with torch_private.fake_mode_of(result.whole):
+            viewed = function(fake, *node.args[1:], **node.kwargs)
+        for each in viewed if isinstance(viewed, list | tuple) else [viewed]:
+            is_alias = torch_private.share_storage(each, result.whole)
+            if not (is_alias and each.dtype == result.whole.dtype and each.numel()):
+                return False
+        self.views[node] = result, viewed
+        return True
+
+    def lets_pass(self, node: Node) -> bool:
+        inputs = node.all_input_nodes
+        touches = any(self.owns(n) or (is_tensor(n) and _memory(n) in self.written) for n in inputs)
+        return not touches and not may_write(node)
+
+    def results_read_by(self, op: Node) -> list[_Result]:
+        return [self.views[each][0] for each in op.all_input_nodes if each in self.views]
+
+    def escapes(self, node: Node) -> bool:
+        users = (user for user in node.users if user not in self.plans)
+        return any(user not in self.views or self.escapes(user) for user in users)
+
+
+def _memory(node: Node) -> int:
+    return torch_private.storage_id(value(node))
+
+
+def _is_static(shape: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) for size in shape)
+
+
+def _written_by(op: Node) -> list[Node]:
+    pairs = zip(op.args, torch_private.schema_arguments(op.target), strict=True)  # type: ignore[arg-type]
+    return [arg for arg, formal in pairs if isinstance(arg, Node) and formal.is_write]
+
+
+def _plan_of(node: Node) -> Plan | None:
+    """None for a node that no sequence can run."""
+    inputs = node.all_input_nodes
+    if node.target not in _OPS or node.kwargs or not all(map(is_tensor, inputs)):
+        return None
+    if not conditions.are_plain(inputs) or targets.target_of(value(inputs[0]).device):
+        return None
+    if is_tensor(node) and value(node).requires_grad:
+        return None
+    examples: Any = torch.fx.node.map_arg(node.args, value)
+    plan = LOWERINGS[node.target].plan(*examples)
+    is_static = all(_is_static(buffer.shape) for buffer in plan.buffers)
+    if plan.by_library or not is_static or not value(inputs[0]).is_cpu:
+        return None
+    is_empty = any(0 in buffer.shape for buffer in plan.split(plan.buffers)[1])
+    has_rows = all(has_even_rows(examples[place]) for place in plan.matrices)
+    return plan if has_rows and not is_empty else None
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    run = _Run()
+    for node in [] if settings.is_nested else list(module.graph.nodes):
+        plan = _plan_of(node)
+        if run.plans and not (run.accepts(node) if plan else _continues(run, node)):
+            if len(run.plans) > 1:
+                yield Candidate(min(run.plans), functools.partial(_rewrite, run))
+            run = _Run()
+        if plan and run.accepts(node):
+            run.add_op(node, plan)
+
+
+def _continues(run: _Run, node: Node) -> bool:
+    return node.op != "output" and (run.add_view(node) or run.lets_pass(node))
+
+
+def _spelling(node: Node) -> object:
+    """Equal for views that are written alike. The arguments are text, since True == 1."""
+    return (node.target, repr((node.args, node.kwargs))) if is_view(node) else node
+
+
+class _Program:
+    """Numbers the tensors, and hands out buffers."""
+
+    def __init__(self, run: _Run) -> None:
+        self.run = run
+        self.written = list(run.written.values())
+        unwritten = set[Node]().union(*run.read.values()).difference(self.written)
+        firsts: dict[object, Node] = {}
+        self.twins = {node: firsts.setdefault(_spelling(node), node) for node in sorted(unwritten)}
+        self.read = sorted(set(self.twins.values()))
+        self.free: dict[Any, list[Node]] = defaultdict(list)
+        self.homes = {result: node for node, result in run.caches.items()}
+        self.launches: list[tuple[Any, list[Any]]] = []
+
+    def take(self, buffer: Buffer, fresh: bool = False) -> Node:
+        free = self.free[tuple(buffer.shape), buffer.dtype]
+        if free and not fresh:
+            return free.pop()
+        like = next(iter(self.run.plans)).all_input_nodes[0]
+        self.written.append(editing.add_empty(like, buffer.shape, buffer.dtype))
+        return self.written[-1]
+
+    def release(self, node: Node) -> None:
+        self.free[tuple(value(node).shape), value(node).dtype].append(node)
+
+    def add(self, op: Node, last_reader: dict[_Result, Node]) -> None:
+        run, plan = self.run, self.run.plans[op]
+        scratch = [self.take(buffer) for buffer in plan.split(plan.buffers)[0]]
+        for result in run.results[op]:
+            self.homes[result] = self.take(result.buffer, fresh=result not in last_reader)
+        outs = [self.homes[result] for result in run.results[op]]
+        args = [*op.args, *scratch, outs[0] if plan.results is None else outs, *plan.settings]
+        self.launches.append((LOWERINGS[op.target].out_op, args))  # type: ignore[index]
+        used = dict.fromkeys((*run.results_read_by(op), *run.results[op]))
+        done = (self.homes[result] for result in used if last_reader.get(result) is op)
+        for node in (*scratch, *done):
+            self.release(node)
+
+    def text(self) -> str:
+        indices: dict[Any, int] = {node: i for i, node in enumerate((*self.read, *self.written))}
+        steps = []
+
+        def index_of(node: Node) -> int:
+            if node not in self.run.views:
+                return indices[self.twins.get(node, node)]
+            result, fake = self.run.views[node]
+            view = indices[self.homes[result]], fake.storage_offset(), fake.shape, fake.stride()
+            if view not in indices:
+                indices[view] = len(indices)
+                steps.append(sequence.view_step(*view))
+            return indices[view]
+
+        for out_op, args in self.launches:
+            launch = sequence.launch_step(out_op, args, index_of)
+            steps.append(launch)
+        return "".join(steps)
+
+
+def _rewrite(run: _Run) -> Node:
+    ops, graph = sorted(run.plans), min(run.plans).graph
+    # Of each result that stays inside the run.
+    last_reader = {
+        r: op for op in ops for r in run.results[op] if not (r.node and run.escapes(r.node))
+    }
+    for op in ops:
+        last_reader |= {result: op for result in run.results_read_by(op) if result in last_reader}
+
+    program = _Program(run)
+    with graph.inserting_before(ops[-1]):
+        for op in ops:
+            program.add(op, last_reader)
+        call = graph.call_function(sequence.OUT_OP, (program.read, program.written, program.text()))
+    call.meta = {**ops[0].meta, "example_value": None, editing.NOTE: f"{len(ops)} ops in one call"}
+
+    named = {r.node: home for r, home in program.homes.items() if r.node}
+    for view in sorted(run.views.keys() - named.keys(), reverse=True):
+        call.append(view)
+    for node, home in named.items():
+        node.replace_all_uses_with(home)
+        home.meta["example_value"] = value(node)
+    for node in (*(n for n in named if n not in run.plans), *reversed(ops)):
+        graph.erase_node(node)
+    editing.prune([*(run.views.keys() - named.keys()), *filter(is_view, program.twins)])
+    return call

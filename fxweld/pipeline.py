@@ -1,0 +1,155 @@
+"""The rewrites, in the order in which they run."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import (
+    attention,
+    custom,
+    epilogue,
+    experts,
+    gated_mlp,
+    invariance,
+    linear,
+    linear_cross_entropy,
+    norm,
+    quant_linear,
+    rotary,
+    shards,
+    siblings,
+    unfused,
+)
+from fxweld.graph import autocast, editing, effects, grad_mode
+from fxweld.graph.calls import reshapes_in_place, value
+from fxweld.graph.conditions import Candidate, Declined, Settings, require
+from fxweld.lowerings import sequence
+
+# A pass yields candidates, each of which is rewritten or declined before the next is asked for.
+Pass = Callable[[GraphModule, Settings], Iterator[Candidate]]
+# Users' own passes are added to these.
+_FIRST: dict[str, Pass] = {"local_shards": shards.candidates}
+_PATTERNS: dict[str, Pass] = {
+    "attention": attention.candidates,
+    "quant_linear": quant_linear.candidates,
+    "experts": experts.candidates,
+    "gated_mlp": gated_mlp.candidates,
+    "linear_cross_entropy": linear_cross_entropy.candidates,
+    "linear": functools.partial(linear.candidates, "linear"),
+    "large_linear": functools.partial(linear.candidates, "large_linear"),
+}
+# These grow and join the ops above, whose sites stay in the report.
+_NEIGHBOURS: dict[str, Pass] = {
+    "siblings": siblings.candidates,
+    "norm": norm.candidates,
+    "epilogue": epilogue.candidates,
+    "rotary": rotary.candidates,
+    "batch_invariant": invariance.candidates,
+    "sequence": sequence.candidates,
+}
+PASSES = ChainMap(_NEIGHBOURS, _PATTERNS, _FIRST)
+
+# Higher-order ops that just call their child graphs. Others batch them or inline them in a kernel.
+_PLAIN_CALLERS = ("tag_activation_checkpoint", "wrap", "invoke_subgraph", "cond", "while_loop")
+_DEFAULTS = Settings()
+
+
+class Fusion(NamedTuple):
+    """A call as its pass left it. A later pass may take it into another."""
+
+    op: Any
+    examples: Any  # its arguments, as fakes
+    note: str | None
+
+
+class Outcome(NamedTuple):
+    kind: str
+    anchor: Node  # says where the candidate stood
+    fusion: Fusion | None
+    reason: str | None
+
+
+def register_pass(kind: str) -> Callable[[custom.Rewrite], custom.Rewrite]:
+    """Adds a rewrite to every `Backend` and to `explain`, under this kind.
+
+    It is called with each node that makes a tensor, and returns None to pass it over. Otherwise it
+    returns a node that it added to `node.graph`, or raises `DeclinedError` with its reason.
+    """
+    if not isinstance(kind, str) or not kind:
+        raise TypeError('register_pass takes the name of a kind: @register_pass("my_kind").')
+
+    def register(rewrite: custom.Rewrite) -> custom.Rewrite:
+        if kind in PASSES:
+            raise ValueError(f"There is already a pass of the kind {kind!r}.")
+        _FIRST[kind] = functools.partial(custom.candidates, rewrite)
+        return rewrite
+
+    return register
+
+
+def rewrite(
+    module: GraphModule, settings: Settings = _DEFAULTS
+) -> tuple[GraphModule, list[Outcome]]:
+    """A rewritten copy of Dynamo's graph, and what became of each candidate."""
+    module = torch_private.copy_graph(module)
+    obstacle = "it runs under forward-mode AD" if torch_private.in_forward_ad() else None
+    for modes in (autocast, grad_mode):
+        modes.mark(module, None)
+    return module, list(_rewrite(module, settings, obstacle))
+
+
+def _run(
+    passes: dict[str, Pass], module: GraphModule, settings: Settings, obstacle: str | None
+) -> Iterator[tuple[Node | None, Outcome]]:
+    for kind, find in passes.items():
+        for candidate in find(module, settings) if kind not in settings.disable else ():
+            try:
+                require(obstacle is None, str(obstacle))
+                node = candidate.rewrite()
+            except Declined as declined:
+                yield None, Outcome(kind, candidate.anchor, None, str(declined))
+            else:
+                examples = torch.fx.node.map_arg(node.args, value)
+                fusion = Fusion(node.target, examples, node.meta.get(editing.NOTE))
+                yield node, Outcome(kind, candidate.anchor, fusion, None)
+        effects.forget(module)
+
+
+def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> Iterator[Outcome]:
+    if any(_name(node).endswith("_make_dual") for node in module.graph.nodes):
+        obstacle = "it runs under forward-mode AD"
+    yield from (outcome for _, outcome in _run(_FIRST, module, settings, obstacle))
+    found = list(_run(_PATTERNS, module, settings, obstacle))
+    declined = {outcome.anchor for node, outcome in found if node is None}
+    left = list(unfused.reasons(module, settings, declined))
+    # A projection that an MLP took in is reported as that MLP.
+    alive = {None, *module.graph.nodes}
+    yield from (outcome for node, outcome in found if node in alive)
+    # After a reshape in place, recorded shapes are not those that the nodes before it saw.
+    neighbours = _NEIGHBOURS
+    if obstacle or any(map(reshapes_in_place, module.graph.nodes)):
+        neighbours = {"batch_invariant": invariance.candidates}
+    yield from (outcome for _, outcome in _run(neighbours, module, settings, obstacle))
+    yield from (Outcome(unfused.KIND, node, None, reason) for node, reason in left)
+    module.graph.lint()
+    module.recompile()
+
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            holders = module.graph.find_nodes(op="get_attr", target=name)
+            users = [user for holder in holders for user in holder.users]
+            for modes in (autocast, grad_mode):
+                modes.mark(child, next(iter(users), None))
+            callers = map(_name, users)
+            unusual = (f"it is inside `{c}`" for c in callers if c not in _PLAIN_CALLERS)
+            nested = settings._replace(is_nested=True)
+            yield from _rewrite(child, nested, obstacle or next(unusual, None))
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "")
