@@ -4,7 +4,7 @@ from fxweld import accelerate_names
 from fxweld.backend import Backend, default_backend
 from fxweld.errors import BuildError, DeclinedError
 from fxweld.ops.attention import attention
-from fxweld.ops.gated_mlp_autograd import gated_mlp
+from fxweld.ops.gated_mlp import gated_mlp
 from fxweld.ops.linear import linear
 from fxweld.pipeline import register_pass
 from fxweld.report import Report, Site

@@ -99,7 +99,9 @@ class Backend:
         if self.inner != "inductor":
             return torch_private.compile_with_dynamo_backend(self.inner, module, inputs)
         lowerings.register_with_inductor()
-        machine = cpu.instruction_set(), torch.get_num_threads(), targets.simulated
+        devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
+        gpus = sorted({str(targets.target_of(device)) for device in devices})
+        machine = cpu.instruction_set(), torch.get_num_threads(), gpus
         version = f"{_source_digest()} {machine}"
         return torch_private.compile_with_inductor(module, inputs, mode, options, version)
 
@@ -126,9 +128,10 @@ def _runs_on_cpu_kernels(outcome: pipeline.Outcome) -> bool:
 @functools.cache
 def _source_digest() -> str:
     """Changes with any schema, plan, kernel or tile table, and so retires cached graphs."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".h", ".cpp", ".json"):
+    digest, root = hashlib.sha256(), Path(__file__).parent
+    for path in sorted(root.rglob("*")):
+        is_tool = path.relative_to(root).parts[0] in ("bench", "cli", "proof")
+        if path.suffix in (".py", ".h", ".cpp", ".json") and not is_tool:
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from fxweld import torch_private
 
 # The small-M threshold. Up to this many rows, a matmul is bound by reading its weight.
 SMALL_M = 32
+
+# torch annotates a size as an int, though it may be symbolic. These keep to that.
+sym_min = cast(Callable[[int, int], int], torch.sym_min)
+sym_max = cast(Callable[[int, int], int], torch.sym_max)
 
 
 class Buffer(NamedTuple):

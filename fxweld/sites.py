@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.pipeline import Outcome
 from fxweld.report import GraphBreak, Report, Site
@@ -41,8 +42,10 @@ def graph_break(record: Any) -> GraphBreak:
 def _site(outcome: Outcome) -> Site:
     note = None
     if fusion := outcome.fusion:
-        lowering = LOWERINGS.get(fusion.op)
-        notes = fusion.note, lowering.plan(*fusion.examples).note if lowering else None
+        notes = [fusion.note]
+        if lowering := LOWERINGS.get(fusion.op):
+            target = targets.target_of(fusion.examples[0].device)
+            notes.append(lowering.plan(target, *fusion.examples).note)
         note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,

@@ -8,8 +8,9 @@ import contextlib
 import copy
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 from unittest import mock
 
 import torch
@@ -18,6 +19,10 @@ from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode, unset_fake_temporarily
 from torch.fx import Graph, GraphModule, Node
+
+if TYPE_CHECKING:
+    import sympy
+    from torch._inductor.ir import TensorBox as IRNode
 
 # Graphs
 
@@ -262,47 +267,55 @@ def reset_cuda_graphs() -> None:
         reset_cudagraph_trees()
 
 
-def register_inductor_lowering(
-    op: OpOverload, out_op: OpOverload, plan: Callable[..., Any], keeps_strides: bool
-) -> None:
-    """Lowers `op(x, *rest)` to empty buffers of the graph and `out_op(x, *rest, *buffers)`.
+class InductorGraph:
+    """Adds to the graph that Inductor is lowering, at its current node."""
 
-    The launch is added after functionalization, so Inductor has no cause to clone a buffer.
+    def __init__(self) -> None:
+        from torch._inductor import config, lowering
+        from torch._inductor.virtualized import V
+
+        self._lowering = lowering
+        # The node's arguments, as fake tensors.
+        self.examples = [
+            torch.fx.node.map_arg(a, lambda n: n.meta["val"]) for a in V.graph.current_node.args
+        ]
+        self.device = cast(Tensor, self.examples[0]).device
+        self.is_ours = "fxweld" in getattr(config, _VERSIONS)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> "IRNode":
+        return self._lowering.empty(self._sizes(shape), dtype=dtype, device=self.device)
+
+    def view(self, tensor: "IRNode", shape: Sequence[int]) -> "IRNode":
+        is_alike = len(shape) == len(tensor.get_size())
+        return tensor if is_alike else self._lowering.view(tensor, self._sizes(shape))
+
+    def as_matrix(self, tensor: "IRNode") -> "IRNode":
+        *leading, last = tensor.get_size()
+        return self.view(tensor, [math.prod(leading), last])
+
+    def call(self, op: OpOverload, *args: object) -> object:
+        return self._lowering.fallback_handler(op, add_to_fallback_set=False)(*args)
+
+    @staticmethod
+    def _sizes(shape: Sequence[int]) -> list["sympy.Expr"]:
+        from torch._inductor.utils import convert_shape_to_inductor
+
+        return convert_shape_to_inductor(shape)
+
+
+def register_inductor_lowering(
+    op: OpOverload, lower: Callable[..., object], keeps_strides: bool
+) -> None:
+    """Has Inductor call `lower(InductorGraph(), *arguments)` for the op.
+
+    That is after functionalization, so Inductor has no cause to clone a buffer which it adds.
     """
-    from torch._inductor import config, lowering
-    from torch._inductor.utils import convert_shape_to_inductor, sympy_product
-    from torch._inductor.virtualized import V
+    from torch._inductor import lowering
 
     if keeps_strides:
         lowering.add_layout_constraint(op, lowering.constrain_to_fx_strides)
-
-    @lowering.register_lowering(op, type_promotion_kind=None)
-    def lower(x: Any, *rest: Any) -> Any:
-        examples = torch.fx.node.map_arg(V.graph.current_node.args, lambda arg: arg.meta["val"])
-        planned = plan(*examples)
-        # Another backend may meet a direct call. Its cache key would not notice a new plan.
-        if planned.by_library or "fxweld" not in getattr(config, _VERSIONS):
-            return lowering.fallback_handler(op, add_to_fallback_set=False)(x, *rest)
-        buffers = [
-            lowering.empty(convert_shape_to_inductor(shape), dtype=dtype, device=x.get_device())
-            for shape, dtype in planned.buffers
-        ]
-        launch = lowering.fallback_handler(out_op, add_to_fallback_set=False)
-
-        def as_rows(tensor: Any) -> Any:
-            *leading, depth = tensor.get_size()
-            return lowering.view(tensor, [sympy_product(leading), depth])
-
-        if planned.results is not None:
-            scratch, results = planned.split(buffers)
-            args = [as_rows(a) if i in planned.matrices else a for i, a in enumerate((x, *rest))]
-            launch(*args, *scratch, results, *planned.settings)
-            return results
-        if planned.band is None:
-            launch(x, *rest, *buffers)
-            return buffers[-1]
-        launch(as_rows(x), *rest, *buffers, planned.band)
-        return lowering.view(buffers[-1], [*x.get_size()[:-1], buffers[-1].get_size()[1]])
+    register = lowering.register_lowering(op, type_promotion_kind=None)
+    register(lambda *args: lower(InductorGraph(), *args))
 
 
 # Tracing

@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from fxweld.lowerings.lowering import forget_plans
+
 pytest_plugins = ["tests.sampling"]
 
 
@@ -8,6 +10,7 @@ pytest_plugins = ["tests.sampling"]
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    forget_plans()
 
 
 @pytest.fixture

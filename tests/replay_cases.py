@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxweld
-from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import experts, rotary
+from fxweld.proof import simulation
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.training_subjects import chunking
 from fxweld.weights.twins import twin_of
@@ -112,7 +112,7 @@ def int4_graphs_in_one_pool(graphs, device):
     inputs = [torch.randn(rows, 4096, device=device).bfloat16() for rows in (1, 4, 8, 4, 4)]
     captured = [graphs.capture(forward, x, own_pool=i > 2) for i, x in enumerate(inputs)]
     # The interpreter takes seconds for each.
-    for which in (2, *rng.choices(range(3), k=2 if targets.simulated else 99)):
+    for which in (2, *rng.choices(range(3), k=2 if simulation.is_active() else 99)):
         inputs[which].normal_()
         assert torch.equal(captured[which].replay().clone(), forward(inputs[which]))
     for x, replayed in zip(inputs[3:], graphs.replay_on_two_streams(*captured[3:]), strict=True):

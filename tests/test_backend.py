@@ -195,8 +195,9 @@ def test_processes_that_share_a_compile_cache(tmp_path):
         (package / name).write_text(text.replace(old, new))
 
     assert run() == "miss ours, miss stock, miss stock, "
+    edit("cli/__init__.py", "MODEL", "NAME")
     assert run() == "hit ours, hit stock, hit stock, "
-    edit("kernels/gpu/templates.py", "other=0.0", "other=0")
+    edit("kernels/gpu/matmul/gemv_templates.py", "other=0.0", "other=0")
     assert run() == "miss ours, miss stock, hit stock, "
-    edit("ops/linear.py", "Tensor? bias", "Tensor? offset")
+    edit("ops/matmul.py", "float offset", "float shift")
     assert run() == "miss ours, miss stock, hit stock, "

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from fxweld.backend import Backend
 from fxweld.bench import timing
 from fxweld.bench.results import Ratio, Row
-from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.shapes import SMALL_M
 from fxweld.weights.prepack import prepack
 
@@ -48,13 +49,12 @@ def _packed(layer: nn.Linear, dynamic: bool) -> Callable[[Tensor], Tensor]:
 
 def _on_our_kernels(module: nn.Module) -> Callable[[Tensor], Tensor]:
     """Even where the table sends the shape to the library."""
-    compiled, choose = _compiled(module, backend=Backend("eager"), dynamic=False), tiles.choose
-
-    def ours(*key: Any) -> tiles.Entry:
-        return choose(*key)._replace(library_wins=False)
+    compiled = _compiled(module, backend=Backend("eager"), dynamic=False)
+    target = targets.target_of(next(module.parameters()).device)
+    forced = target and replace(target, forces_gemv=True)
 
     def call(x: Tensor) -> Tensor:
-        with mock.patch.object(tiles, "choose", ours):
+        with mock.patch.object(targets, "target_of", return_value=forced):
             return compiled(x)
 
     return call

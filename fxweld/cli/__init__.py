@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from fxweld.bench.suites import SUITES
 from fxweld.errors import BuildError, UsageError
+from fxweld.formats.encodings import SCHEMES
 
 
 def _positive(text: str) -> int:
@@ -31,9 +32,7 @@ def _parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="whether to apply a PEFT adapter that lies beside the weights",
     )
-    model.add_argument(
-        "--quantize", choices=("int4", "int8", "fp8"), help="round the weights first"
-    )
+    model.add_argument("--quantize", choices=SCHEMES, help="round the weights first")
     model.add_argument(
         "--group-size", type=int, choices=(32, 64, 128), default=128, help="the largest group"
     )

@@ -1,71 +1,179 @@
-"""The one layout of quantized weights, which every checkpoint and every device shares.
-
-    weight[n, order[k]] = (codes[n, k] - zeros[n, k // group]) * scales[n, k // group]
+"""The one layout of quantized weights, which every encoding, checkpoint and device shares.
 
 Rows of codes are contiguous. Two 4-bit codes share a byte, the even column in its low half.
-Kernels shuffle the activation to suit, so a weight is never repacked when it moves.
+Kernels shuffle x to suit, so a weight is never repacked when it moves. The GEMV dequantizes in
+registers. The fallback dequantizes a chunk of rows at a time into the buffer `dense`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxweld.checks import DTYPES, check_operand
+from fxweld.formats.dense import linear_out
+from fxweld.formats.encodings import ENCODINGS, Encoding
+from fxweld.formats.format import Format, Route, max_rows_on_cpu, may_fall_back, route_on_gpu
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime.targets import Target
+from fxweld.operands import Matmul, Projection, Quantized, Weight
+from fxweld.shapes import SMALL_M, Buffer, row_count, sym_max, sym_min
+from fxweld.torch_private import known
+
 GROUPS = (32, 64, 128)
-# As a group's size: one scale for each output channel.
+# As a group's size, this gives each output channel one scale.
 BY_CHANNEL = 0
+# Elements that are widened at once while a weight is quantized.
+_PACKED_AT_ONCE = 1 << 20
+# Elements of the fallback's chunk. On a CPU it stays in cache, and on a GPU it fills the device.
+_CHUNK = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
-class Encoding(NamedTuple):
-    bits: int
-    dtype: torch.dtype  # what a code's bits mean
-    zero: int  # where there are no zero points
+@dataclass(frozen=True)
+class QuantizedFormat(Format):
+    name: str
+    encoding: Encoding
 
+    def pack(self, matrix: Tensor, group: int = BY_CHANNEL) -> Quantized:
+        encode, k = self.encoding.encode, matrix.shape[1]
+        assert encode, f"{self.name} is only read"
+        size, codes, scales, zeros = group or k, [], [], []
+        for rows in matrix.split(max(_PACKED_AT_ONCE // k, 1)):
+            values = F.pad(rows.float(), (0, -k % size)).contiguous().unflatten(1, (-1, size))
+            own, own_scales, own_zeros = encode(values, matrix.dtype)
+            own = own.flatten(1)[:, :k]
+            codes.append(pack(own) if self.encoding.bits == 4 else own)
+            scales.append(own_scales.squeeze(-1).to(matrix.dtype))
+            zeros += [] if own_zeros is None else [own_zeros.squeeze(-1)]
+        zero_points = torch.cat(zeros) if zeros else None
+        return Quantized(torch.cat(codes), torch.cat(scales), zero_points, None, self.name, group)
 
-ENCODINGS = {
-    "uint4": Encoding(4, torch.uint8, 8),
-    "uint8": Encoding(8, torch.uint8, 128),
-    "int8": Encoding(8, torch.int8, 0),
-    "fp8": Encoding(8, torch.float8_e4m3fn, 0),
-}
-
-
-class Quantized(NamedTuple):
-    codes: Tensor  # [N, bytes], of any one-byte dtype
-    scales: Tensor  # [N, groups]
-    zeros: Tensor | None  # [N, groups], a code in each byte
-    order: Tensor | None  # [K], int32
-    encoding: str
-    group: int
-
-    def rows(self, select: Callable[[Tensor], Tensor]) -> "Quantized":
-        zeros = None if self.zeros is None else select(self.zeros)
-        return self._replace(codes=select(self.codes), scales=select(self.scales), zeros=zeros)
-
-    def dequantize(self, depth: Any, dtype: torch.dtype) -> Tensor:
-        """In plain torch, with one rounding."""
-        bits, meaning, zero = ENCODINGS[self.encoding]
-        wide = torch.promote_types(dtype, torch.float32)
-        codes = self.codes.view(meaning)
-        values = (unpack(codes) if bits == 4 else codes)[..., :depth].to(wide)
+    def dequantize(self, weight: Weight, in_features: int, dtype: torch.dtype) -> Tensor:
+        """It rounds once, at the end."""
+        assert isinstance(weight, Quantized)
+        e, group, wide = self.encoding, weight.group, torch.promote_types(dtype, torch.float32)
+        codes = weight.codes.view(e.dtype)
+        codes = (unpack(codes) if e.bits == 4 else codes)[..., :in_features]
+        values = codes.to(wide)
+        if e.levels:
+            values = torch.tensor(e.levels, device=codes.device, dtype=torch.float32)[codes.int()]
 
         def by_column(table: Tensor) -> Tensor:
             table = table.to(wide)
-            return table.repeat_interleave(self.group, -1)[..., :depth] if self.group else table
+            return table.repeat_interleave(group, -1)[..., :in_features] if group else table
 
-        values = values - (zero if self.zeros is None else by_column(self.zeros.view(meaning)))
-        weight = (values * by_column(self.scales)).to(dtype)
-        return weight if self.order is None else weight[..., self.order.argsort()]
+        zeros = e.zero or 0 if weight.zeros is None else by_column(weight.zeros.view(e.dtype))
+        matrix = ((values - zeros) * by_column(weight.scales)).to(dtype)
+        return matrix if weight.order is None else matrix[..., weight.order.argsort()]
+
+    def check(self, p: Projection, x: Tensor, shape: tuple[int | str, int], prefix: str) -> None:
+        weight, (n, k), groups = p.weight, shape, (BY_CHANNEL, *GROUPS)
+        assert isinstance(weight, Quantized)
+        if weight.group not in groups:
+            raise ValueError(f"{prefix}group must be one of {groups}, not {weight.group}")
+        check_rounding(p.activations, self.name)
+        if self.encoding.zero is None and weight.zeros is not None:
+            raise ValueError(f"{prefix}zeros must be None with {self.name} codes")
+
+        def check_table(name: str, table: Tensor | None, *sizes: int | str) -> None:
+            if table is None:
+                return
+            floats = name == "scales"
+            if table.dtype not in DTYPES if floats else table.dtype.itemsize != 1:
+                wanted = "float32, float16 or bfloat16" if floats else "of a one-byte dtype"
+                raise ValueError(f"{prefix}{name} must be {wanted}, not {table.dtype}")
+            check_operand(prefix + name, table, x, *sizes, dtype=table.dtype)
+            if table.stride(1) != 1 and table.shape[1] > 1 and len(table):
+                raise ValueError(f"{prefix}{name} must have contiguous rows")
+
+        check_table("codes", weight.codes, n, row_bytes(k, self.name))
+        check_table("scales", weight.scales, p.out_features, group_count(k, weight.group))
+        check_table("zeros", weight.zeros, p.out_features, group_count(k, weight.group))
+        check_operand(f"{prefix}order", weight.order, x, k, dtype=torch.int32)
+
+    def route(self, target: Target | None, x: Tensor, p: Projection, k: int, gated: bool) -> Route:
+        assert isinstance(p.weight, Quantized)
+        rows = row_count(x)
+        if target is None:
+            route = Route(cpu.staging_size(rows, k, cpu.QUANT_PADDING), max_rows_on_cpu(x.dtype))
+        else:
+            form = tiles.quantized_form(self.encoding.bits, gated)
+            route = route_on_gpu(target, x, form, p.out_features, k)
+            # Gate and up may each need x in an order and a type of their own.
+            staged = tiles.prepared_size(
+                min(rows, SMALL_M) if isinstance(rows, int) else SMALL_M, k
+            )
+            route = route._replace(floats=route.floats + (1 + gated) * staged)
+        # No CPU multiplies fp8, and the fallback takes x as it is.
+        rounds = (target or p.activations == "int8") and not known(rows > route.max_rows)
+        activations = p.activations if rounds else None
+        return route._replace(description=describe(self.name, p.weight.group, activations))
+
+    def scratch(self, target: Target | None, m: Matmul, route: Route) -> dict[str, Buffer]:
+        size = 0
+        if may_fall_back(m.x, route.max_rows):
+            for p, k in zip(m.projections, m.in_features, strict=True):
+                chunk = sym_min(p.out_features * k, _CHUNK[m.x.device.type])
+                size = sym_max(size, sym_max(chunk, k))
+        return super().scratch(target, m, route) | {"dense": Buffer((size,), m.x.dtype)}
+
+    def share_a_launch(self, projections: Sequence[Projection]) -> bool:
+        weight = projections[0].weight
+        assert isinstance(weight, Quantized)
+        return weight.order is None and super().share_a_launch(projections)
+
+    def gemv(
+        self,
+        target: Target,
+        m: Matmul,
+        scratch: Mapping[str, Tensor],
+        outs: Sequence[Tensor],
+        tile: tiles.Tile | None = None,
+    ) -> None:
+        from fxweld.kernels.gpu.matmul import quant_gemv
+
+        quant_gemv.launch(target, m, scratch["scratch"], outs, tile)
+
+    def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
+        from fxweld.kernels.gpu.matmul import quant_gemv
+
+        assert isinstance(p.weight, Quantized)
+        dense, n, k = scratch["dense"], out.shape[1], x.shape[1]
+        if len(dense) < k:
+            raise ValueError("dense is too small")
+        most = len(dense) // k if k else n
+        # Whole multiples keep each chunk's columns of `out` aligned.
+        chunk = most // 64 * 64 if 64 < most < n else max(most, 1)
+        for first in range(0, n, chunk):
+            rows, count = slice(first, first + chunk), min(chunk, n - first)
+            matrix = dense[: count * k].view(count, k)
+            quant_gemv.dequantize(select_rows(p.weight, operator.itemgetter(rows)), matrix)
+            linear_out(x, matrix, None if p.bias is None else p.bias[rows], out[:, rows])
 
 
-def group_count(depth: Any, group: int) -> Any:
-    return (depth + group - 1) // group if group else 1
+def check_rounding(activations: str | None, encoding: str) -> None:
+    if activations not in (None, "int8", "fp8"):
+        raise ValueError(f"activations must be None, 'int8' or 'fp8', not {activations!r}")
+    if activations is not None and activations not in ENCODINGS[encoding].activations:
+        scheme = ENCODINGS[encoding].scheme
+        raise ValueError(f"activations={activations!r} does not go with {scheme} weights")
 
 
-def row_bytes(depth: Any, encoding: str) -> Any:
-    return (depth + 1) // 2 if ENCODINGS[encoding].bits == 4 else depth
+def select_rows(weight: Quantized, select: Callable[[Tensor], Tensor]) -> Quantized:
+    zeros = None if weight.zeros is None else select(weight.zeros)
+    return Quantized(select(weight.codes), select(weight.scales), zeros, *weight[3:])
+
+
+def group_count(k: int, group: int) -> int:
+    return (k + group - 1) // group if group else 1
+
+
+def row_bytes(k: int, encoding: str) -> int:
+    return (k + 1) // 2 if ENCODINGS[encoding].bits == 4 else k
 
 
 def pack(nibbles: Tensor) -> Tensor:
@@ -81,4 +189,4 @@ def unpack(packed: Tensor) -> Tensor:
 def describe(encoding: str, group: int, activations: str | None = None) -> str:
     scales = f"groups of {group}" if group else "by channel"
     rounding = f", {activations} activations" if activations else ""
-    return f"{encoding.removeprefix('u')}, {scales}{rounding}"
+    return f"{ENCODINGS[encoding].scheme}, {scales}{rounding}"

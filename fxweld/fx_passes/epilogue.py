@@ -13,11 +13,11 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import matmuls
-from fxweld.fx_passes.matmuls import Matmul
+from fxweld.fx_passes.matmuls import Found
 from fxweld.graph import conditions
 from fxweld.graph.calls import carries, constant, is_plain_arithmetic, is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Settings
-from fxweld.ops.fused import Tail
+from fxweld.operands import Epilogue
 from fxweld.torch_private import known
 
 # The kernels multiply in fp32.
@@ -25,28 +25,28 @@ _FACTORS = 1e-30, 1e30
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    for matmul in matmuls.each_in(module.graph):
-        if len(matmul.results) > 1 or matmul.args.tail != Tail():
+    for call in matmuls.each_in(module.graph):
+        if len(call.results) > 1 or not call.matmul.epilogue.is_empty:
             continue
-        chain, tail, found = list(matmul.results), Tail(), None
-        while tail.residual is None and len(chain[-1].users) == 1:
+        chain, epilogue, found = list(call.results), Epilogue[Node](), None
+        while epilogue.residual is None and len(chain[-1].users) == 1:
             (user,) = chain[-1].users
-            longer = _extend(tail, chain[-1], user)
+            longer = _extend(epilogue, chain[-1], user)
             if longer is None:
                 break
             chain.append(user)
             has_shape = longer.residual or conditions.same_shape(
                 value(user).shape, value(chain[0]).shape
             )
-            if longer != tail and has_shape:
+            if longer != epilogue and has_shape:
                 found = longer, list(chain)
-            tail = longer
+            epilogue = longer
         if found:
-            yield Candidate(found[1][-1], functools.partial(_rewrite, matmul, *found))
+            yield Candidate(found[1][-1], functools.partial(_rewrite, call, *found))
 
 
-def _extend(tail: Tail, node: Node, user: Node) -> Tail | None:
-    """The tail followed by the user, if the op can do that too."""
+def _extend(epilogue: Epilogue[Node], node: Node, user: Node) -> Epilogue[Node] | None:
+    """The epilogue followed by the user, if the op can do that too."""
     if not is_tensor(user) or not conditions.are_plain([user]):
         return None
     call, before, after = read(user), value(node), value(user)
@@ -57,27 +57,26 @@ def _extend(tail: Tail, node: Node, user: Node) -> Tail | None:
     if after.requires_grad or (call.in_place and not leads):
         return None
     if carries(call):
-        return tail if leads else None
+        return epilogue if leads else None
     if call.name == "tanh":
-        return tail._replace(cap=1.0) if tail.cap is None else None
+        return epilogue._replace(cap=1.0) if epilogue.cap is None else None
     other = call.other if leads else call.input
     if other is node or not is_plain_arithmetic(call):
         return None
     if call.name == "add" and is_tensor(other):
         fits = value(other).dtype == after.dtype and conditions.are_plain([other])
         shapes = (conditions.same_shape(value(each).shape, after.shape) for each in (other, node))
-        return tail._replace(residual=other) if fits and all(shapes) else None
+        return epilogue._replace(residual=other) if fits and all(shapes) else None
     number = constant(other)
     if not number or not (call.name == "mul" or (call.name == "div" and leads)):
         return None
-    field = "scale" if tail.cap is None else "cap"
-    factor = getattr(tail, field) * (number if call.name == "mul" else 1 / number)
+    field = "scale" if epilogue.cap is None else "cap"
+    factor = getattr(epilogue, field) * (number if call.name == "mul" else 1 / number)
     is_usual = _FACTORS[0] < math.fabs(factor) < _FACTORS[1]
-    return tail._replace(**{field: factor}) if is_usual else None
+    return epilogue._replace(**{field: factor}) if is_usual else None
 
 
-def _rewrite(matmul: Matmul, tail: Tail, chain: list[Node]) -> Node:
-    nodes = {*matmul.nodes, *chain}
+def _rewrite(call: Found, epilogue: Epilogue[Node], chain: list[Node]) -> Node:
+    nodes = {*call.nodes, *chain}
     conditions.require_no_writes(nodes)
-    args = matmul.args._replace(tail=tail)
-    return matmuls.replace(matmul.form, args, nodes, chain[-1:], chain[-1])
+    return call.replace(call.matmul._replace(epilogue=epilogue), nodes, chain[-1:], chain[-1])

@@ -21,7 +21,6 @@ from fxweld.graph.calls import GROUPED_MATMULS, is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Settings, require
 from fxweld.graph.spellings import Reader, columns_of
 from fxweld.ops import experts
-from fxweld.ops.gated_mlp import Ramp
 from fxweld.torch_private import known
 
 
@@ -129,6 +128,5 @@ def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
     with down.node.graph.inserting_before(down.node):
         gate, up = rows_of(*branches[found.gate]), rows_of(*branches[1 - found.gate])
         last = editing.add_call("transpose", down.weight, 1, 2)
-    ramps = [None if ramp == Ramp() else list(ramp) for ramp in (found.gate_ramp, found.up_ramp)]
-    args = first.x, gate, up, last, down.offsets, found.activation, *ramps
+    args = first.x, gate, up, last, down.offsets, *found.gating
     return editing.replace(nodes, experts.OP, args)

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from fxweld import operands
 from fxweld.fx_passes import adapters, gating, projections, twins
 from fxweld.fx_passes.adapters import Adapter, DownAdapter
 from fxweld.fx_passes.branches import Branch, Branches
@@ -26,8 +27,9 @@ from fxweld.fx_passes.projections import Projection, QuantProjection
 from fxweld.graph import conditions, editing, effects
 from fxweld.graph.calls import carries, label, read, value
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
-from fxweld.ops import gated_mlp, gated_mlp_forward, quant_gated_mlp
-from fxweld.ops.gated_mlp import Ramp
+from fxweld.operands import Matmul, Quantized
+from fxweld.ops import gated_mlp_forward
+from fxweld.ops.matmul import GATED_MLP, QUANT_GATED_MLP
 from fxweld.torch_private import known, same_size
 
 
@@ -66,7 +68,7 @@ class _Match:
     branches: list[tuple[Projection, Adapter | None, Any]]  # gate, then up; each with its half
     down: Projection
     down_adapter: DownAdapter | None
-    gating: gating.Gating
+    gating: gating.Found
 
     @property
     def adapted(self) -> list[Node]:
@@ -89,8 +91,8 @@ def _rewrite(
     match = _prove(branches, product, down)
     if isinstance(match.down, QuantProjection):
         with product.graph.inserting_before(match.down.result):
-            flat = _add_quantized_arguments(match)
-        return editing.replace(match.nodes, quant_gated_mlp.OP, flat)
+            flat = QUANT_GATED_MLP.flatten(_add_quantized_matmul(match))
+        return editing.replace(match.nodes, QUANT_GATED_MLP.op, flat)
     ends = [match.down, match.down_adapter.a] if match.down_adapter else [match.down]
     results = [end.result for end in ends]
     # One result may be read before the other is made.
@@ -109,7 +111,7 @@ def _rewrite(
             keep=bool(trained) and not settings.recompute
         )
         if not (trained or match.adapted):
-            return editing.replace(match.nodes, gated_mlp.OP, args.plain)
+            return editing.replace(match.nodes, GATED_MLP.op, GATED_MLP.flatten(args.mlp))
         remarks = {
             "with LoRA": match.adapted,
             "keeps its pre-activations": args.keep,
@@ -185,15 +187,12 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
 
 def _add_arguments(match: _Match, for_backward: bool) -> Any:
     """gated_mlp_forward's arguments, as nodes."""
-    found = match.gating
-    args: dict[str, Any] = {"activation": found.activation}
+    names = "activation", "gate_ramp", "up_ramp"
+    args: dict[str, Any] = dict(zip(names, match.gating.gating, strict=True))
     args["x"] = match.branches[0][0].add_x(for_backward)
     layers = {p: p.add_weight_and_bias() for p in dict.fromkeys(b[0] for b in match.branches)}
-    for name, ramp, (projection, adapter, half) in zip(
-        ("gate", "up"), (found.gate_ramp, found.up_ramp), match.branches, strict=True
-    ):
+    for name, (projection, adapter, half) in zip(("gate", "up"), match.branches, strict=True):
         args[f"{name}_weight"], args[f"{name}_bias"] = (_half(t, half) for t in layers[projection])
-        args[f"{name}_ramp"] = None if ramp == Ramp() else list(ramp)
         if adapter:
             low, b = adapter.add_low_and_b(match.adapter_dtype)
             args[f"{name}_low"], args[f"{name}_b"] = low, _half(b, half)
@@ -205,16 +204,19 @@ def _add_arguments(match: _Match, for_backward: bool) -> Any:
     return gated_mlp_forward.Arguments(**args)
 
 
-def _add_quantized_arguments(match: _Match) -> tuple[Any, ...]:
-    layers = []
-    projection: Any
-    for projection, _, half in (*match.branches, (match.down, None, None)):
-        layer, by_row = projection.layer, ("codes", "scales", "zeros", "bias")
-        layers.append(layer._replace(**{n: _half(getattr(layer, n), half) for n in by_row}))
-    found = match.gating
-    ramps = [None if ramp == Ramp() else list(ramp) for ramp in (found.gate_ramp, found.up_ramp)]
-    x: Any = match.branches[0][0].x
-    return x, *(field for layer in layers for field in layer), found.activation, *ramps
+def _add_quantized_matmul(match: _Match) -> Matmul[Node]:
+    projections = []
+    for found, _, half in (*match.branches, (match.down, None, None)):
+        assert isinstance(found, QuantProjection)
+        weight, bias, activations = found.projection
+        assert isinstance(weight, Quantized)
+        by_row: dict[str, Any] = {
+            name: _half(getattr(weight, name), half) for name in ("codes", "scales", "zeros")
+        }
+        projections.append(
+            operands.Projection(weight._replace(**by_row), _half(bias, half), activations)
+        )
+    return Matmul(match.branches[0][0].x, projections, match.gating.gating)
 
 
 def _reread(projection: Projection) -> Projection:

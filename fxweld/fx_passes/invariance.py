@@ -7,7 +7,6 @@ The CPU's kernels always do. On a GPU, the flag fixes the tile and rules out the
 
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -15,11 +14,12 @@ from fxweld.fx_passes import matmuls, projections
 from fxweld.graph import editing
 from fxweld.graph.calls import is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Declined, Settings
-from fxweld.ops import fused, gated_mlp_forward
+from fxweld.operands import Dense, Projection
+from fxweld.ops import gated_mlp_forward, matmul
 from fxweld.shapes import SMALL_M, has_contiguous_axis, row_count
 from fxweld.torch_private import known
 
-_MATMULS = (*(op for f in fused.FORMS for op in (f.op, f.base.OP)), gated_mlp_forward.OP)
+_MATMULS = *matmul.OPS, gated_mlp_forward.OP
 _PRODUCTS = "matmul", "mv", "addmm", "addmv", "einsum", "tensordot", "inner"
 
 
@@ -39,17 +39,17 @@ def _decline_spelling() -> Node:
 
 
 def _rewrite(node: Node) -> Node:
-    matmul = matmuls.find(node)
-    if matmul is None:
+    call = matmuls.find(node)
+    if call is None:
         raise Declined("it needs gradients, or has a LoRA or a tensor subclass")
     with node.graph.inserting_before(node):
-        layers = [(_streamable(weight), *rest) for weight, *rest in matmul.args.layers]
-    args = matmul.args._replace(layers=layers, invariant=True)
-    return matmuls.replace(matmul.form, args, matmul.nodes, matmul.results, node)
+        own = [_with_contiguous_axis(p) for p in call.matmul.projections]
+    invariant = call.matmul._replace(projections=own, batch_invariant=True)
+    return call.replace(invariant, call.nodes, call.results, node)
 
 
-def _streamable(weight: Any) -> Any:
-    """The CPU hands a weight that has no contiguous axis to the library."""
-    if has_contiguous_axis(value(weight)):
-        return weight
-    return editing.add_call("contiguous", weight)
+def _with_contiguous_axis(p: Projection[Node]) -> Projection[Node]:
+    """The CPU hands a dense weight that has no contiguous axis to ATen."""
+    if not isinstance(p.weight, Dense) or has_contiguous_axis(value(p.weight.weight)):
+        return p
+    return p._replace(weight=Dense(editing.add_call("contiguous", p.weight.weight)))

@@ -18,7 +18,7 @@ from fxweld.fx_passes import projections, twins
 from fxweld.graph import editing
 from fxweld.graph.calls import value
 from fxweld.graph.conditions import Candidate, Declined, Settings
-from fxweld.ops import linear, packed_linear
+from fxweld.ops.matmul import LINEAR, PACKED_LINEAR
 from fxweld.shapes import SMALL_M, row_count
 from fxweld.torch_private import known, library_is_native
 
@@ -50,10 +50,10 @@ def _rewrite(
         x = projection.add_x()
         layer = projection.add_weight_and_bias()
     if settings.batch_invariant or not twins.is_requested(projection):
-        return editing.replace(projection.nodes, linear.OP, (x, *layer))
+        return editing.replace(projection.nodes, LINEAR.op, (x, *layer))
     try:
         twin = prepacked.add(projection)
     except Declined as declined:
         note = f"not prepacked here: {declined}"
-        return editing.replace(projection.nodes, linear.OP, (x, *layer), note)
-    return editing.replace(projection.nodes, packed_linear.OP, (x, twin, *layer))
+        return editing.replace(projection.nodes, LINEAR.op, (x, *layer), note)
+    return editing.replace(projection.nodes, PACKED_LINEAR.op, (x, twin, *layer))

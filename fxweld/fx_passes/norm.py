@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import matmuls, norms
-from fxweld.fx_passes.matmuls import Matmul
+from fxweld.fx_passes.matmuls import Found
 from fxweld.graph import conditions, editing
 from fxweld.graph.calls import carries, is_tensor, is_view, read, value
 from fxweld.graph.conditions import Candidate, Settings
@@ -19,12 +19,12 @@ from fxweld.torch_private import known
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    for matmul in matmuls.each_in(module.graph):
-        node, reader = matmul.args.x, matmul.node
+    for call in matmuls.each_in(module.graph):
+        node, reader = call.matmul.x, call.node
         views: list[Node] = []
-        while matmul.args.norm.eps is None and _is_only_read_by(node, reader):
+        while call.matmul.norm is None and _is_only_read_by(node, reader):
             if (found := norms.find(node)) and _can_stand_for(found.source, node, views):
-                yield Candidate(node, functools.partial(_rewrite, matmul, found, views[::-1]))
+                yield Candidate(node, functools.partial(_rewrite, call, found, views[::-1]))
                 break
             if not _keeps_rows(node):
                 break
@@ -55,14 +55,13 @@ def _keeps_rows(node: Node) -> bool:
     return keeps and whole.dim() > 0 and known(own.shape[-1] == whole.shape[-1])
 
 
-def _rewrite(matmul: Matmul, found: norms.Found, views: list[Node]) -> Node:
-    nodes = {*found.nodes, *views, *matmul.nodes}
+def _rewrite(call: Found, found: norms.Found, views: list[Node]) -> Node:
+    nodes = {*found.nodes, *views, *call.nodes}
     conditions.require_no_writes(nodes)
     x = found.source
-    with x.graph.inserting_before(matmul.node):
+    with x.graph.inserting_before(call.node):
         for view in views:
             x = editing.add_again(view, x)
-    args = matmul.args._replace(x=x, norm=found.norm)
-    op = matmuls.replace(matmul.form, args, nodes, matmul.results, matmul.node)
+    op = call.replace(call.matmul._replace(x=x, norm=found.norm), nodes, call.results, call.node)
     editing.prune(found.scalars)
     return op

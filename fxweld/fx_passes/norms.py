@@ -15,13 +15,13 @@ from torch.fx import Node
 from fxweld.graph import conditions
 from fxweld.graph.calls import constant, is_tensor, read, setting, value
 from fxweld.graph.spellings import Reader
-from fxweld.ops.fused import Norm
+from fxweld.operands import Norm
 
 
 @dataclass(frozen=True)
 class Found:
     source: Node
-    norm: Norm
+    norm: Norm[Node]
     nodes: set[Node]  # from the source to the result
     scalars: list[Node]  # the node that reads a symbolic eps, which the op does not need
 
@@ -57,7 +57,7 @@ def _is_widened_for_range(node: Node) -> bool:
 
 
 class _NormReader(Reader):
-    def built_in(self, result: Node) -> tuple[Node, Norm] | None:
+    def built_in(self, result: Node) -> tuple[Node, Norm[Node]] | None:
         call = read(self.uncast(result))
         if call.name not in ("rms_norm", "layer_norm"):
             return None
@@ -69,12 +69,13 @@ class _NormReader(Reader):
         is_wide = value(self.uncast(result)).dtype == torch.float32
         default = 1e-5 if centered else torch.finfo(torch.float32).eps if is_wide else None
         eps = call.argument(3 + centered, "eps")
-        if not isinstance(shape, list | tuple) or len(shape) != 1:
+        eps = default if eps is None else eps
+        if eps is None or not isinstance(shape, list | tuple) or len(shape) != 1:
             return None
-        norm = Norm(default if eps is None else eps, centered, 0.0, weight, bias)
+        norm = Norm(eps, centered, 0.0, weight, bias)
         return self.source(call.input), norm
 
-    def written_out(self, result: Node) -> tuple[Node, Norm] | None:
+    def written_out(self, result: Node) -> tuple[Node, Norm[Node]] | None:
         for scaled, bias in [*self.operands(result, "add"), (result, None)]:
             if bias is not None and not self._is_vector(bias):
                 continue
@@ -94,7 +95,7 @@ class _NormReader(Reader):
                 return number, self.source(weight)
         return 0.0, node and self.source(node)
 
-    def _unit(self, node: Any) -> tuple[Node, Norm] | None:
+    def _unit(self, node: Any) -> tuple[Node, Norm[Node]] | None:
         ways = [(v, self._root(r, "rsqrt", -0.5)) for v, r in self.operands(node, "mul")]
         ways += [(v, self._root(r, "sqrt", 0.5)) for v, r in self.operands(node, "div")]
         for v, radicand in ways:

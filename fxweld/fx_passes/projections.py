@@ -8,15 +8,16 @@ and each of the last three with a weight that is stored [K, N], as GPT-2's are.
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch.fx import Node
 
+from fxweld import operands
 from fxweld.checks import DTYPES
 from fxweld.graph import autocast, conditions, editing, effects
 from fxweld.graph.calls import Call, is_tensor, read, value
 from fxweld.graph.conditions import require
-from fxweld.ops import quant_linear, snapshot
+from fxweld.ops import snapshot
+from fxweld.ops.matmul import QUANT_LINEAR
 from fxweld.torch_private import same_size
 
 # Between a graph input and a matmul, these leave it a weight.
@@ -55,11 +56,11 @@ class Projection:
         require(value(self.weight).dim() == 2, "its weight is not a matrix")
         require(not effects.are_reshaped(tensors), "one of its tensors is reshaped in place")
         require(self.bias is None or _fits_as_bias(self.bias, self.result), "its bias is not [N]")
-        operands = [value(node) for node in self.operands]
-        require(all(t.device == out.device for t in operands), "its operands' devices differ")
+        inputs = [value(node) for node in self.operands]
+        require(all(t.device == out.device for t in inputs), "its operands' devices differ")
         # Without autocast, eager refuses most mixtures, and tracing misjudges the others.
         dtypes = DTYPES if autocast.is_on(self.result, out.device) else (out.dtype,)
-        require(all(t.dtype in dtypes for t in operands), "its operands' dtypes differ")
+        require(all(t.dtype in dtypes for t in inputs), "its operands' dtypes differ")
         require(conditions.is_dense(out), "its result is not contiguous")
 
     def add_x(self, for_backward: bool = False) -> Node:
@@ -79,8 +80,8 @@ class QuantProjection(Projection):
     """A call of quant_linear. Its `weight` is the codes, which no dense op may take."""
 
     @property
-    def layer(self) -> Any:
-        return quant_linear.Layer._make(self.result.args[1:])
+    def projection(self) -> operands.Projection[Node]:
+        return QUANT_LINEAR.read(*self.result.args).projections[0]
 
     def prove(self, plain_weight: bool = True) -> None:
         raise conditions.Declined("its weight is quantized")
@@ -102,7 +103,7 @@ def find(node: Node, may_be_weight: Callable[[object], bool] = is_input) -> Proj
     def is_weight(operand: object) -> bool:
         return is_tensor(operand) and value(operand).dim() == 2 and may_be_weight(operand)
 
-    if node.target is quant_linear.OP and not node.kwargs:
+    if node.target is QUANT_LINEAR.op and not node.kwargs:
         return QuantProjection((node,), call.input, call.other, False)
     if call.name == "linear":
         weight, bias = call.argument(1, "weight"), call.argument(2, "bias")
@@ -122,17 +123,17 @@ def find(node: Node, may_be_weight: Callable[[object], bool] = is_input) -> Proj
 
 
 def _from_einsum(node: Node, call: Call, is_weight: Callable[[object], bool]) -> Projection | None:
-    equation, *operands = call.args
-    if len(operands) == 1 and isinstance(operands[0], list | tuple):
-        operands = list(operands[0])
+    equation, *factors = call.args
+    if len(factors) == 1 and isinstance(factors[0], list | tuple):
+        factors = list(factors[0])
     parts = isinstance(equation, str) and _EINSUM.fullmatch(equation.replace(" ", ""))
-    if not parts or not is_weight(operands[1]):
+    if not parts or not is_weight(factors[1]):
         return None
     leading, k, *weight_axes, n = parts.groups()
     axes = leading.lstrip(".") + k + n
     if len(set(axes)) < len(axes) or set(weight_axes) != {k, n}:
         return None
-    x, weight = operands
+    x, weight = factors
     # einsum would broadcast an axis of length 1.
     if not same_size(value(x).shape[-1], value(weight).shape[weight_axes.index(k)]):
         return None

@@ -17,14 +17,15 @@ from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
 from fxweld.checks import DTYPES
-from fxweld.formats.quantized import BY_CHANNEL, ENCODINGS, GROUPS, group_count
+from fxweld.formats.encodings import ENCODINGS
+from fxweld.formats.quantized import BY_CHANNEL, GROUPS, group_count
 from fxweld.fx_passes import dequantization, projections
 from fxweld.fx_passes.projections import Projection, QuantProjection
 from fxweld.graph import conditions, editing, effects
 from fxweld.graph.addressing import Source, static_shape
 from fxweld.graph.calls import is_plain_arithmetic, is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
-from fxweld.ops import quant_linear
+from fxweld.ops.matmul import QUANT_LINEAR
 from fxweld.shapes import SMALL_M, row_count
 from fxweld.torch_private import known
 
@@ -98,7 +99,7 @@ def _rewrite(projection: Projection) -> Node:
         if zeros is not None:
             zeros = _add_table(zeros, rows, shape, ENCODINGS[encoding].dtype)
         args = _add_arguments(projection, rows, scales, zeros, None, encoding, group)
-    fused = editing.replace(nodes, quant_linear.OP, args)
+    fused = editing.replace(nodes, QUANT_LINEAR.op, args)
     editing.prune(reader.nodes)
     return fused
 
@@ -153,10 +154,10 @@ def _group_of(term: dequantization.Term) -> int:
 
 def _zeros_of(term: dequantization.Term, encoding: str) -> Any:
     """None where the op's default is right."""
-    zeros, (_, dtype, default) = term.zeros or 0, ENCODINGS[encoding]
-    if zeros == default:
+    zeros, dtype, default = term.zeros or 0, ENCODINGS[encoding].dtype, ENCODINGS[encoding].zero
+    if zeros == (default or 0):
         return None
-    require(encoding != "fp8", "its fp8 codes have a zero point")
+    require(default is not None, f"its {encoding} codes have a zero point")
     if isinstance(zeros, Source):
         found = value(zeros.stored).dtype
         require(found == dtype, f"its zero points are {found}, and its codes {dtype}")
@@ -220,4 +221,4 @@ def _unwrap_torchao(projection: Projection) -> Node:
     with projection.weight.graph.inserting_before(projection.result):
         tables = add_table("scale"), add_table("zero_point") if has_zeros else None
         args = _add_arguments(projection, add_inner("qdata"), *tables, None, encoding, group)
-    return editing.replace(projection.nodes, quant_linear.OP, args)
+    return editing.replace(projection.nodes, QUANT_LINEAR.op, args)

@@ -7,32 +7,31 @@ q = linear(x, wq)    k = linear(x, wk)    v = linear(x, wv)
 import functools
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import matmuls
-from fxweld.fx_passes.matmuls import Matmul
+from fxweld.fx_passes.matmuls import Found
 from fxweld.graph import conditions
 from fxweld.graph.calls import is_view
 from fxweld.graph.conditions import Candidate, Settings
-from fxweld.ops import fused
+from fxweld.operands import MOST_PROJECTIONS
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    families: dict[Any, list[list[Node]]] = defaultdict(list)
+    families: dict[object, list[list[Node]]] = defaultdict(list)
     for found in matmuls.each_in(module.graph):
-        if found.form.is_gated or found.node.target is found.form.op:
+        if found.op.is_gated or found.op.is_fused:
             continue
-        groups = families[found.form, found.args.x]
+        groups = families[found.op, found.matmul.x]
         if groups and _can_join(groups[-1], found):
             groups[-1].append(found.node)
         else:
             groups.append([found.node])
-    for (form, _), groups in families.items():
+    for groups in families.values():
         for group in groups:
             if len(group) > 1:
-                yield Candidate(group[0], functools.partial(_rewrite, form, group))
+                yield Candidate(group[0], functools.partial(_rewrite, group))
 
 
 def _made_after(node: Node, place: Node) -> set[Node]:
@@ -40,18 +39,20 @@ def _made_after(node: Node, place: Node) -> set[Node]:
     return later.union(*(_made_after(each, place) for each in later))
 
 
-def _can_join(group: list[Node], found: Matmul) -> bool:
+def _can_join(group: list[Node], found: Found) -> bool:
     """The launch stands where the first sibling did, so the others' weights must exist there."""
     return (
-        len(group) < fused.MOST_LAYERS
+        len(group) < MOST_PROJECTIONS
         and not conditions.first_write([*group, found.node])
         and all(map(is_view, _made_after(found.node, group[0])))
     )
 
 
-def _rewrite(form: fused.Form, group: list[Node]) -> Node:
+def _rewrite(group: list[Node]) -> Node:
     first = group[0]
     for view in sorted(set().union(*(_made_after(node, first) for node in group))):
         first.prepend(view)
-    args = fused.Arguments(first.args[0], [node.args[1:] for node in group])
-    return matmuls.replace(form, args, group, group, first)
+    # They are read again, because an earlier group's op may since have become their input.
+    calls = list(filter(None, map(matmuls.find, group)))
+    projections = [call.matmul.projections[0] for call in calls]
+    return calls[0].replace(calls[0].matmul._replace(projections=projections), group, group, first)

@@ -74,6 +74,7 @@ def _reads_a_weight(node: Node, weights: set[Node]) -> bool:
 
 
 def _reason(node: Node, weights: set[Node], settings: Settings) -> str:
+    kind: str | None
     if read(node).name in GROUPED_MATMULS:
         kind, reason = "experts", experts.obstacle(node)
     elif projection := projections.find(node):

@@ -16,8 +16,10 @@ from torch.fx import Node
 from fxweld import torch_private
 
 _TORCH_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
-_MODULES = (*_TORCH_MODULES, "torch._C._special", "torch._C._linalg", "torch._refs")
-_MODULES += "_operator", "math"
+_MODULES = (
+    *_TORCH_MODULES,
+    *("torch._C._special", "torch._C._linalg", "torch._refs", "_operator", "math"),
+)
 _SYNONYMS = {
     "multiply": "mul",
     "truediv": "div",

@@ -10,6 +10,7 @@ from torch.fx import Node
 from fxweld import torch_private
 from fxweld.checks import DEVICE_TYPES, DTYPES
 from fxweld.graph.calls import is_tensor, label, may_write, value
+from fxweld.shapes import sym_max
 from fxweld.torch_private import known
 
 
@@ -57,7 +58,7 @@ def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
         size = tensor.shape[axis]
         if not (known(size == 1) or known(tensor.stride(axis) == expected)):
             return known(tensor.numel() == 0)
-        expected = expected * torch.sym_max(size, 1)
+        expected = expected * sym_max(size, 1)
     return True
 
 

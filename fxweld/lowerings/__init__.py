@@ -1,68 +1,77 @@
 """How each op runs: which kernel serves it, and with what scratch."""
 
 import functools
-from typing import Any
+import math
 
 import torch
+from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.kernels import cpu
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import (
     attention,
     experts,
-    fused,
-    gated_mlp,
     gated_mlp_backward,
     gated_mlp_forward,
-    linear,
     linear_cross_entropy,
-    packed_linear,
-    quant_gated_mlp,
-    quant_linear,
+    matmul,
     rotary,
 )
-from fxweld.ops import library, sequence
+from fxweld.lowerings.lowering import Lowering
+from fxweld.ops import library
+from fxweld.ops.sequence import OUT_OP as _SEQUENCE
+from fxweld.shapes import Buffer
+from fxweld.torch_private import InductorGraph
 
-LOWERINGS = {
-    lowering.op: lowering
-    for lowering in (
-        linear.LOWERING,
-        packed_linear.LOWERING,
-        quant_linear.LOWERING,
-        gated_mlp.LOWERING,
-        quant_gated_mlp.LOWERING,
-        gated_mlp_forward.LOWERING,
-        gated_mlp_backward.LOWERING,
-        *fused.LOWERINGS,
-        experts.LOWERING,
-        rotary.LOWERING,
-        attention.LOWERING,
-        attention.LOWERING.for_tensors(),
-        attention.FORWARD_LOWERING,
-        linear_cross_entropy.LOWERING,
-        linear_cross_entropy.LOWERING.for_tensors(),
-        linear_cross_entropy.BACKWARD_LOWERING,
-        linear_cross_entropy.BACKWARD_LOWERING.for_tensors(),
-    )
-}
+_ALL: list[Lowering] = [
+    *matmul.LOWERINGS,
+    gated_mlp_forward.LOWERING,
+    gated_mlp_backward.LOWERING,
+    experts.LOWERING,
+    rotary.LOWERING,
+    attention.LOWERING,
+    attention.LOWERING.for_tensors(),
+    attention.FORWARD_LOWERING,
+    linear_cross_entropy.LOWERING,
+    linear_cross_entropy.LOWERING.for_tensors(),
+    linear_cross_entropy.BACKWARD_LOWERING,
+    linear_cross_entropy.BACKWARD_LOWERING.for_tensors(),
+]
+LOWERINGS: dict[object, Lowering] = {lowering.op: lowering for lowering in _ALL}
 
 for _lowering in LOWERINGS.values():
     _lowering.register()
 
 
-@torch.library.impl(sequence.OUT_OP.name(), "CompositeExplicitAutograd", lib=library.LIBRARY)
-def _load_and_run_sequence(*args: Any) -> None:
-    """Reached at most once, like `Lowering._run_out` on a CPU."""
-    tensors = [*args[0], *args[1]]
-    if not tensors or not all(tensor.is_cpu for tensor in tensors):
+@torch.library.impl(_SEQUENCE.name(), "CompositeExplicitAutograd", lib=library.LIBRARY)
+def _load_and_run_sequence(read: list[Tensor], written: list[Tensor], program: str) -> None:
+    """This is reached at most once, like `Lowering._run_out` on a CPU."""
+    if not (read or written) or not all(tensor.is_cpu for tensor in (*read, *written)):
         raise ValueError("a sequence takes tensors on the CPU")
     cpu.load()
-    sequence.OUT_OP(*args)
+    _SEQUENCE(read, written, program)
 
 
 @functools.cache
 def register_with_inductor() -> None:
     for lowering in LOWERINGS.values():
-        torch_private.register_inductor_lowering(
-            lowering.op, lowering.out_op, lowering.plan, lowering.keeps_strides
-        )
+        lower = functools.partial(_lower, lowering)
+        torch_private.register_inductor_lowering(lowering.op, lower, lowering.keeps_strides)
+
+
+def _lower(lowering: Lowering, graph: InductorGraph, *args: object) -> object:
+    """Makes the plan's buffers the graph's, and calls the out variant on them."""
+    plan = lowering.plan(targets.target_of(graph.device), *graph.examples)
+    # Another backend may meet a direct call. Its cache key would not notice a new plan.
+    if plan.fallback or not graph.is_ours:
+        return graph.call(lowering.op, *args)
+    buffers = plan.results
+    if "out" in lowering.matrices:
+        # The launch then writes to a buffer, and not to a view of one.
+        buffers = [Buffer((math.prod(shape[:-1]), shape[-1]), dtype) for shape, dtype in buffers]
+    scratch = [graph.empty(*buffer) for buffer in plan.scratch.values()]
+    results = [graph.empty(*buffer) for buffer in buffers]
+    flat = lowering.out_arguments(plan, args, scratch, results, graph.as_matrix)
+    graph.call(lowering.out_op, *flat)
+    return results if lowering.returns_several else graph.view(results[0], plan.results[0].shape)

@@ -1,61 +1,55 @@
 """attention: our kernels, except for a prompt that torch's own kernel serves faster."""
 
-from typing import Any
-
 import torch
 
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.attention import flash_tiles
-from fxweld.kernels.gpu.runtime import targets
-from fxweld.lowerings.lowering import Lowering, Plan
+from fxweld.kernels.gpu.runtime.targets import Target
+from fxweld.lowerings.lowering import Call, Lowering, Plan
 from fxweld.ops import attention, attention_forward
 from fxweld.ops.attention import DECODE_TOKENS, Arguments
-from fxweld.shapes import Buffer
+from fxweld.shapes import Buffer, sym_min
 from fxweld.torch_private import known
 
 # Splits of the keys that a CPU thread may get, so that an odd number of KV heads shares out evenly.
 _JOBS_A_THREAD = 8
 
 
-def plan(*args: Any) -> Plan:
-    a = Arguments(*args)
-    target = targets.target_of(a.query.device)
+def _plan(target: Target | None, a: Arguments) -> Plan:
     batch, heads, tokens, depth = a.query.shape
     (kv_heads, keys), value_depth = a.key.shape[1:3], a.value.shape[3]
-    jobs: Any
     if target is None:
         threads = torch.get_num_threads()
         workspace = threads * cpu.attention_workspace_size(depth, value_depth)
         jobs, row_size = _JOBS_A_THREAD * threads, cpu.attention_row_size(value_depth)
     else:
         workspace = 0 if a.mask is None else flash_tiles.schedule_size(a.mask.shape, tokens, keys)
-        jobs = torch.sym_min(
+        jobs = sym_min(
             flash_tiles.most_programs(target), flash_tiles.MOST_SPLITS * batch * kv_heads
         )
         row_size = value_depth + 2
     rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)
     partials = 0 if known(tokens > DECODE_TOKENS) else jobs * rows * row_size
-    buffers = [
-        Buffer((workspace,), torch.float32 if target is None else torch.int32),
-        Buffer((partials,), torch.float32),
-        Buffer(a.result_shape, a.query.dtype),
-    ]
+    scratch = {
+        "workspace": Buffer((workspace,), torch.float32 if target is None else torch.int32),
+        "partials": Buffer((partials,), torch.float32),
+    }
+    results = [Buffer(a.result_shape, a.query.dtype)]
     untuned = f"untuned on {target.name}" if target else None
     if known(tokens <= DECODE_TOKENS) or not _library_wins_prompts(a, target):
-        return Plan(buffers, untuned)
+        return Plan(scratch, results, untuned)
     # With a symbolic length, the op plans again at each call.
     note = "torch's SDPA" + (
         "" if known(tokens > DECODE_TOKENS) else f" above {DECODE_TOKENS} tokens"
     )
-    return Plan(buffers, note, by_library=attention.by_library)
+    return Plan(scratch, results, note, fallback=attention.by_library)
 
 
-def forward_plan(*args: Any) -> Plan:
-    results = [Buffer(*each) for each in attention_forward.results(Arguments(*args))]
-    return Plan([*plan(*args).buffers[:-1], *results], "torch's backward", results=len(results))
+def _forward_plan(target: Target | None, a: Arguments) -> Plan:
+    return Plan(_plan(target, a).scratch, attention_forward.results(a), "torch's backward")
 
 
-def _library_wins_prompts(a: Arguments, target: targets.Target | None) -> bool:
+def _library_wins_prompts(a: Arguments, target: Target | None) -> bool:
     depth = a.query.shape[3]
     # Otherwise it has no fused kernel, and takes memory that is quadratic in the length.
     fused = a.is_sdpa and known(depth == a.value.shape[3]) and known(a.key.shape[2] > 0)
@@ -64,31 +58,32 @@ def _library_wins_prompts(a: Arguments, target: targets.Target | None) -> bool:
     if target is None:
         return cpu.has_matrix_unit(a.query.dtype)
     # FlashAttention's own limits, where the templates are known to trail it.
-    flash = a.query.dtype != torch.float32 and target.name != "sm_75" and known(depth <= 256)
+    flash = a.query.dtype != torch.float32 and target.has_flash_attention and known(depth <= 256)
     square = not a.causal or known(a.query.shape[2] == a.key.shape[2])
-    return a.mask is None and flash and square and targets.simulated is None
+    return a.mask is None and flash and square
 
 
-def launch_on_gpu(target: targets.Target, *args: Any) -> None:
+def _launch(a: Arguments, call: Call) -> None:
     from fxweld.kernels.gpu.attention import flash
 
-    *inputs, schedule, partials, out = args
-    a = Arguments(*inputs)
+    assert call.target
+    (out,) = call.results
     if a.query.shape[3] > attention.MOST_DEPTH or a.value.shape[3] > attention.MOST_VALUE_DEPTH:
         # A graph with symbolic widths was traced below the limit, and must still serve this call.
         out.copy_(attention.reference(*a))
         return
-    tile = flash_tiles.AttentionTile.of(target, *a[:3])
+    tile = flash_tiles.AttentionTile.of(call.target, *a[:3])
     operands = flash.Operands(*a[:5], out.transpose(1, 2) if a.tokens_first else out)
     meaning = flash.Meaning(a.factor, a.cap, a.fill, a.causal, a.empty_is_nan)
-    flash.attend(tile, operands, meaning, schedule, partials)
+    flash.attend(tile, operands, meaning, call.scratch["workspace"], call.scratch["partials"])
 
 
-LOWERING = Lowering(attention.OP, attention.OUT_OP, attention.check, plan, launch_on_gpu)
+LOWERING = Lowering(attention.OP, attention.OUT_OP, Arguments, attention.check, _plan, _launch)
 FORWARD_LOWERING = Lowering(
     attention_forward.OP,
     attention_forward.OUT_OP,
+    Arguments,
     attention_forward.check,
-    forward_plan,
+    _forward_plan,
     launch=None,
 )

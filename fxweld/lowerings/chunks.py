@@ -4,28 +4,30 @@ import functools
 import math
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxweld import torch_private
+from fxweld.formats import FORMATS
+from fxweld.formats.format import Route, joined
 from fxweld.kernels import cpu
 from fxweld.kernels.cpu.training import steps as cpu_steps
-from fxweld.kernels.gpu.runtime.targets import Target, target_of
-from fxweld.lowerings import routing
-from fxweld.ops import linear
-from fxweld.shapes import SMALL_M, Buffer, row_count
+from fxweld.kernels.gpu.runtime.targets import Target
+from fxweld.lowerings.lowering import Call
+from fxweld.operands import Dense, Projection
+from fxweld.ops.matmul import LINEAR
+from fxweld.shapes import SMALL_M, Buffer, row_count, sym_max
 from fxweld.torch_private import known
 
 
-def least_length(x: Tensor) -> int:
-    """Of a chunk. With less, a matmul would wait for the sums that it adds to."""
-    return 1024 if target_of(x.device) is None else 4096
+def least_length(target: Target | None) -> int:
+    """The shortest chunk. With less, a matmul would wait for the sums that it adds to."""
+    return 4096 if target else 1024
 
 
 def spans(total: int, longest: int) -> Iterator[slice]:
-    """Even chunks; one, even of nothing."""
+    """Cuts a length into chunks of about one size. A length of 0 gives one empty chunk."""
     count = max(-(-total // max(longest, 1)), 1)
     # Whole tiles of a GPU's matmul, and so aligned rows.
     length = min(-(-total // (count * 128)) * 128, longest) or 1
@@ -42,23 +44,27 @@ def _library_is_faster(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or on_arm or cpu.has_matrix_unit(dtype)
 
 
-def _on_our_matmul(x: Tensor) -> bool:
-    return target_of(x.device) is None and not _library_is_faster(x.dtype)
+def _on_our_matmul(target: Target | None, dtype: torch.dtype) -> bool:
+    return target is None and not _library_is_faster(dtype)
 
 
-def workspace_for(x: Tensor, *weights: Tensor) -> Buffer:
-    """For a `Multiplier`."""
-    streaming = routing.scratch_for(*(routing.route(x, weight) for weight in weights)).shape[0]
-    blocks = torch.get_num_threads() * cpu.PRODUCT_WORKSPACE if _on_our_matmul(x) else 0
-    return Buffer((torch.sym_max(streaming, blocks),), torch.float32)
+def _route(target: Target | None, x: Tensor, weight: Tensor) -> Route:
+    return FORMATS["dense"].route(target, x, Projection(Dense(weight)), weight.shape[1], False)
 
 
-def note(x: Tensor) -> str | None:
-    target, rows = target_of(x.device), row_count(x)
+def workspace_for(target: Target | None, x: Tensor, *weights: Tensor) -> Buffer:
+    """The scratch of a `Multiplier`."""
+    gemv = joined([_route(target, x, weight) for weight in weights]).floats
+    gemm = torch.get_num_threads() * cpu.PRODUCT_WORKSPACE if _on_our_matmul(target, x.dtype) else 0
+    return Buffer((sym_max(gemv, gemm),), torch.float32)
+
+
+def note(target: Target | None, x: Tensor) -> str | None:
+    rows = row_count(x)
     if known(rows <= SMALL_M):
         return f"untuned on {target.name}" if target else None
     above = "" if known(rows > SMALL_M) else f" above {SMALL_M} rows"
-    return None if _on_our_matmul(x) else f"the library's matmul{above}"
+    return None if _on_our_matmul(target, x.dtype) else f"the library's matmul{above}"
 
 
 def steps_for(target: Target | None) -> ModuleType:
@@ -73,11 +79,11 @@ def steps_for(target: Target | None) -> ModuleType:
 class Multiplier:
     """Matmuls that write only to their `out` and to the op's workspace."""
 
-    def __init__(self, workspace: Tensor) -> None:
-        self.workspace = workspace
+    def __init__(self, call: Call) -> None:
+        self.target, self.workspace = call.target, call.scratch["workspace"]
 
     def __call__(self, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None = None) -> None:
-        if _on_our_matmul(a):
+        if _on_our_matmul(self.target, a.dtype):
             cpu_steps.multiply(a, b, addend, self.workspace, out)
         elif addend is None:
             torch.mm(a, b, out=out)
@@ -86,8 +92,8 @@ class Multiplier:
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
         if len(x) <= SMALL_M:
-            band = min(routing.route(x, weight).band, SMALL_M)
-            linear.OUT_OP(x, weight, bias, self.workspace, out, band)
+            max_rows = min(_route(self.target, x, weight).max_rows, SMALL_M)
+            LINEAR.out_op(x, weight, bias, self.workspace, out, max_rows)
         else:
             self(x, weight.t(), out, None if bias is None else bias.expand(out.shape))
 
@@ -100,11 +106,11 @@ class Total:
         self.sums = out if sums is None else matrix_in(sums, *out.shape)
 
     @staticmethod
-    def sums_size(like: Tensor) -> Any:
+    def sums_size(like: Tensor) -> int:
         return 0 if like.dtype == torch.float32 else like.numel()
 
     def add_product(self, a: Tensor, b: Tensor) -> None:
-        if self.sums is self.out or _on_our_matmul(a):
+        if self.sums is self.out or _on_our_matmul(self.multiply.target, a.dtype):
             out = self.out if self.left == 1 else self.sums
             self.multiply(a, b, out, self.sums if self.started else None)
             self.left, self.started = self.left - 1, True

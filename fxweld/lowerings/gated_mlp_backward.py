@@ -6,7 +6,6 @@ The matmuls before it fill them, and those after it add to the gradients.
 """
 
 from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from fxweld.lowerings import chunks
 from fxweld.lowerings import gated_mlp_forward as forward
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
 from fxweld.lowerings.gated_mlp_forward import Chunk, as_rows
-from fxweld.lowerings.lowering import Lowering, Plan
+from fxweld.lowerings.lowering import Call, Lowering, Plan
 from fxweld.ops import gated_mlp_backward
 from fxweld.ops.gated_mlp_backward import Arguments
 from fxweld.shapes import Buffer, row_count
@@ -36,30 +35,26 @@ def _clamp_has_flat_corners() -> bool:
 _FLAT_CORNERS = _clamp_has_flat_corners()
 
 
-def plan(*args: Any) -> Plan:
-    b = Arguments.of(*args)
+def _plan(target: Target | None, b: Arguments) -> Plan:
     x, summed = b.forward.x, [t for name, t in b.wanted.items() if name not in _BY_TOKEN]
-    sums = (
-        0 if known(row_count(x) <= forward.chunk_length(x)) else sum(map(Total.sums_size, summed))
-    )
+    is_one_chunk = known(row_count(x) <= forward.chunk_length(target, x))
+    sums = Buffer((0 if is_one_chunk else sum(map(Total.sums_size, summed)),), torch.float32)
     results = [Buffer(tensor.shape, tensor.dtype) for tensor in b.wanted.values()]
-    buffers = [*forward.scratch(b.forward, 3), Buffer((sums,), torch.float32), *results]
-    return Plan(buffers, chunks.note(x), results=len(results))
+    scratch = forward.scratch(target, b.forward, 3) | {"sums": sums}
+    return Plan(scratch, results, chunks.note(target, x))
 
 
-def launch(target: Target | None, *args: Any) -> None:
-    *inputs, workspace, matrices, wide, sums, results = args
-    b, multiply = Arguments.of(*inputs), Multiplier(workspace)
-    outs = dict(zip(b.wanted, results, strict=True))
+def _launch(b: Arguments, call: Call) -> None:
+    outs = dict(zip(b.wanted, call.results, strict=True))
     rows = {name: as_rows(outs.pop(name)) for name in _BY_TOKEN if name in outs}
     a = forward.with_rows(b.forward)
-    b = Arguments(a, *map(as_rows, b[1:5]), b.needed)  # type: ignore[call-arg]
-    spans = list(chunks.spans(len(a.x), forward.chunk_length(a.x)))
-    totals = chunks.totals(multiply, outs, sums, len(spans))
+    b = Arguments(a, as_rows(b.grad), as_rows(b.low_grad), as_rows(b.gate), as_rows(b.up), b.needed)
+    spans = list(chunks.spans(len(a.x), forward.chunk_length(call.target, a.x)))
+    totals = chunks.totals(Multiplier(call), outs, call.scratch["sums"], len(spans))
     for span in spans:
-        chunk = Chunk(a, span, multiply, wide)
-        d_gate, d_up, hidden = (matrix_in(each, *chunk.shape) for each in matrices)
-        _through_gating(chunks.steps_for(target), b, chunk, d_gate, d_up, hidden)
+        chunk = Chunk(a, span, call)
+        d_gate, d_up, hidden = chunk.matrices
+        _through_gating(chunks.steps_for(call.target), b, chunk, d_gate, d_up, hidden)
         _add_down_gradients(b, chunk, hidden, totals)
         for name, gradient in (("gate", d_gate), ("up", d_up)):
             _add_branch_gradients(name, chunk, gradient, rows, totals)
@@ -81,7 +76,7 @@ def _through_gating(
         if by_adapter is not hidden:
             hidden.copy_(by_adapter if chunk.mask is None else by_adapter.mul_(chunk.mask))
         chunk.multiply(chunk.of(b.grad), a.down_weight, hidden, hidden)
-    steps.gate_backward(*chunk.gating, gate, up, d_gate, d_up, hidden, flat_corners=_FLAT_CORNERS)
+    steps.gate_backward(*a.gating, gate, up, d_gate, d_up, hidden, flat_corners=_FLAT_CORNERS)
 
 
 def _add_down_gradients(
@@ -116,8 +111,9 @@ def _add_branch_gradients(
 LOWERING = Lowering(
     gated_mlp_backward.OP,
     gated_mlp_backward.OUT_OP,
+    Arguments.of,
     gated_mlp_backward.check,
-    plan,
-    launch,
+    _plan,
+    _launch,
     serves_cpu=True,
 )

@@ -2,39 +2,35 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, matrix_in
-from fxweld.lowerings.lowering import Lowering, Plan
+from fxweld.lowerings.lowering import Call, Lowering, Plan
 from fxweld.ops import gated_mlp_forward
 from fxweld.ops.gated_mlp_forward import Arguments
-from fxweld.shapes import Buffer, row_count
+from fxweld.shapes import Buffer, row_count, sym_max, sym_min
 
 
-def chunk_length(x: Tensor) -> Any:
-    """Tokens. Shorter chunks would save less scratch than the weights' fp32 sums take anyway."""
-    return torch.sym_max(chunks.least_length(x), 2 * x.shape[-1])
+def chunk_length(target: Target | None, x: Tensor) -> int:
+    """In tokens. Shorter chunks would save less scratch than the weights' fp32 sums take anyway."""
+    return sym_max(chunks.least_length(target), 2 * x.shape[-1])
 
 
-def scratch(a: Arguments, matrices: int) -> list[Buffer]:
+def scratch(target: Target | None, a: Arguments, matrices: int) -> dict[str, Buffer]:
     """The workspace, so many matrices of one chunk, and one more in the adapters' dtype."""
-    size = torch.sym_min(row_count(a.x), chunk_length(a.x)) * a.gate_weight.shape[0]
+    size = sym_min(row_count(a.x), chunk_length(target, a.x)) * a.gate_weight.shape[0]
     dtype = a.x.dtype if a.adapter is None else a.adapter.dtype
-    return [
-        chunks.workspace_for(a.x, *a[1:4]),
-        Buffer((matrices, size), a.x.dtype),
-        Buffer((size if dtype != a.x.dtype or a.down_mask is not None else 0,), dtype),
-    ]
+    return {
+        "workspace": chunks.workspace_for(target, a.x, a.gate_weight, a.up_weight, a.down_weight),
+        "chunks": Buffer((matrices, size), a.x.dtype),
+        "wide": Buffer((size if dtype != a.x.dtype or a.down_mask is not None else 0,), dtype),
+    }
 
 
-def plan(*args: Any) -> Plan:
-    a = Arguments(*args)
-    results = [Buffer(*each) for each in a.results]
-    buffers = [*scratch(a, 1 if a.keep else 2), *results]
-    return Plan(buffers, chunks.note(a.x), results=len(results))
+def _plan(target: Target | None, a: Arguments) -> Plan:
+    return Plan(scratch(target, a, 1 if a.keep else 2), a.results, chunks.note(target, a.x))
 
 
 def as_rows(tensor: Any) -> Any:
@@ -44,11 +40,16 @@ def as_rows(tensor: Any) -> Any:
 class Chunk:
     """The arguments of some of the tokens, and the steps that forward and backward share."""
 
-    def __init__(self, a: Arguments, span: slice, multiply: Multiplier, wide: Tensor) -> None:
-        self.a, self.span, self.multiply, self.wide = a, span, multiply, wide
+    def __init__(self, a: Arguments, span: slice, call: Call) -> None:
+        self.a, self.span, self.multiply, self.wide = (
+            a,
+            span,
+            Multiplier(call),
+            call.scratch["wide"],
+        )
         self.x, self.mask = self.of(a.x), self.of(a.down_mask)
         self.shape = len(self.x), len(a.gate_weight)
-        self.gating = a.activation, a.gate_ramp, a.up_ramp
+        self.matrices = [matrix_in(each, *self.shape) for each in call.scratch["chunks"]]
 
     def of(self, rows: Any) -> Any:
         return None if rows is None else rows[self.span]
@@ -82,16 +83,14 @@ def with_rows(a: Arguments) -> Arguments:
     return a._replace(**{name: as_rows(getattr(a, name)) for name in names})
 
 
-def launch(target: Target | None, *args: Any) -> None:
-    *inputs, workspace, matrices, wide, results = args
-    a, steps = with_rows(Arguments(*inputs)), chunks.steps_for(target)
-    for span in chunks.spans(len(a.x), chunk_length(a.x)):
-        chunk = Chunk(a, span, Multiplier(workspace), wide)
-        outs = [chunk.of(as_rows(each)) for each in results]
-        spares = [matrix_in(each, *chunk.shape) for each in matrices]
-        (gate, up), hidden = outs[-2:] if a.keep else spares, spares[0]
+def _launch(a: Arguments, call: Call) -> None:
+    a, steps = with_rows(a), chunks.steps_for(call.target)
+    for span in chunks.spans(len(a.x), chunk_length(call.target, a.x)):
+        chunk = Chunk(a, span, call)
+        outs = [chunk.of(as_rows(each)) for each in call.results]
+        (gate, up), hidden = outs[-2:] if a.keep else chunk.matrices, chunk.matrices[0]
         chunk.project(gate, up)
-        steps.gate(*chunk.gating, gate, up, hidden)
+        steps.gate(*a.gating, gate, up, hidden)
         chunk.multiply.project(hidden, a.down_weight, a.down_bias, outs[0])
         if a.down_a is not None:
             chunk.multiply(chunk.for_adapters(hidden, chunk.mask), a.down_a.t(), outs[1])
@@ -100,8 +99,9 @@ def launch(target: Target | None, *args: Any) -> None:
 LOWERING = Lowering(
     gated_mlp_forward.OP,
     gated_mlp_forward.OUT_OP,
+    Arguments,
     gated_mlp_forward.check,
-    plan,
-    launch,
+    _plan,
+    _launch,
     serves_cpu=True,
 )

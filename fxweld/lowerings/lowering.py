@@ -1,8 +1,15 @@
-"""One plan of buffers, two ways to run it: as buffers of Inductor's graph, or fresh each call."""
+"""The calling convention of every op: a plan names the buffers, and the out variant runs in them.
 
-from collections.abc import Callable, Sequence
+    plan = lowering.plan(target, *arguments)                once for each shape
+    out_op(*arguments, *scratch, results, max_rows)         at each call
+
+Inductor and a `sequence` allocate a plan's buffers in the graph. A direct call allocates them anew.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,49 +18,90 @@ from fxweld import torch_private
 from fxweld.checks import check_activation, check_operand
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.runtime import targets
+from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.ops import library
 from fxweld.shapes import SMALL_M, Buffer, row_count
 from fxweld.torch_private import OpOverload
 
+_Arguments = TypeVar("_Arguments")
+_Operand = TypeVar("_Operand")
+
+_MOST_PLANS = 4096
+_plans: dict[Hashable, "Plan"] = {}
+
 
 class Plan(NamedTuple):
-    buffers: Sequence[Buffer]  # the out variant's scratch, then its results
-    note: str | None  # for the report: what goes to the library, and whether tiles are measured
-    # For an op that takes x as rows: more than this go to the library's matmul.
-    band: int | None = None
-    # If set, the result comes from this call, and not from the out variant.
-    by_library: Callable[..., Tensor] | None = None
-    # For an op that returns a list: how many of the buffers are in it.
-    results: int | None = None
-    # For such an op: the places of those arguments that its out variant takes as rows.
-    matrices: tuple[int, ...] = ()
-
-    @property
-    def settings(self) -> list[int]:
-        """The out variant's last arguments."""
-        return [] if self.band is None else [self.band]
-
-    def split(self, buffers: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-        """The scratch, and the results."""
-        count = len(buffers) - (1 if self.results is None else self.results)
-        return buffers[:count], buffers[count:]
+    scratch: Mapping[str, Buffer]  # by their names in the out variant's schema
+    results: Sequence[Buffer]
+    note: str | None = None  # for the report: what falls back, and whether the tiles are tuned
+    max_rows: int | None = None  # a matmul with more rows falls back to ATen's
+    fallback: Callable[..., Tensor] | None = None  # if set, it is called instead of the out variant
 
 
-@dataclass(frozen=True)
-class Lowering:
+class Call(NamedTuple):
+    """What a launch gets beside the op's own arguments."""
+
+    target: Target | None  # None is the CPU
+    scratch: Mapping[str, Tensor]
+    results: Sequence[Tensor]
+    max_rows: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Lowering(Generic[_Arguments]):
     op: OpOverload
     out_op: OpOverload
-    check: Callable[..., None]
-    # From the op's arguments, which may be fake and have symbolic sizes. Adds no guard.
-    plan: Callable[..., Plan]
-    # From a target, the op's arguments, the buffers and any band. None for an op of the CPU alone.
-    launch: Callable[..., None] | None
-    # It takes None for a target, too. Otherwise C++ implements the out variant on the CPU.
+    read: Callable[..., _Arguments]
+    check: Callable[[_Arguments], None]
+    # The arguments may be fake and have symbolic sizes. It adds no guard.
+    make_plan: Callable[[Target | None, _Arguments], Plan]
+    launch: Callable[[_Arguments, Call], None] | None  # None for an op of the CPU alone
+    # Whether `launch` serves the CPU too. Otherwise C++ implements the out variant there.
     serves_cpu: bool = False
     # Its kernels need contiguous rows, so Inductor may not lay its operands out anew.
     keeps_strides: bool = False
+    # The out variant takes these arguments with their leading axes flattened.
+    matrices: tuple[str, ...] = ()
 
-    def for_tensors(self) -> "Lowering":
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """Of the out variant's arguments: the op's own, the scratch, `out`, and any `band`."""
+        return [formal.name for formal in torch_private.schema_arguments(self.out_op)]
+
+    @functools.cached_property
+    def input_count(self) -> int:
+        return len(torch_private.schema_arguments(self.op))
+
+    @functools.cached_property
+    def scratch_names(self) -> list[str]:
+        return self.names[self.input_count : self.names.index("out")]
+
+    @functools.cached_property
+    def returns_several(self) -> bool:
+        out = torch_private.schema_arguments(self.out_op)[self.names.index("out")]
+        return isinstance(out.type, torch.ListType)
+
+    def plan(self, target: Target | None, *args: object) -> Plan:
+        """Its scratch has every name of the schema, in order. An unused buffer is empty."""
+        plan = self.make_plan(target, self.read(*args))
+        unused = Buffer((0,), torch.float32)
+        return plan._replace(scratch={n: plan.scratch.get(n, unused) for n in self.scratch_names})
+
+    def out_arguments(
+        self,
+        plan: Plan,
+        args: Sequence[object],
+        scratch: Sequence[_Operand],
+        results: Sequence[_Operand],
+        as_matrix: Callable[[_Operand], _Operand] = lambda operand: operand,
+    ) -> list[object]:
+        """The out variant's arguments, from tensors, nodes or Inductor's buffers."""
+        flat: list = [*args, *scratch, list(results) if self.returns_several else results[0]]
+        for place in map(self.names.index, self.matrices):
+            flat[place] = None if flat[place] is None else as_matrix(flat[place])
+        return flat if plan.max_rows is None else [*flat, plan.max_rows]
+
+    def for_tensors(self) -> "Lowering[_Arguments]":
         """The same for the op's `Tensor` overload."""
         op, out_op = (each.overloadpacket.Tensor for each in (self.op, self.out_op))
         return replace(self, op=op, out_op=out_op)
@@ -62,68 +110,89 @@ class Lowering:
         library.LIBRARY.impl(self.op, self._run, "CompositeExplicitAutograd")
         library.LIBRARY.impl(self.out_op, self._run_out, "CompositeExplicitAutograd")
 
-    def _run(self, x: Tensor, *rest: Any) -> Any:
-        self.check(x, *rest)
-        plan = self.plan(x, *rest)
-        if plan.by_library:
-            return plan.by_library(x, *rest)
-        scratch, planned = plan.split(plan.buffers)
-        buffers = [x.new_empty(shape, dtype=dtype) for shape, dtype in scratch]
-        if plan.results is not None:
-            results = [x.new_empty(shape, dtype=dtype) for shape, dtype in planned]
-            args = [x, *rest]
-            for place in plan.matrices:
-                args[place] = args[place].reshape(row_count(x), args[place].shape[-1])
-            self.out_op(*args, *buffers, results, *plan.settings)
-            return results
-        if plan.band is None:
-            out = x.new_empty(plan.buffers[-1].shape)
-            self.out_op(x, *rest, *buffers, out)
-            return out
-        rows, features = plan.buffers[-1].shape
-        out = x.new_empty((*x.shape[:-1], features))
-        matrix = x.reshape(rows, x.shape[-1])
-        self.out_op(matrix, *rest, *buffers, out.view(rows, features), plan.band)
-        return out
+    def _checked_plan(self, target: Target | None, args: Sequence[object]) -> Plan:
+        """Checks and plans once for each signature. `args` may be the out variant's."""
+        key = self, target, torch.get_num_threads(), _signature(args)
+        if (plan := _plans.get(key)) is None:
+            inputs = args[: self.input_count]
+            self.check(self.read(*inputs))
+            plan = self.plan(target, *inputs)
+            if len(args) > len(inputs):
+                self._check_buffers(plan, args)
+            if len(_plans) >= _MOST_PLANS:
+                forget_plans()
+            _plans[key] = plan
+        return plan
 
-    def _run_out(self, x: Tensor, *rest: Any) -> None:
-        target = targets.target_of(x.device)
+    def _run(self, x: Tensor, *rest: object) -> Tensor | list[Tensor]:
+        args = x, *rest
+        plan = self._checked_plan(targets.target_of(x.device), args)
+        if plan.fallback:
+            return plan.fallback(*args)
+        scratch, results = (
+            [x.new_empty(shape, dtype=dtype) for shape, dtype in buffers]
+            for buffers in (plan.scratch.values(), plan.results)
+        )
+        self.out_op(*self.out_arguments(plan, args, scratch, results, _as_matrix))
+        return results if self.returns_several else results[0]
+
+    def _run_out(self, x: Tensor, *rest: object) -> None:
+        target, args = targets.target_of(x.device), (x, *rest)
         if target is None and not self.serves_cpu:
             check_activation(x)
-            # Reached once: from then on the dispatcher prefers the C++ kernels' own registration.
+            # This is reached once: from then on the dispatcher prefers the C++ kernels.
             cpu.load()
-            self.out_op(x, *rest)
+            self.out_op(*args)
             return
-        self._check_out(x, *rest)
+        self._checked_plan(target, args)
         assert self.launch, f"{self.op} has no GPU kernel"
         with torch.cuda.device(x.get_device()):
-            self.launch(target, x, *rest)
+            self.launch(self.read(*args[: self.input_count]), self._call(target, args))
 
-    def _check_out(self, x: Tensor, *rest: Any) -> None:
-        """What bindings.cpp checks on the CPU: no launch may reach outside its tensors."""
-        names = [argument.name for argument in torch_private.schema_arguments(self.out_op)]
-        count = len(torch_private.schema_arguments(self.op))
-        args = x, *rest
-        self.check(*args[:count])
-        plan = self.plan(*args[:count])
-        if plan.band is not None:
+    def _call(self, target: Target | None, args: Sequence) -> Call:
+        named = dict(zip(self.names, args, strict=True))
+        results = named["out"] if self.returns_several else [named["out"]]
+        scratch = {name: named[name] for name in self.scratch_names}
+        return Call(target, scratch, results, named.get("band", 0))
+
+    def _check_buffers(self, plan: Plan, args: Sequence) -> None:
+        """As the C++ bindings do on the CPU, so that no launch reaches outside its tensors."""
+        x, call = args[0], self._call(None, args)
+        if plan.max_rows is not None:
             check_operand("x", x, x, "M", "K")
-            if min(len(x), args[-1]) > SMALL_M:
-                raise ValueError(f"band must be at most {SMALL_M} on a GPU, not {args[-1]}")
-        scratch, results = plan.split(plan.buffers)
-        given_buffers = list(args[count : count + len(scratch) + 1])
-        if plan.results is not None:
-            given_buffers += given_buffers.pop()
-        if len(given_buffers) != len(plan.buffers):
-            raise ValueError(f"out must have {len(results)} tensors")
-        labels = [*names[count:][: len(scratch)], *["out"] * len(results)]
-        for name, given, (shape, dtype) in zip(labels, given_buffers, plan.buffers, strict=True):
-            # A launch uses flat scratch only as far as it reaches, or fails to view it.
-            flat = len(shape) == 1 and name != "out"
-            sized = given.dim() == 1 if flat else given.shape == tuple(shape)
-            if plan.matrices and name == "out":  # it has the leading axes that x had
-                sized = (row_count(given), *given.shape[-1:]) == tuple(shape)
-            if not (
-                sized and given.is_contiguous() and (given.dtype, given.device) == (dtype, x.device)
-            ):
+            if min(len(x), call.max_rows) > SMALL_M:
+                raise ValueError(f"band must be at most {SMALL_M} on a GPU, not {call.max_rows}")
+        if len(call.results) != len(plan.results):
+            raise ValueError(f"out must have {len(plan.results)} tensors")
+        pairs = [(name, call.scratch[name], buffer) for name, buffer in plan.scratch.items()]
+        pairs += [("out", *pair) for pair in zip(call.results, plan.results, strict=True)]
+        for name, given, (shape, dtype) in pairs:
+            if name != "out" and len(shape) == 1:
+                # A launch uses flat scratch only as far as it reaches, or fails to view it.
+                fits = given.dim() == 1 and (given.dtype == dtype or not given.numel())
+            else:
+                # A result keeps the leading axes that x had before it was flattened.
+                own = _as_matrix(given).shape if self.matrices and name == "out" else given.shape
+                fits = own == tuple(shape) and given.dtype == dtype
+            if not (fits and given.is_contiguous() and given.device == x.device):
                 raise ValueError(f"{name} must be a contiguous {dtype} {list(shape)} on {x.device}")
+
+
+def forget_plans() -> None:
+    """For whoever changes what plans depend on beyond their arguments, as the tuner does."""
+    _plans.clear()
+
+
+def _as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(row_count(tensor), tensor.shape[-1])
+
+
+def _signature(args: Sequence[object]) -> Hashable:
+    return tuple(
+        (arg.shape, arg.stride(), arg.dtype, arg.device)
+        if isinstance(arg, Tensor)
+        else _signature(arg)
+        if isinstance(arg, list)
+        else arg
+        for arg in args
+    )

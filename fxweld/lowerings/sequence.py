@@ -29,10 +29,10 @@ from fxweld.graph.conditions import Candidate, Settings
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.lowerings.lowering import Plan
-from fxweld.ops import attention, fused, rotary, sequence
+from fxweld.ops import attention, matmul, rotary, sequence
 from fxweld.shapes import Buffer, has_even_rows
 
-_OPS = (*(form.op for form in fused.FORMS), attention.OP, rotary.OP)
+_OPS = (*(each.op for each in matmul.FUSED.values()), attention.OP, rotary.OP)
 
 
 @dataclass(eq=False)
@@ -71,14 +71,14 @@ class _Run:
         self.written |= {_memory(each): each for each in _written_by(op)}
         like = value(op.all_input_nodes[0])
         with torch_private.fake_mode_of(like):
-            results = [_Result(b, like.new_empty(b.shape)) for b in plan.split(plan.buffers)[1]]
+            results = [_Result(b, like.new_empty(b.shape)) for b in plan.results]
             for each in _written_by(op):
                 shape, dtype = value(each).shape, value(each).dtype
                 if _is_static(shape) and conditions.is_dense(value(each)):
                     whole = like.new_empty(shape, dtype=dtype)
                     self.caches.setdefault(each, _Result(Buffer(shape, dtype), whole))
         self.plans[op], self.results[op] = plan, results
-        if plan.results is None:
+        if not LOWERINGS[op.target].returns_several:
             self._name(results[0], op)
 
     def _name(self, result: _Result, node: Node) -> None:
@@ -148,12 +148,13 @@ def _plan_of(node: Node) -> Plan | None:
     if is_tensor(node) and value(node).requires_grad:
         return None
     examples: Any = torch.fx.node.map_arg(node.args, value)
-    plan = LOWERINGS[node.target].plan(*examples)
-    is_static = all(_is_static(buffer.shape) for buffer in plan.buffers)
-    if plan.by_library or not is_static or not value(inputs[0]).is_cpu:
+    lowering = LOWERINGS[node.target]
+    plan, named = lowering.plan(None, *examples), dict(zip(lowering.names, examples, strict=False))
+    is_static = all(_is_static(each.shape) for each in (*plan.scratch.values(), *plan.results))
+    if plan.fallback or not is_static or not value(inputs[0]).is_cpu:
         return None
-    is_empty = any(0 in buffer.shape for buffer in plan.split(plan.buffers)[1])
-    has_rows = all(has_even_rows(examples[place]) for place in plan.matrices)
+    is_empty = any(0 in buffer.shape for buffer in plan.results)
+    has_rows = all(named[name] is None or has_even_rows(named[name]) for name in lowering.matrices)
     return plan if has_rows and not is_empty else None
 
 
@@ -205,12 +206,14 @@ class _Program:
 
     def add(self, op: Node, last_reader: dict[_Result, Node]) -> None:
         run, plan = self.run, self.run.plans[op]
-        scratch = [self.take(buffer) for buffer in plan.split(plan.buffers)[0]]
+        scratch = [self.take(buffer) for buffer in plan.scratch.values()]
         for result in run.results[op]:
             self.homes[result] = self.take(result.buffer, fresh=result not in last_reader)
         outs = [self.homes[result] for result in run.results[op]]
-        args = [*op.args, *scratch, outs[0] if plan.results is None else outs, *plan.settings]
-        self.launches.append((LOWERINGS[op.target].out_op, args))  # type: ignore[index]
+        lowering = LOWERINGS[op.target]
+        self.launches.append(
+            (lowering.out_op, lowering.out_arguments(plan, op.args, scratch, outs))
+        )
         used = dict.fromkeys((*run.results_read_by(op), *run.results[op]))
         done = (self.homes[result] for result in used if last_reader.get(result) is op)
         for node in (*scratch, *done):

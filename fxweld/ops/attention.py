@@ -107,7 +107,7 @@ def attention(
     for name, tensor, most in (("query", query, MOST_DEPTH), ("value", value, MOST_VALUE_DEPTH)):
         if tensor.shape[-1] > most:
             raise ValueError(f"{name} is {tensor.shape[-1]} wide, and the limit is {most}")
-    check(*args)
+    check(args)
     # A custom op would drop tangents, and has no batching rule.
     result = reference(*args) if torch_private.in_transform() else OP(*args)
     return result if leading is None else result.reshape(*leading, *result.shape[2:])
@@ -162,8 +162,7 @@ def _check_broadcast(name: str, tensor: Tensor, shape: tuple[Any, ...]) -> None:
         raise ValueError(f"{name} must broadcast to {list(shape)}, and is {list(tensor.shape)}")
 
 
-def check(*args: Any) -> None:
-    a = Arguments(*args)
+def check(a: Arguments) -> None:
     check_activation(a.query, "query")
     beside_query = functools.partial(check_operand, beside="query")
     beside_query("query", a.query, a.query, "batch", "heads", "tokens", "depth")
@@ -227,8 +226,8 @@ def by_library(*args: Any) -> Tensor:
 
 
 def _fake(*args: Any) -> Tensor:
-    check(*args)
-    return args[0].new_empty(Arguments(*args).result_shape)
+    check(a := Arguments(*args))
+    return a.query.new_empty(a.result_shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -247,4 +246,4 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 for _op in (OP, _TENSOR_OP):
     torch.library.register_fake(_op, _fake, lib=library.LIBRARY)
-    torch.library.register_autograd(_op, _backward, setup_context=_save, lib=library.LIBRARY)
+    library.register_autograd(_op, _save, _backward)

@@ -15,6 +15,7 @@ from fxweld.kernels import cpu
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import attention, library
 from fxweld.ops.attention import Arguments
+from fxweld.shapes import Buffer
 from fxweld.torch_private import known, same_size
 
 OP, OUT_OP = library.define(
@@ -28,7 +29,7 @@ def serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
     Elsewhere eager saves no result, and has other gradients for a row that a finite mask hides.
     """
     operands = query, key, value
-    if query.device.type != "cpu" or targets.simulated or cpu.has_matrix_unit(query.dtype):
+    if not query.is_cpu or targets.target_of(query.device) or cpu.has_matrix_unit(query.dtype):
         return False
     return (
         torch.backends.cuda.flash_sdp_enabled()
@@ -42,22 +43,21 @@ def serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
     )
 
 
-def check(*args: Any) -> None:
-    attention.check(*args)
-    a = Arguments(*args)
+def check(a: Arguments) -> None:
+    attention.check(a)
     if not (a.is_sdpa and a.query.device.type == "cpu" and a.query.shape[3] == a.value.shape[3]):
         raise ValueError("attention_forward takes plain SDPA of one depth, on the CPU")
 
 
-def results(a: Arguments) -> list[tuple[tuple[Any, ...], torch.dtype]]:
+def results(a: Arguments) -> list[Buffer]:
     batch, heads, tokens, _ = a.query.shape
-    return [(a.result_shape, a.query.dtype), ((batch, tokens, heads), torch.float32)]
+    return [Buffer(a.result_shape, a.query.dtype), Buffer((batch, tokens, heads), torch.float32)]
 
 
 @torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(*args: Any) -> list[Tensor]:
-    check(*args)
-    return [args[0].new_empty(shape, dtype=dtype) for shape, dtype in results(Arguments(*args))]
+    check(a := Arguments(*args))
+    return [a.query.new_empty(shape, dtype=dtype) for shape, dtype in results(a)]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -86,4 +86,4 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     return *found, *[None] * (len(a) - 3)
 
 
-torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)
+library.register_autograd(OP, _save, _backward)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from fxweld.checks import check_activation, check_operand
-from fxweld.ops import gated_mlp, library
+from fxweld.operands import Dense, Gating, Matmul, Projection
+from fxweld.ops import library, matmul
 
 OP, OUT_OP = library.define(
     "experts",
     "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, Tensor offsets, "
-    + gated_mlp.GATING,
+    + matmul.GATING,
     ("scratch", "hidden", "spare"),
 )
 # On a GPU, a grouped matmul is the better kernel for more rows than this.
@@ -35,18 +36,26 @@ class Arguments(NamedTuple):
     gate_ramp: Sequence[float] | None
     up_ramp: Sequence[float] | None
 
+    @property
+    def gating(self) -> Gating:
+        return Gating(self.activation, self.gate_ramp, self.up_ramp)
+
+    @property
+    def weights(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.gate_weight, self.up_weight, self.down_weight
+
 
 def reference(*args: Any) -> Tensor:
     a = Arguments(*args)
     out, first = a.x.new_zeros(len(a.x), a.down_weight.shape[1]), 0
-    for *weights, end in zip(*a[1:4], a.offsets.tolist(), strict=True):
-        out[first:end] = gated_mlp.reference(a.x[first:end], *weights, None, None, None, *a[5:])
+    for *weights, end in zip(*a.weights, a.offsets.tolist(), strict=True):
+        projections = [Projection(Dense(weight)) for weight in weights]
+        out[first:end] = matmul.reference(Matmul(a.x[first:end], projections, a.gating))[0]
         first = end
     return out
 
 
-def check(*args: Any) -> None:
-    a = Arguments(*args)
+def check(a: Arguments) -> None:
     check_activation(a.x)
     check_operand("x", a.x, a.x, "rows", "hidden")
     check_operand("offsets", a.offsets, a.x, "experts", dtype=torch.int32)
@@ -54,13 +63,12 @@ def check(*args: Any) -> None:
     check_operand("gate_weight", a.gate_weight, a.x, count, "intermediate", depth)
     check_operand("up_weight", a.up_weight, a.x, *a.gate_weight.shape)
     check_operand("down_weight", a.down_weight, a.x, count, "N", a.up_weight.shape[1])
-    gated_mlp.check_gating(a)
+    matmul.check_gating(a.gating)
 
 
 @torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(*args: Any) -> Tensor:
-    check(*args)
-    a = Arguments(*args)
+    check(a := Arguments(*args))
     return a.x.new_empty((a.x.shape[0], a.down_weight.shape[1]))
 
 

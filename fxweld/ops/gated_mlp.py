@@ -1,104 +1,92 @@
-"""gated_mlp: down(activation(gate(x)) * up(x)).
+"""`fxweld.gated_mlp`, and the gradients of the gated MLP's two forward ops."""
 
-Multipliers, offsets and clamps on the gate or the up projection enter as a `Ramp` each.
-"""
-
-import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fxweld.checks import check_activation, check_operand
-from fxweld.ops import library
-
-GATING = "str activation, float[]? gate_ramp, float[]? up_ramp"
-OP, OUT_OP = library.define(
-    "gated_mlp",
-    "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
-    f"Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, {GATING}",
-    ("scratch", "hidden", "spare"),
-)
-
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
+from fxweld import torch_private
+from fxweld.checks import check_types
+from fxweld.ops import gated_mlp_backward, gated_mlp_forward, library, matmul
+from fxweld.ops.gated_mlp_forward import DIFFERENTIABLE, Arguments
+from fxweld.ops.matmul import GATED_MLP
 
 
-class Ramp(NamedTuple):
-    """v -> clamp(scale * v + shift, low, high). Any chain of such steps is one ramp."""
+def gated_mlp(
+    x: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    activation: str = "silu",
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    recompute: bool = True,
+) -> Tensor:
+    """`down(activation(gate(x)) * up(x))`, with weights laid out as `torch.nn.Linear`'s.
 
-    scale: float = 1.0
-    shift: float = 0.0
-    low: float = -math.inf
-    high: float = math.inf
-
-    def affine(self, scale: float, shift: float = 0.0) -> "Ramp":
-        low, high = sorted((self.low * scale + shift, self.high * scale + shift))
-        return Ramp(self.scale * scale, self.shift * scale + shift, low, high)
-
-    def clamped(self, low: float, high: float) -> "Ramp":
-        low, high = (min(max(bound, low), high) for bound in (self.low, self.high))
-        return self._replace(low=low, high=high)
-
-
-class Arguments(NamedTuple):
-    """The op's arguments, in its order."""
-
-    x: Tensor
-    gate_weight: Tensor
-    up_weight: Tensor
-    down_weight: Tensor
-    gate_bias: Tensor | None = None
-    up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-    activation: str = "silu"
-    gate_ramp: Sequence[float] | None = None
-    up_ramp: Sequence[float] | None = None
-
-
-def _ramped(values: Tensor, ramp: Sequence[float] | None) -> Tensor:
-    return values if ramp is None else (values * ramp[0] + ramp[1]).clamp(ramp[2], ramp[3])
-
-
-def gating(a: Any, gate: Tensor, up: Tensor) -> Tensor:
-    return ACTIVATIONS[a.activation](_ramped(gate, a.gate_ramp)) * _ramped(up, a.up_ramp)
+    The activation is a name such as "silu", "gelu" or "gelu_tanh". Backward computes gate(x) and
+    up(x) again; with `recompute=False` they are saved, which is faster and takes more memory.
+    """
+    required = {
+        "x": x,
+        "gate_weight": gate_weight,
+        "up_weight": up_weight,
+        "down_weight": down_weight,
+    }
+    biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+    check_types(required, biases)
+    tensors = library.autocast(*required.values(), *biases.values())
+    args = *tensors, activation, None, None
+    matmul.check(GATED_MLP.read(*args))
+    # A custom op would drop tangents, and has no batching rule.
+    if torch_private.in_transform():
+        return GATED_MLP.reference(*args)
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
+        return gated_mlp_forward.OP(*Arguments.of(*args, keep=not recompute))[0]
+    return GATED_MLP.op(*args)
 
 
-def reference(*args: Any) -> Tensor:
-    a = Arguments(*args)
-    gate, up = F.linear(a.x, a.gate_weight, a.gate_bias), F.linear(a.x, a.up_weight, a.up_bias)
-    return F.linear(gating(a, gate, up), a.down_weight, a.down_bias)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    a = Arguments(*inputs)
+    kept: list[Any] = output[-2:] if a.keep else []
+    ctx.save_for_backward(*a[:-4], *(kept or [None, None]))
+    ctx.gating = a[-4:-1]
+    ctx.mark_non_differentiable(*kept)
+    ctx.set_materialize_grads(False)  # or zeros would be made for what is kept
 
 
-def check(*args: Any) -> None:
-    a = Arguments(*args)
-    check_activation(a.x)
-    check_operand("gate_weight", a.gate_weight, a.x, "intermediate", a.x.shape[-1])
-    width = a.gate_weight.shape[0]
-    check_operand("up_weight", a.up_weight, a.x, width, a.x.shape[-1])
-    check_operand("down_weight", a.down_weight, a.x, "hidden", width)
-    check_operand("gate_bias", a.gate_bias, a.x, width)
-    check_operand("up_bias", a.up_bias, a.x, width)
-    check_operand("down_bias", a.down_bias, a.x, a.down_weight.shape[0])
-    check_gating(a)
+def _gradients(ctx: Any, grads: list[Any], needed: list[bool]) -> list[Tensor | None]:
+    *tensors, gate, up = ctx.saved_tensors
+    a = Arguments(*tensors, *ctx.gating)
+    if all(grad is None for grad in grads):
+        return [None] * len(needed)
+    grads = [
+        a.x.new_zeros(shape, dtype=dtype) if grad is None else grad
+        for grad, (shape, dtype) in zip(grads, a.results, strict=False)
+    ]
+    if library.needs_plain_backward(*grads):
+        found = library.differentiate(gated_mlp_forward.reference, a, needed, grads)
+    else:
+        grad, low_grad = (*grads, None)[:2]
+        found = gated_mlp_backward.OP(*a[:-1], grad, low_grad, gate, up, needed)
+    return library.in_places(found, needed)
 
 
-def check_gating(a: Any) -> None:
-    if a.activation not in ACTIVATIONS:
-        raise ValueError(f"activation must be one of {list(ACTIVATIONS)}, not {a.activation!r}")
-    for name, ramp in (("gate_ramp", a.gate_ramp), ("up_ramp", a.up_ramp)):
-        if ramp is not None and len(ramp) != len(Ramp._fields):
-            raise ValueError(f"{name} must be [scale, shift, low, high], not {ramp}")
+def _backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+    found = _gradients(ctx, grads, list(ctx.needs_input_grad[:DIFFERENTIABLE]))
+    return *found, *[None] * (len(Arguments._fields) - DIFFERENTIABLE)
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(*args: Any) -> Tensor:
-    check(*args)
-    a = Arguments(*args)
-    return a.x.new_empty((*a.x.shape[:-1], a.down_weight.shape[0]))
+def _save_plain(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _save(ctx, Arguments.of(*inputs), [output])
+
+
+def _backward_plain(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    needed = [*ctx.needs_input_grad[:7], *[False] * (DIFFERENTIABLE - 7)]
+    return *_gradients(ctx, [grad], needed)[:7], None, None, None
+
+
+library.register_autograd(gated_mlp_forward.OP, _save, _backward)
+library.register_autograd(GATED_MLP.op, _save_plain, _backward_plain)

@@ -49,10 +49,9 @@ def reference(*args: Any) -> list[Tensor]:
     return library.differentiate(gated_mlp_forward.reference, b.forward, b.needed, grads)
 
 
-def check(*args: Any) -> None:
-    b = Arguments.of(*args)
+def check(b: Arguments) -> None:
     a = b.forward
-    gated_mlp_forward.check(*a)
+    gated_mlp_forward.check(a)
     if (b.low_grad is None) != (a.down_a is None) or (b.gate is None) != (b.up is None):
         raise ValueError("low_grad must be given with down_a, and gate with up")
     given = {"grad": b.grad, "low_grad": b.low_grad, "gate": b.gate, "up": b.up}
@@ -66,8 +65,8 @@ def check(*args: Any) -> None:
 
 @torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(*args: Any) -> list[Tensor]:
-    check(*args)
-    return [tensor.new_empty(tensor.shape) for tensor in Arguments.of(*args).wanted.values()]
+    check(b := Arguments.of(*args))
+    return [tensor.new_empty(tensor.shape) for tensor in b.wanted.values()]
 
 
 library.forbid_gradient(OP)

@@ -16,7 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld.checks import check_operand
-from fxweld.ops import gated_mlp, library
+from fxweld.operands import Gating, Matmul
+from fxweld.ops import library, matmul
+from fxweld.ops.matmul import GATED_MLP
+from fxweld.shapes import Buffer
 
 INPUTS = (
     "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
@@ -54,12 +57,18 @@ class Arguments(NamedTuple):
     keep: bool = False
 
     @classmethod
-    def of(cls, plain: gated_mlp.Arguments, **more: Any) -> "Arguments":
-        return cls(**plain._asdict(), **more)
+    def of(cls, *args: Any, keep: bool = False) -> "Arguments":
+        """From the arguments of `gated_mlp`, which has no adapters."""
+        return cls(**dict(zip(GATED_MLP.names, args, strict=True)), keep=keep)
 
     @property
-    def plain(self) -> gated_mlp.Arguments:
-        return gated_mlp.Arguments(*(getattr(self, name) for name in gated_mlp.Arguments._fields))
+    def gating(self) -> Gating:
+        return Gating(self.activation, self.gate_ramp, self.up_ramp)
+
+    @property
+    def mlp(self) -> Matmul:
+        """The MLP without its adapters."""
+        return GATED_MLP.from_named(self._asdict())
 
     @property
     def adapter(self) -> Tensor | None:
@@ -67,12 +76,12 @@ class Arguments(NamedTuple):
         return next((t for t in (self.gate_b, self.up_b, self.down_a) if t is not None), None)
 
     @property
-    def results(self) -> list[tuple[tuple[Any, ...], torch.dtype]]:
+    def results(self) -> list[Buffer]:
         widths = [(self.down_weight.shape[0], self.x.dtype)]
         if self.down_a is not None:
             widths.append((self.down_a.shape[0], self.down_a.dtype))
         widths += [(self.gate_weight.shape[0], self.x.dtype)] * (2 if self.keep else 0)
-        return [((*self.x.shape[:-1], width), dtype) for width, dtype in widths]
+        return [Buffer((*self.x.shape[:-1], width), dtype) for width, dtype in widths]
 
 
 def reference(*args: Any) -> list[Tensor]:
@@ -84,7 +93,7 @@ def reference(*args: Any) -> list[Tensor]:
 
     gate = project(a.gate_weight, a.gate_bias, a.gate_low, a.gate_b)
     up = project(a.up_weight, a.up_bias, a.up_low, a.up_b)
-    hidden = gated_mlp.gating(a.plain, gate, up)
+    hidden = matmul.gated(a.gating, gate, up)
     results = [F.linear(hidden, a.down_weight, a.down_bias)]
     if a.down_a is not None:
         kept = hidden if a.down_mask is None else hidden * a.down_mask
@@ -92,9 +101,8 @@ def reference(*args: Any) -> list[Tensor]:
     return [*results, gate, up] if a.keep else results
 
 
-def check(*args: Any) -> None:
-    a = Arguments(*args)
-    gated_mlp.check(*a.plain)
+def check(a: Arguments) -> None:
+    matmul.check(a.mlp)
     leading, width = a.x.shape[:-1], a.gate_weight.shape[0]
     like = a.x if a.adapter is None else a.adapter
     if like.dtype not in (a.x.dtype, torch.float32) or like.device != a.x.device:
@@ -111,5 +119,5 @@ def check(*args: Any) -> None:
 
 @torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(*args: Any) -> list[Tensor]:
-    check(*args)
-    return [args[0].new_empty(shape, dtype=dtype) for shape, dtype in Arguments(*args).results]
+    check(a := Arguments(*args))
+    return [a.x.new_empty(shape, dtype=dtype) for shape, dtype in a.results]

@@ -16,7 +16,7 @@ LIBRARY = torch.library.Library("fxweld", "DEF")
 def define(
     name: str,
     inputs: str,
-    scratch: tuple[str, ...],
+    scratch: Sequence[str],
     settings: tuple[str, ...] = ("int band",),
     several: bool = False,
     returns: str | None = None,
@@ -24,7 +24,8 @@ def define(
 ) -> tuple[OpOverload, OpOverload]:
     """Defines a functional op and its out variant, which writes only to the buffers it is given.
 
-    An out variant with a band takes x as a matrix, and hands more rows to the library's matmul.
+    An out variant with the argument `band` takes x as a matrix, and falls back to ATen's matmul
+    if it has more rows than that.
     With `several`, the result and `out` are lists.
     """
     brackets = "[]" if several else ""
@@ -96,6 +97,12 @@ def differentiate(
 def in_places(found: Sequence[Tensor], needed: Sequence[bool]) -> list[Tensor | None]:
     remaining = iter(found)
     return [next(remaining) if need else None for need in needed]
+
+
+def register_autograd(
+    op: OpOverload, save: Callable[..., None], backward: Callable[..., object]
+) -> None:
+    torch.library.register_autograd(op, backward, setup_context=save, lib=LIBRARY)
 
 
 def forbid_gradient(op: OpOverload) -> None:

@@ -1,45 +1,28 @@
-"""linear: x [..., K] times a weight [N, K], plus a bias [N]."""
+"""`fxweld.linear`, and the gradients of one projection by a dense or a quantized weight."""
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld import torch_private
-from fxweld.checks import check_activation, check_operand, check_types
-from fxweld.ops import library
+from fxweld.checks import check_types
+from fxweld.formats import dequantize
+from fxweld.operands import Dense, Matmul, Projection, Quantized
+from fxweld.ops import library, matmul
+from fxweld.ops.matmul import LINEAR, QUANT_LINEAR
 from fxweld.shapes import row_count
-
-OP, OUT_OP = library.define("linear", "Tensor x, Tensor weight, Tensor? bias", ("scratch",))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, streaming the weight once where x has at most 32 rows."""
+    """`torch.nn.functional.linear`, which reads the weight once where x has at most 32 rows."""
     check_types({"x": x, "weight": weight}, {"bias": bias})
-    args = library.autocast(x, weight, bias)
-    check(*args)
+    x, weight, bias = library.autocast(x, weight, bias)
+    matmul.check(m := Matmul(x, [Projection(Dense(weight), bias)]))
     # A custom op would drop tangents, and has no batching rule.
-    return reference(*args) if torch_private.in_transform() else OP(*args)
+    return matmul.reference(m)[0] if torch_private.in_transform() else LINEAR.op(x, weight, bias)
 
 
-def reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return F.linear(x, weight, bias)
-
-
-def check(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    check_activation(x)
-    check_operand("weight", weight, x, "N", x.shape[-1])
-    check_operand("bias", bias, x, weight.shape[0])
-
-
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    check(x, weight, bias)
-    return x.new_empty((*x.shape[:-1], weight.shape[0]))
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     (x, weight, _), needed = inputs, ctx.needs_input_grad
     ctx.save_for_backward(x if needed[1] else None, weight if needed[0] else None)
 
@@ -56,4 +39,26 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         )
 
 
-torch.library.register_autograd(OP, _backward, setup_context=_save, lib=library.LIBRARY)
+def _save_quantized(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
+    m = QUANT_LINEAR.read(*inputs)
+    weight = m.projections[0].weight
+    assert isinstance(weight, Quantized)
+    if weight.scales.requires_grad or weight.codes.requires_grad:
+        raise RuntimeError("fxweld::quant_linear has no gradient for its codes or scales")
+    ctx.save_for_backward(weight.codes, weight.scales, weight.zeros, weight.order)
+    ctx.format, ctx.in_features = (weight.encoding, weight.group), m.x.shape[-1]
+
+
+def _backward_quantized(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    needed, grads = dict(zip(QUANT_LINEAR.names, ctx.needs_input_grad, strict=True)), {}
+    with library.without_autocast(grad):
+        if needed["x"]:
+            weight = Quantized(*ctx.saved_tensors, *ctx.format)
+            grads["x"] = grad @ dequantize(weight, ctx.in_features, grad.dtype)
+        if needed["bias"]:
+            grads["bias"] = grad.reshape(row_count(grad), grad.shape[-1]).sum(0)
+    return tuple(map(grads.get, needed))
+
+
+library.register_autograd(LINEAR.op, _save, _backward)
+library.register_autograd(QUANT_LINEAR.op, _save_quantized, _backward_quantized)

@@ -17,7 +17,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld.checks import check_numbers, check_operand
-from fxweld.ops import library, linear
+from fxweld.operands import Dense, Matmul, Projection
+from fxweld.ops import library, matmul
+from fxweld.shapes import Buffer
 from fxweld.torch_private import OpOverload
 
 
@@ -47,6 +49,24 @@ class Arguments(NamedTuple):
     cap: float | Tensor | None = None
 
 
+class BackwardArguments(NamedTuple):
+    forward: Arguments
+    statistics: Tensor
+    grad: Tensor
+    needed: Sequence[bool]  # for x, the weight and the bias
+
+    @classmethod
+    def of(cls, *args: Any) -> "BackwardArguments":
+        """From the op's arguments, in its order."""
+        return cls(Arguments(*args[:-3]), *args[-3:])
+
+    @property
+    def wanted(self) -> dict[str, Tensor]:
+        """The forward's arguments whose gradients are the results."""
+        named = zip(self.forward._asdict().items(), self.needed, strict=False)
+        return {name: tensor for (name, tensor), needed in named if needed}
+
+
 def reference(*args: Any) -> list[Tensor]:
     a = Arguments(*args)
     scores = F.linear(a.x, a.weight, a.bias) * a.scale
@@ -58,44 +78,40 @@ def reference(*args: Any) -> list[Tensor]:
     return [losses, torch.cat([largest, sums], 1)]
 
 
-def backward_reference(*args: Any) -> list[Tensor]:
-    *forward, _, grad, needed = args
-    return library.differentiate(reference, forward, needed, [grad])
+def backward_reference(*args: object) -> list[Tensor]:
+    b = BackwardArguments.of(*args)
+    return library.differentiate(reference, b.forward, b.needed, [b.grad])
 
 
-def check(*args: Any) -> None:
-    a = Arguments(*args)
+def check(a: Arguments) -> None:
     check_operand("x", a.x, a.x, "rows", "hidden")
-    linear.check(a.x, a.weight, a.bias)
+    matmul.check(Matmul(a.x, [Projection(Dense(a.weight), a.bias)]))
     check_operand("target", a.target, a.x, a.x.shape[0], dtype=torch.int64)
     check_numbers(a.x, "x", scale=a.scale, cap=a.cap)
     if a.weight.shape[0] == 0:
         raise ValueError("weight must have at least one row")
 
 
-def backward_check(*args: Any) -> None:
-    *forward, statistics, grad, needed = args
-    check(*forward)
-    x = forward[0]
-    check_operand("statistics", statistics, x, x.shape[0], 2, dtype=torch.float32)
-    check_operand("grad", grad, x, x.shape[0], dtype=torch.float32)
-    library.check_needed(needed, forward[:3])
+def backward_check(b: BackwardArguments) -> None:
+    check(b.forward)
+    x = b.forward.x
+    check_operand("statistics", b.statistics, x, x.shape[0], 2, dtype=torch.float32)
+    check_operand("grad", b.grad, x, x.shape[0], dtype=torch.float32)
+    library.check_needed(b.needed, b.forward[:3])
 
 
-def wanted(args: Sequence[Any]) -> dict[str, Tensor]:
-    """Of the backward op's arguments, those whose gradients are its results."""
-    named = zip(Arguments._fields, args, args[-1], strict=False)
-    return {name: tensor for name, tensor, needed in named if needed}
+def results(a: Arguments) -> list[Buffer]:
+    return [Buffer((a.x.shape[0], *last), torch.float32) for last in ((), (2,))]
 
 
-def _fake(x: Tensor, *rest: Any) -> list[Tensor]:
-    check(x, *rest)
-    return [x.new_empty((x.shape[0], *last), dtype=torch.float32) for last in ((), (2,))]
+def _fake(*args: Any) -> list[Tensor]:
+    check(a := Arguments(*args))
+    return [a.x.new_empty(shape, dtype=dtype) for shape, dtype in results(a)]
 
 
-def _backward_fake(*args: Any) -> list[Tensor]:
-    backward_check(*args)
-    return [tensor.new_empty(tensor.shape) for tensor in wanted(args).values()]
+def _backward_fake(*args: object) -> list[Tensor]:
+    backward_check(b := BackwardArguments.of(*args))
+    return [tensor.new_empty(tensor.shape) for tensor in b.wanted.values()]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -120,5 +136,5 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 for _op, _backward_op in ((OP, BACKWARD_OP), (_TENSOR_OP, _TENSOR_BACKWARD_OP)):
     torch.library.register_fake(_op, _fake, lib=library.LIBRARY)
     torch.library.register_fake(_backward_op, _backward_fake, lib=library.LIBRARY)
-    torch.library.register_autograd(_op, _backward, setup_context=_save, lib=library.LIBRARY)
+    library.register_autograd(_op, _save, _backward)
     library.forbid_gradient(_backward_op)

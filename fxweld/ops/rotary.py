@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from fxweld.checks import check_activation, check_operand
+from fxweld.operands import Norm
 from fxweld.ops import library
-from fxweld.ops.fused import Norm
+from fxweld.ops.matmul import normalized
 
 OP, OUT_OP = library.define(
     "rotary",
@@ -58,7 +59,7 @@ class Arguments(NamedTuple):
 
 
 def _rotated(a: Arguments, x: Tensor, weight: Tensor | None) -> Tensor:
-    x = x if weight is None else Norm(a.eps, offset=a.offset, weight=weight).apply(x)
+    x = x if weight is None else normalized(x, Norm(a.eps, offset=a.offset, weight=weight))
     part, rest = x[..., : a.cos.shape[3]], x[..., a.cos.shape[3] :]
     axis = -1 if a.interleaved else -2
     half = part.shape[3] // 2
@@ -80,8 +81,7 @@ def reference(*args: Any) -> list[Tensor]:
     return [(x.transpose(1, 2) if a.tokens_first else x).contiguous() for x in results]
 
 
-def check(*args: Any) -> None:
-    a = Arguments(*args)
+def check(a: Arguments) -> None:
     check_activation(a.query, "query")
 
     def operand(name: str, *shape: Any, dtype: torch.dtype | None = None) -> None:
@@ -117,5 +117,5 @@ def check(*args: Any) -> None:
 @torch.library.register_fake(OP, lib=library.LIBRARY)
 def _fake(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     a = Arguments(*args, **kwargs)
-    check(*a)
+    check(a)
     return tuple(map(a.query.new_empty, a.result_shapes))

@@ -16,6 +16,7 @@ from fxweld.checks import DTYPES
 from fxweld.kernels.gpu.attention import flash_tiles
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import attention
+from fxweld.proof import simulation
 from fxweld.proof.subject import Context, Maker, Subject, Trial
 
 
@@ -107,7 +108,7 @@ def _arguments(size: Size, make: Maker) -> tuple[Any, ...]:
 def splitting(splits: int) -> Context:
     """Decode splits its keys this often, however few they are."""
     return mock.patch.object(
-        attention_tiles, "key_splits", lambda tile, *sizes: splits if tile.token_gen else 1
+        flash_tiles, "key_splits", lambda tile, *sizes: splits if tile.token_gen else 1
     )
 
 
@@ -118,7 +119,7 @@ def _trials(device: torch.device) -> Iterator[Trial]:
             yield Trial(size, dtype)
             if on_gpu and size.tokens <= attention.DECODE_TOKENS and dtype != torch.float16:
                 yield Trial(size, dtype, functools.partial(splitting, 3))
-        if targets.simulated is None:
+        if not simulation.is_active():
             yield Trial(Size(1, 9000, 128, 128, group=4, kv_heads=3), dtype)
             yield Trial(Size(700, 700, 64, 64, kv_heads=2, kind="by hand"), dtype)
 

@@ -5,7 +5,6 @@ import re
 import torch
 from torch import Tensor
 
-from fxweld import torch_private as backend_private
 from fxweld.backend import Backend
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.lowerings import LOWERINGS
@@ -22,9 +21,7 @@ _ASSIGNMENT = re.compile(r"\s*(buf\d+) = (.*)")
 
 
 def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
-    out_op = LOWERINGS[subject.op].out_op
-    names = [argument.name for argument in backend_private.schema_arguments(out_op)]
-    scratch_names = names[len(backend_private.schema_arguments(subject.op)) : names.index("out")]
+    out_op, scratch_names = LOWERINGS[subject.op].out_op, LOWERINGS[subject.op].scratch_names
     body = re.sub(r"#.*", "", wrapper.source[wrapper.source.index("def call(") :])
     body = body[: body.rindex("\n", 0, body.index("aten.topk"))]
 

@@ -12,12 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxweld.activations import ACTIVATIONS
 from fxweld.checks import DTYPES
 from fxweld.formats.layouts import layout_for
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
-from fxweld.ops import gated_mlp, linear, packed_linear
-from fxweld.proof.subject import Context, Maker, Subject, Trial
+from fxweld.operands import Gating
+from fxweld.ops import matmul
+from fxweld.proof import simulation
+from fxweld.proof.subject import Context, Maker, Subject, Trial, replanning
 from fxweld.weights.prepack import prepack
 
 
@@ -49,13 +52,13 @@ def forcing(index: int, splits: int) -> Context:
         tile = replace(candidates[min(index, len(candidates) - 1)], splits=splits)
         return tiles.Entry(tile, library_wins=False)
 
-    return mock.patch.object(tiles, "choose", choose)
+    return replanning(mock.patch.object(tiles, "choose", choose))
 
 
 def _trials(device: torch.device) -> Iterator[Trial]:
     for dtype in DTYPES:
         yield from (Trial(size, dtype) for size in AWKWARD)
-        if targets.simulated is None:
+        if not simulation.is_active():
             yield Trial(Size(3, 1000, 4096), dtype)
         if targets.target_of(device) is not None:
             for index, splits in zip(range(len(tiles.TILES)), itertools.cycle(tiles.SPLITS)):
@@ -96,28 +99,33 @@ def _packed_linear(size: Size, make: Maker) -> tuple[Any, ...]:
     return x, layout_for(weight).pack(weight), weight, bias
 
 
-GATINGS = {
-    "plain": ("silu", None, None),
-    "sliced": ("gelu", [1.5, 0.0, -math.inf, 1.0], None),
-    "transposed": ("gelu_tanh", None, [-1.0, 0.5, -0.5, 2.0]),
+_CLAMPS = {
+    "plain": (None, None),
+    "sliced": ([1.5, 0.0, -math.inf, 1.0], None),
+    "transposed": (None, [-1.0, 0.5, -0.5, 2.0]),
 }
+
+
+def gating_for(layout: str, rows: int) -> Gating:
+    """The activation goes by the row count, so that the sizes of a proof meet each one."""
+    return Gating(list(ACTIVATIONS)[rows % 7 % len(ACTIVATIONS)], *_CLAMPS[layout])
 
 
 def _gated_mlp(size: Size, make: Maker) -> tuple[Any, ...]:
     rows, features, depth, layout = size
     shapes = (features, depth), (features, depth), (depth, features)
     weights, biases = [make.weight(*s) for s in shapes], [make.bias(s[0]) for s in shapes]
-    return make.matrix(rows, depth), *weights, *biases, *GATINGS[layout]
+    return make.matrix(rows, depth), *weights, *biases, *gating_for(layout, rows)
 
 
 _SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
-LINEAR = Subject(linear.OP, linear.reference, _linear, *_SHARED, two_linears)
+LINEAR = Subject(matmul.LINEAR.op, matmul.LINEAR.reference, _linear, *_SHARED, two_linears)
 PACKED_LINEAR = Subject(
-    packed_linear.OP,
-    packed_linear.reference,
+    matmul.PACKED_LINEAR.op,
+    matmul.PACKED_LINEAR.reference,
     _packed_linear,
     *_SHARED,
     two_linears,
     prepare=lambda model: prepack(model, layers="*"),
 )
-GATED_MLP = Subject(gated_mlp.OP, gated_mlp.reference, _gated_mlp, *_SHARED, Mlp)
+GATED_MLP = Subject(matmul.GATED_MLP.op, matmul.GATED_MLP.reference, _gated_mlp, *_SHARED, Mlp)

@@ -12,38 +12,41 @@ from torch import Tensor, nn
 from fxweld.checks import DTYPES
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
-from fxweld.ops import experts, fused, rotary
-from fxweld.ops.fused import Norm, Tail
-from fxweld.proof import matmul_subjects, quant_subjects
-from fxweld.proof.matmul_subjects import GATINGS, Mlp, Size, forcing
+from fxweld.operands import Epilogue, Gating, Norm, Quantized
+from fxweld.ops import experts, matmul, rotary
+from fxweld.proof import matmul_subjects, quant_subjects, simulation
+from fxweld.proof.matmul_subjects import Mlp, Size, forcing, gating_for
 from fxweld.proof.subject import Maker, Subject, Trial
 
 
 def _each_dtype_in_turn(sizes: Any, device: torch.device) -> Iterator[Trial]:
     """Every pair on a real device. The interpreter is slow, and takes a dtype for each size."""
     pairs: Any = itertools.product(sizes, DTYPES)
-    if targets.simulated is not None:
+    if simulation.is_active():
         pairs = zip(sizes, itertools.cycle(DTYPES))
     return itertools.starmap(Trial, pairs)
 
 
-def _with_neighbours(form: fused.Form, base: Subject, size: Any, make: Maker) -> tuple[Any, ...]:
+def _with_neighbours(base: Subject, size: Any, make: Maker) -> tuple[object, ...]:
     """By the layout: siblings after RMSNorm, a residual after LayerNorm, or a cap."""
-    a = form.read_base(*base.arguments(size, make))
-    features, vector = a.layers[-1][0].shape[0], lambda: make.matrix(size.depth, 2)[:, 0]
-    norm, tail = Norm(1e-5, offset=1.0, weight=vector()), Tail()
+    op = matmul.OPS[base.op]
+    m = op.read(*base.arguments(size, make))
+    features, vector = m.projections[-1].out_features, lambda: make.matrix(size.depth, 2)[:, 0]
+    norm, epilogue = Norm(1e-5, offset=1.0, weight=vector()), Epilogue()
     if size.layout == "sliced":
         norm = Norm(0.1, centered=True, weight=vector(), bias=vector())
-        tail = Tail(0.5, residual=make.matrix(size.rows, features))
-    elif size.layout == "transposed" or form.is_gated:
-        tail = Tail(-0.25, 3.0, make.matrix(size.rows, features))
-    if not form.is_gated and size.layout != "transposed" and size.rows % 2 == 0:
-        others = (size._replace(features=n) for n in (16, 48))
-        siblings = [base.arguments(other, make)[1:] for other in others]
-        a, tail = a._replace(layers=[*a.layers, *siblings]), Tail()
+        epilogue = Epilogue(0.5, residual=make.matrix(size.rows, features))
+    elif size.layout == "transposed" or op.is_gated:
+        epilogue = Epilogue(-0.25, 3.0, make.matrix(size.rows, features))
+    if not op.is_gated and size.layout != "transposed" and size.rows % 2 == 0:
+        others = (op.read(*base.arguments(size._replace(features=n), make)) for n in (16, 48))
+        siblings = [other.projections[0] for other in others]
+        m, epilogue = m._replace(projections=[*m.projections, *siblings]), Epilogue()
     # A normed x would no longer be exact in the type that it is rounded to.
-    norm = Norm() if getattr(size, "activations", None) else norm
-    return form.flatten(a._replace(norm=norm, tail=tail))
+    is_rounded = m.projections[0].activations is not None
+    return matmul.FUSED[op].flatten(
+        m._replace(norm=None if is_rounded else norm, epilogue=epilogue)
+    )
 
 
 class _Siblings(nn.Module):
@@ -61,11 +64,13 @@ def _normed_mlp(width: int, inner: int) -> nn.Module:
     return nn.Sequential(nn.LayerNorm(width), Mlp(width, inner))
 
 
-def _fused(form: fused.Form, base: Subject) -> Subject:
+def _fused(base: Subject) -> Subject:
+    form = matmul.FUSED[matmul.OPS[base.op]]
+    is_quantized = form.weights is Quantized
     sizes: Any = [*matmul_subjects.AWKWARD, Size(4, 40, 48, "sliced"), Size(34, 20, 24)]
     whole: Any = Size(32, 256, 512)
-    choices = tiles.QUANTIZED_TILES if form.is_quantized else tiles.TILES
-    if form.is_quantized:
+    choices = tiles.QUANTIZED_TILES if is_quantized else tiles.TILES
+    if is_quantized:
         sizes, whole = quant_subjects.AWKWARD, quant_subjects.Size(32, 256, 512)
     short = whole._replace(rows=3, features=32, layout="sliced")
     split_with_residual = Trial(short, torch.bfloat16, functools.partial(forcing, 0, 2))
@@ -87,7 +92,7 @@ def _fused(form: fused.Form, base: Subject) -> Subject:
         base,
         op=form.op,
         reference=form.reference,
-        arguments=functools.partial(_with_neighbours, form, base),
+        arguments=functools.partial(_with_neighbours, base),
         trials=trials,
         builds=builds,
         layer=_normed_mlp if form.is_gated else _Siblings,
@@ -96,10 +101,11 @@ def _fused(form: fused.Form, base: Subject) -> Subject:
     )
 
 
-LINEAR_FUSED = _fused(fused.LINEAR, matmul_subjects.LINEAR)
-GATED_MLP_FUSED = _fused(fused.GATED_MLP, matmul_subjects.GATED_MLP)
-QUANT_LINEAR_FUSED = _fused(fused.QUANT_LINEAR, quant_subjects.QUANT_LINEAR)
-QUANT_GATED_MLP_FUSED = _fused(fused.QUANT_GATED_MLP, quant_subjects.QUANT_GATED_MLP)
+LINEAR_FUSED = _fused(matmul_subjects.LINEAR)
+GATED_MLP_FUSED = _fused(matmul_subjects.GATED_MLP)
+PACKED_LINEAR_FUSED = _fused(matmul_subjects.PACKED_LINEAR)
+QUANT_LINEAR_FUSED = _fused(quant_subjects.QUANT_LINEAR)
+QUANT_GATED_MLP_FUSED = _fused(quant_subjects.QUANT_GATED_MLP)
 
 
 class Heads(NamedTuple):
@@ -213,7 +219,7 @@ def _experts(size: Routing, make: Maker) -> tuple[Any, ...]:
     x = make.matrix(sum(size.counts) + size.unrouted, size.depth)
     offsets = torch.tensor(size.counts, device=make.device).cumsum(0, dtype=torch.int32)
     shapes = size[1:3], size[1:3], size[2:0:-1]
-    return x, *(stacked(*shape) for shape in shapes), offsets, *GATINGS[size.layout]
+    return x, *(stacked(*shape) for shape in shapes), offsets, *gating_for(size.layout, len(x))
 
 
 def _expert_builds(target: targets.Target) -> Iterator[Trial]:
@@ -237,7 +243,7 @@ class _Routed(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         run = experts.reference if x.dtype == torch.float64 else experts.OP
-        return run(x, *self.weights, self.offsets[:, 0], *GATINGS["plain"])
+        return run(x, *self.weights, self.offsets[:, 0], *Gating())
 
 
 EXPERTS = Subject(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,13 @@ from torch import Tensor, nn
 
 from fxweld.checks import DTYPES
 from fxweld.formats import quantized
+from fxweld.formats.encodings import ENCODINGS
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
-from fxweld.ops import quant_gated_mlp, quant_linear
-from fxweld.ops.quant_linear import Layer
-from fxweld.proof.matmul_subjects import GATINGS, Mlp, forcing, two_linears
+from fxweld.operands import Matmul, Projection, Quantized
+from fxweld.ops import matmul
+from fxweld.proof import simulation
+from fxweld.proof.matmul_subjects import Mlp, forcing, gating_for, two_linears
 from fxweld.proof.subject import Maker, Subject, Trial
 from fxweld.weights.layers import QuantWeight
 from fxweld.weights.rounding import quantize
@@ -33,7 +35,7 @@ class Size(NamedTuple):
     layout: str = "plain"
 
 
-AWKWARD = (
+AWKWARD: tuple[Size, ...] = (
     Size(1, 35, 144, "uint4", 32, None, "sliced"),
     Size(5, 20, 201, "uint4", 64, "int8", "transposed"),
     Size(17, 17, 130, "int8", 0, None, "sliced"),
@@ -46,6 +48,9 @@ AWKWARD = (
     Size(0, 16, 8),
     Size(2, 5, 0, "uint8", 0, "int8", "sliced"),
 )
+# An encoding that has no case above gets one on each side of the small-M threshold.
+_OTHERS = sorted(ENCODINGS.keys() - {size.encoding for size in AWKWARD})
+AWKWARD += tuple(Size(m, 19, 150, each, 64, None, "sliced") for each in _OTHERS for m in (3, 33))
 # Hopper sums fp8 products in fewer bits than fp32 has, so these are judged in bf16 alone.
 IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8", "sliced"))
 
@@ -53,7 +58,7 @@ IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8"
 def _trials(device: torch.device) -> Iterator[Trial]:
     for dtype in DTYPES:
         yield from (Trial(size, dtype) for size in AWKWARD)
-        if targets.simulated is None:
+        if not simulation.is_active():
             yield Trial(Size(3, 1000, 4096), dtype)
     yield from (Trial(size, torch.bfloat16) for size in IN_FP8)
     if targets.target_of(device) is not None:
@@ -71,6 +76,7 @@ _FORMS = (
     (torch.float16, "fp8", 128, None, "plain"),
     (torch.bfloat16, "uint4", 128, "int8", "transposed"),
     (torch.float16, "fp8", 0, "fp8", "plain"),
+    *((torch.bfloat16, each, 64, None, "plain") for each in _OTHERS),
 )
 
 
@@ -83,9 +89,9 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
     yield from (Trial(size, torch.bfloat16, choices[0]) for size in AWKWARD[:2] + AWKWARD[4:5])
 
 
-def random_layer(size: Size, make: Maker) -> Layer:
+def random_projection(size: Size, make: Maker) -> Projection:
     _, features, depth, encoding, group, activations, layout = size
-    bits, groups = quantized.ENCODINGS[encoding].bits, quantized.group_count(depth, group)
+    bits, groups = ENCODINGS[encoding].bits, quantized.group_count(depth, group)
 
     def table(values: Tensor) -> Tensor:
         if layout != "sliced":
@@ -105,16 +111,17 @@ def random_layer(size: Size, make: Maker) -> Layer:
         torch.float32 if layout == "transposed" else make.dtype
     )
     zeros = None
-    if layout != "plain" and encoding != "fp8":
+    if layout != "plain" and ENCODINGS[encoding].zero is not None:
         zeros = table(random_bytes(2**bits, groups))
     order = torch.randperm(depth, device=make.device).int() if layout == "transposed" else None
-    bias = make.bias(features)
-    return Layer(table(codes), table(scales), zeros, order, encoding, group, bias, activations)
+    weight = Quantized(table(codes), table(scales), zeros, order, encoding, group)
+    return Projection(weight, make.bias(features), activations)
 
 
-def random_x(size: Size, make: Maker, order: Tensor | None) -> Tensor:
+def random_x(size: Size, make: Maker, p: Projection) -> Tensor:
     """If it may be rounded, it is exact in that type, in any block of four or more columns."""
-    x = make.matrix(size.rows, size.depth)
+    assert isinstance(p.weight, Quantized)
+    x, order = make.matrix(size.rows, size.depth), p.weight.order
     if size.activations is None:
         return x
     if size.activations == "int8":
@@ -125,18 +132,19 @@ def random_x(size: Size, make: Maker, order: Tensor | None) -> Tensor:
     return x.copy_((values if order is None else values[:, order.argsort()]) / 128)
 
 
-def _linear(size: Size, make: Maker) -> tuple[Any, ...]:
-    layer = random_layer(size, make)
-    return random_x(size, make, layer.order), *layer
+def _linear(size: Size, make: Maker) -> tuple[object, ...]:
+    p = random_projection(size, make)
+    return matmul.QUANT_LINEAR.flatten(Matmul(random_x(size, make, p), [p]))
 
 
-def _gated_mlp(size: Size, make: Maker) -> tuple[Any, ...]:
-    gate, up = random_layer(size, make), random_layer(size, make)
-    if up.order is not None:  # x is exact in the gate's order alone
+def _gated_mlp(size: Size, make: Maker) -> tuple[object, ...]:
+    gate, up = random_projection(size, make), random_projection(size, make)
+    if size.layout == "transposed":  # x is exact in the gate's order alone
         up = up._replace(activations=None)
     turned = size._replace(features=size.depth, depth=size.features, activations=None)
-    x, down = random_x(size, make, gate.order), random_layer(turned, make)
-    return x, *gate, *up, *down, *GATINGS[size.layout]
+    x, down = random_x(size, make, gate), random_projection(turned, make)
+    gating = gating_for(size.layout, size.rows)
+    return matmul.QUANT_GATED_MLP.flatten(Matmul(x, [gate, up, down], gating))
 
 
 def _quantize(model: nn.Module) -> None:
@@ -149,8 +157,13 @@ def _quantize(model: nn.Module) -> None:
 
 _SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
 QUANT_LINEAR = Subject(
-    quant_linear.OP, quant_linear.reference, _linear, *_SHARED, two_linears, _quantize
+    matmul.QUANT_LINEAR.op, matmul.QUANT_LINEAR.reference, _linear, *_SHARED, two_linears, _quantize
 )
 QUANT_GATED_MLP = Subject(
-    quant_gated_mlp.OP, quant_gated_mlp.reference, _gated_mlp, *_SHARED, Mlp, _quantize
+    matmul.QUANT_GATED_MLP.op,
+    matmul.QUANT_GATED_MLP.reference,
+    _gated_mlp,
+    *_SHARED,
+    Mlp,
+    _quantize,
 )

@@ -16,8 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from fxweld.kernels.gpu.runtime import targets
-from fxweld.proof import torch_private, triton_private
+from fxweld.proof import simulation, torch_private, triton_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
 from fxweld.proof.torch_private import POISON, poison
@@ -40,7 +39,7 @@ class SimulatedGraph(torch_private.TransparentMode):
         super().__init__()
         self.launches: list[Callable[[], None]] = []
         self.storages: dict[int, torch.UntypedStorage] = {}
-        interpreting = targets.simulated is not None
+        interpreting = simulation.is_active()
         with (
             self,
             triton_private.intercepting_launches(self._launch_triton)
@@ -54,7 +53,7 @@ class SimulatedGraph(torch_private.TransparentMode):
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_cpp_kernel = targets.simulated is None and torch_private.has_cpu_kernel(op)
+        is_cpp_kernel = not simulation.is_active() and torch_private.has_cpu_kernel(op)
         if op.namespace == "fxweld" and not is_cpp_kernel:
             with self:
                 return torch_private.call_python_kernel(op, args, kwargs)

@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -34,4 +35,10 @@ def processes(count: int = 1, *, interpret: bool) -> ProcessPoolExecutor:
 
 def simulating(target: str) -> contextlib.AbstractContextManager[Any]:
     """Ops on CPU tensors take this target's route: its tiles, layouts and templates."""
-    return mock.patch.object(targets, "simulated", targets.TARGETS[target])
+    # torch's own attention would run on the CPU, and prove nothing.
+    simulated = replace(targets.TARGETS[target], has_flash_attention=False)
+    return mock.patch.object(targets, "target_of", return_value=simulated)
+
+
+def is_active() -> bool:
+    return targets.target_of(CPU) is not None

@@ -11,9 +11,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxweld.kernels.gpu.runtime.targets import Target
+from fxweld.lowerings.lowering import forget_plans
 from fxweld.torch_private import OpOverload
 
 Context = contextlib.AbstractContextManager[Any]
+
+
+@contextlib.contextmanager
+def replanning(*patches: Context) -> Iterator[None]:
+    """Applies patches that change how ops are planned, and keeps no plan from the other side."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(forget_plans)
+        for patch in patches:
+            stack.enter_context(patch)
+        forget_plans()
+        yield
 
 
 class Trial(NamedTuple):

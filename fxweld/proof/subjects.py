@@ -15,6 +15,7 @@ SUBJECTS = {
     "quant_linear": QUANT_LINEAR,
     "quant_gated_mlp": QUANT_GATED_MLP,
     "linear_fused": neighbour_subjects.LINEAR_FUSED,
+    "packed_linear_fused": neighbour_subjects.PACKED_LINEAR_FUSED,
     "gated_mlp_fused": neighbour_subjects.GATED_MLP_FUSED,
     "quant_linear_fused": neighbour_subjects.QUANT_LINEAR_FUSED,
     "quant_gated_mlp_fused": neighbour_subjects.QUANT_GATED_MLP_FUSED,

@@ -1,6 +1,5 @@
 """The cases that prove the chunked ops: those of training, and of LoRA."""
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,10 +13,11 @@ from fxweld.checks import DTYPES
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import chunks
 from fxweld.lowerings import gated_mlp_forward as forward_lowering
-from fxweld.ops import gated_mlp, gated_mlp_backward, gated_mlp_forward
+from fxweld.operands import AffineClamp
+from fxweld.ops import gated_mlp_backward, gated_mlp_forward
 from fxweld.ops import linear_cross_entropy as loss
-from fxweld.proof import matmul_subjects
-from fxweld.proof.subject import Maker, Subject, Trial
+from fxweld.proof import matmul_subjects, simulation
+from fxweld.proof.subject import Context, Maker, Subject, Trial, replanning
 
 
 class Size(NamedTuple):
@@ -40,21 +40,19 @@ AWKWARD = (
 )
 
 
-@contextlib.contextmanager
-def chunking(length: int = 40) -> Iterator[None]:
-    """Chunks are so short, of tokens and of the vocabulary."""
-    with (
+def chunking(length: int = 40) -> Context:
+    """Makes every chunk this short, of tokens and of the vocabulary."""
+    return replanning(
         mock.patch.object(chunks, "least_length", return_value=length),
         mock.patch.object(forward_lowering, "chunk_length", return_value=length),
-    ):
-        yield
+    )
 
 
 def _trials(device: torch.device) -> Iterator[Trial]:
     for dtype in DTYPES:
         yield from (Trial(size, dtype, chunking) for size in AWKWARD)
         yield Trial(Size(40, 1100, 16, extras=("cap",)), dtype)
-        if targets.simulated is None:
+        if not simulation.is_active():
             yield Trial(Size(4200, 4200 if device.type == "cuda" else 1100, 64), dtype)
 
 
@@ -65,8 +63,8 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
 
 
 def _mlp_forward(size: Size, make: Maker) -> gated_mlp_forward.Arguments:
-    plain = gated_mlp.Arguments(*matmul_subjects.GATED_MLP.arguments(size[:4], make))
-    args = gated_mlp_forward.Arguments.of(plain, keep="keep" in size.extras)
+    plain = matmul_subjects.GATED_MLP.arguments(size[:4], make)
+    args = gated_mlp_forward.Arguments.of(*plain, keep="keep" in size.extras)
     if not {"LoRA", "narrow LoRA"} & set(size.extras):
         return args
     own = Maker(torch.float32, make.device, make.layout) if "LoRA" in size.extras else make
@@ -86,7 +84,7 @@ def _mlp_backward(size: Size, make: Maker) -> tuple[Any, ...]:
     a = _mlp_forward(size, make)
     if make.dtype != torch.float32:
         # At a clamp, one rounding decides between a whole gradient and none.
-        ramps = [r and [*r[:2], *gated_mlp.Ramp()[2:]] for r in (a.gate_ramp, a.up_ramp)]
+        ramps = [r and [*r[:2], *AffineClamp()[2:]] for r in (a.gate_ramp, a.up_ramp)]
         a = a._replace(gate_ramp=ramps[0], up_ramp=ramps[1])
     results = gated_mlp_forward.reference(*a)
     low_grad = None if a.down_a is None else torch.randn_like(results[1])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fxweld import torch_private
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.ops import library
 from fxweld.proof.accuracy import expect, expect_like_reference, naming
@@ -21,21 +22,22 @@ _FENCE = 64
 def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -> Any:
     """Runs the out variant in buffers that start as NaN, between fences that must survive."""
     lowering = LOWERINGS[library.overload_for(op, args)]
-    plan = lowering.plan(*args)
-    wholes, buffers = [], []
-    for shape, dtype in plan.buffers:
-        poisoned = args[0].new_full(
-            ((math.prod(shape) + 2 * _FENCE) * dtype.itemsize,), POISON, dtype=torch.uint8
-        )
-        wholes.append(poisoned.view(dtype))
-        buffers.append(wholes[-1][_FENCE:-_FENCE].view(shape))
-    bands = [] if plan.band is None else [plan.band if band is None else band]
-    scratch, results = plan.split(buffers)
-    out = results[0] if plan.results is None else results
-    lowering.out_op(*args, *scratch, out, *bands)
+    plan = lowering.plan(targets.target_of(args[0].device), *args)
+    plan = plan if band is None else plan._replace(max_rows=band)
+    wholes = []
+
+    def poisoned(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        size = (math.prod(shape) + 2 * _FENCE) * dtype.itemsize
+        wholes.append(args[0].new_full((size,), POISON, dtype=torch.uint8).view(dtype))
+        return wholes[-1][_FENCE:-_FENCE].view(shape)
+
+    scratch, results = (
+        [poisoned(*b) for b in each] for each in (plan.scratch.values(), plan.results)
+    )
+    lowering.out_op(*lowering.out_arguments(plan, args, scratch, results))
     fences = torch.cat([f.view(torch.uint8) for w in wholes for f in (w[:_FENCE], w[-_FENCE:])])
     expect(fences.eq(POISON).all(), "a kernel wrote outside its buffer")
-    return out
+    return results if lowering.returns_several else results[0]
 
 
 def _with_writes(op: OpOverload, function: Callable[..., Any], *args: Any) -> Any:

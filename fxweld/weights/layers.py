@@ -10,8 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fxweld.checks import DTYPES
-from fxweld.formats.quantized import ENCODINGS, Quantized, describe
-from fxweld.ops import library, quant_linear
+from fxweld.formats import dequantize
+from fxweld.formats.encodings import ENCODINGS
+from fxweld.formats.quantized import describe, select_rows
+from fxweld.operands import Quantized
+from fxweld.ops import library
+from fxweld.ops.matmul import QUANT_LINEAR
 from fxweld.weights import adapters, owners
 from fxweld.weights.prepack import PrepackedLinear
 from fxweld.weights.reading import ReadsAsTensor, refuse_write
@@ -59,7 +63,7 @@ class QuantWeight(ReadsAsTensor, nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """A dense copy, [out_features, in_features]."""
-        return self.parts.dequantize(self.depth, dtype or self.dtype)
+        return dequantize(self.parts, self.depth, dtype or self.dtype)
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         matrix = self.dequantize(dtype)
@@ -147,7 +151,7 @@ class _QuantMatmul(_QuantLayer):
             x, bias = library.autocast(x, bias)
         elif x.dtype != self.weight.dtype and x.dtype in DTYPES:
             x = x.to(torch.promote_types(x.dtype, self.weight.dtype))
-        return quant_linear.OP(x, *self.weight.parts, bias, self.activations)
+        return QUANT_LINEAR.op(x, *self.weight.parts, bias, self.activations)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activations={self.activations}"
@@ -160,8 +164,8 @@ class QuantLinear(_QuantMatmul, nn.Linear, metaclass=abc.ABCMeta):
 class QuantEmbedding(_QuantLayer, nn.Embedding):
     def forward(self, ids: Tensor) -> Tensor:
         # Unlike indexing, index_select refuses a negative id.
-        parts = self.weight.parts.rows(lambda table: table.index_select(0, ids.reshape(-1)))
-        rows = parts.dequantize(self.embedding_dim, self.weight.dtype)
+        parts = select_rows(self.weight.parts, lambda table: table.index_select(0, ids.reshape(-1)))
+        rows = dequantize(parts, self.embedding_dim, self.weight.dtype)
         return rows.reshape(*ids.shape, self.embedding_dim)
 
 

@@ -70,7 +70,7 @@ void check_dense(Dtype dtype, int64_t rows, int64_t depth, bool transposed) {
   expect("tail", second, [&](auto m, auto n) { return residual(m, n) + 3 * tanh(times(up, m, n) / 2); });
 
   const Ramp none{1, 0, -INFINITY, INFINITY};
-  const Gating gating{Activation::Silu, none, none};
+  const Gating gating{find_activation("silu"), none, none};
   project(dtype, x, layers, &gating, scratch.data(), outs);
   expect("gated", first, [&](auto m, auto n) {
     const double v = times(gate, m, n) + bias(0, n);
@@ -82,9 +82,9 @@ void check_dense(Dtype dtype, int64_t rows, int64_t depth, bool transposed) {
 }
 
 template <typename T>
-void check_quantized(Dtype dtype, int64_t rows, Encoding encoding, bool rounds) {
+void check_quantized(Dtype dtype, int64_t rows, std::string_view encoding, bool rounds) {
   constexpr int64_t kDepth = 200, kFeatures = 35;
-  const bool nibbles = encoding == Encoding::Uint4;
+  const bool nibbles = encoding == "uint4";
   const Owned<T> x(rows, kDepth), out(rows, kFeatures);
   const Owned<float> scales(kFeatures, 7, nibbles ? 0.01 : 0.0005);
   Owned<uint8_t> codes(kFeatures, nibbles ? kDepth / 2 : kDepth, 0);
@@ -92,11 +92,11 @@ void check_quantized(Dtype dtype, int64_t rows, Encoding encoding, bool rounds) 
   const auto weight = [&](int64_t n, int64_t k) {
     const uint8_t byte = codes(n, nibbles ? k / 2 : k);
     const double code = nibbles                      ? (byte >> 4 * (k % 2) & 15) - 8
-                        : encoding == Encoding::Int8 ? int8_t(byte)
+                        : encoding == "int8"         ? int8_t(byte)
                                                      : float(std::bit_cast<c10::Float8_e4m3fn>(byte));
     return code * scales(n, k / 32);
   };
-  const QuantLayer layer{codes, scales, {}, {}, nullptr, encoding, Dtype::Float32, 5, kDepth, rounds};
+  const QuantLayer layer{codes, scales, {}, {}, nullptr, find_encoding(encoding), Dtype::Float32, 5, kDepth, rounds};
   const Destination destination{out};
   project_quantized(dtype, x, {&layer, 1}, nullptr, scratch.data(), &destination);
   const auto exact = [&](int64_t m, int64_t n) {
@@ -139,9 +139,9 @@ template <typename T>
 void check(Dtype dtype) {
   for (const int64_t rows : {1, 3, 8, 35}) {
     for (const bool transposed : {false, true}) check_dense<T>(dtype, rows, 75, transposed);
-    for (const Encoding encoding : {Encoding::Uint4, Encoding::Int8, Encoding::Fp8}) {
+    for (const std::string_view encoding : {"uint4", "int8", "fp8"}) {
       check_quantized<T>(dtype, rows, encoding, false);
-      if (encoding != Encoding::Fp8) check_quantized<T>(dtype, rows, encoding, true);
+      if (encoding != "fp8") check_quantized<T>(dtype, rows, encoding, true);
     }
     check_attention<T>(dtype, rows, rows == 1 ? 300 : rows);
   }

@@ -7,10 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fxweld.activations import ACTIVATIONS
 from fxweld.formats.layouts import layout_for
 from fxweld.kernels import cpu
 from fxweld.kernels.cpu.training import steps
-from fxweld.ops import attention, gated_mlp, linear, packed_linear
+from fxweld.ops import attention
+from fxweld.ops.matmul import GATED_MLP, LINEAR, PACKED_LINEAR
 from fxweld.proof import training_subjects
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.subjects import SUBJECTS
@@ -59,7 +61,7 @@ def mlp_arguments(draw):
     shapes = (width, x.shape[1]), (width, x.shape[1]), (draw(sizes), width)
     weights, biases = zip(*(draw(layers(*shape, x.dtype)) for shape in shapes), strict=True)
     ramps = st.sampled_from([None, [1.5, 0.0, -math.inf, 1.0], [-1.0, 0.5, -0.5, 2.0]])
-    activation = draw(st.sampled_from(list(gated_mlp.ACTIVATIONS)))
+    activation = draw(st.sampled_from(list(ACTIVATIONS)))
     return x, *weights, *biases, activation, draw(ramps), draw(ramps)
 
 
@@ -104,22 +106,22 @@ def test_attention(args):
 @seeded
 @given(linear_arguments(), st.sampled_from([32, 1000]))
 def test_linear(args, band):
-    expect_like_reference(run_poisoned(linear.OP, args, band), linear.reference, *args)
+    expect_like_reference(run_poisoned(LINEAR.op, args, band), LINEAR.reference, *args)
 
 
 @seeded
 @given(linear_arguments(), st.sampled_from([32, 1000]))
 def test_packed_linear(args, band):
     x, w, bias = args
-    actual = run_poisoned(packed_linear.OP, (x, layout_for(w).pack(w), w, bias), band)
-    expect_like_reference(actual, linear.reference, *args)
+    actual = run_poisoned(PACKED_LINEAR.op, (x, layout_for(w).pack(w), w, bias), band)
+    expect_like_reference(actual, LINEAR.reference, *args)
 
 
 @seeded
 @given(mlp_arguments(), st.sampled_from([0, 32, 1000]))
 def test_gated_mlp(args, band):
-    actual = run_poisoned(gated_mlp.OP, args, band)
-    expect_like_reference(actual, gated_mlp.reference, *args)
+    actual = run_poisoned(GATED_MLP.op, args, band)
+    expect_like_reference(actual, GATED_MLP.reference, *args)
 
 
 @seeded
@@ -168,32 +170,32 @@ def test_long_sums_and_wide_layers(dtype, transposed):
     for features, depth in ((40, 14336), (9001, 40)):
         w = weight(features, depth, dtype)
         args = torch.randn(3, depth).to(dtype), w.t().contiguous().t() if transposed else w, None
-        expect_like_reference(linear.OP(*args), linear.reference, *args)
+        expect_like_reference(LINEAR.op(*args), LINEAR.reference, *args)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_nan_and_infinity_stay_in_their_rows_and_columns(dtype):
     x, w = torch.randn(5, 37).to(dtype), weight(21, 37, dtype)
     x[1, 36], x[2, 0], w[7, 3] = math.nan, math.inf, -math.inf
-    expected = linear.reference(x.double(), w.double(), None).to(dtype)
-    torch.testing.assert_close(linear.OP(x, w, None), expected, equal_nan=True)
+    expected = LINEAR.reference(x.double(), w.double(), None).to(dtype)
+    torch.testing.assert_close(LINEAR.op(x, w, None), expected, equal_nan=True)
 
 
-@pytest.mark.parametrize("activation", gated_mlp.ACTIVATIONS)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations_over_their_whole_range(activation):
     x = torch.tensor([-1e18, -200, -20, -1, -1e-30, 0, 1e-3, 3, 90, 1e18, math.nan])[:, None]
     one, zero = torch.ones(1, 1), torch.zeros(1, 1)
     args = x, one, zero, one, None, one[0], None, activation, None, None
-    torch.testing.assert_close(gated_mlp.OP(*args), gated_mlp.reference(*args), equal_nan=True)
+    torch.testing.assert_close(GATED_MLP.op(*args), GATED_MLP.reference(*args), equal_nan=True)
 
 
 def test_result_does_not_depend_on_the_thread_count():
     x, w = torch.randn(7, 300), weight(333, 300)
-    expected, threads = linear.OP(x, w, None), torch.get_num_threads()
+    expected, threads = LINEAR.op(x, w, None), torch.get_num_threads()
     try:
         for count in (1, 5):
             torch.set_num_threads(count)
-            assert torch.equal(linear.OP(x, w, None), expected)
+            assert torch.equal(LINEAR.op(x, w, None), expected)
     finally:
         torch.set_num_threads(threads)
 

@@ -1,5 +1,6 @@
 """The C++ kernels over quantized weights."""
 
+import collections
 import math
 
 import pytest
@@ -7,18 +8,24 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxweld.formats import quantized
+from fxweld.formats.encodings import ENCODINGS
 from fxweld.kernels import cpu
-from fxweld.ops import quant_gated_mlp, quant_linear
+from fxweld.ops.matmul import QUANT_LINEAR as OP
 from fxweld.proof.accuracy import expect_like_reference
-from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR, Size, random_layer
+from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR, Size
 from fxweld.proof.subject import Maker
 from fxweld.proof.values import run_poisoned
 from tests.support import DTYPES, examples, python
 
 CPU = torch.device("cpu")
-FORMS = [(encoding, None) for encoding in quantized.ENCODINGS]
-FORMS += [(encoding, "int8") for encoding in quant_linear.ACTIVATIONS["int8"]]
+Layer = collections.namedtuple("Layer", OP.names[1:])
+INTEGERS = [name for name, each in ENCODINGS.items() if "int8" in each.activations]
+FORMS = [(encoding, None) for encoding in ENCODINGS]
+FORMS += [(encoding, "int8") for encoding in INTEGERS]
+
+
+def random_layer(size, make):
+    return Layer(*QUANT_LINEAR.arguments(size, make)[1:])
 
 
 @st.composite
@@ -41,11 +48,11 @@ def test_any_size(subject, size, dtype):
     expect_like_reference(run_poisoned(subject.op, args), subject.reference, *args)
 
 
-@pytest.mark.parametrize("encoding", quantized.ENCODINGS)
+@pytest.mark.parametrize("encoding", ENCODINGS)
 @pytest.mark.parametrize("rows", [32, 256])
 def test_every_code_is_exact(encoding, rows):
     codes = torch.arange(256, dtype=torch.uint8)[:, None]
-    layer = quant_linear.Layer(codes, torch.ones(256, 1), None, None, encoding, 0, None, None)
+    layer = Layer(codes, torch.ones(256, 1), None, None, encoding, 0, None, None)
     depth = 2 if encoding == "uint4" else 1
     x = torch.eye(depth).repeat(rows // depth, 1)
     meaning = {
@@ -54,7 +61,7 @@ def test_every_code_is_exact(encoding, rows):
         "int8": codes.view(torch.int8).float(),
         "fp8": codes.view(torch.float8_e4m3fn).float(),
     }
-    found = quant_linear.OP(x, *layer)[:depth].t()
+    found = QUANT_LINEAR.op(x, *layer)[:depth].t()
     torch.testing.assert_close(found, meaning[encoding], atol=0, rtol=0, equal_nan=True)
 
 
@@ -62,18 +69,18 @@ def test_every_code_is_exact(encoding, rows):
 def test_a_ragged_last_group(activations):
     codes = torch.full((3, 72), 0x99, dtype=torch.uint8)
     scales, x = torch.arange(1.0, 6).expand(3, 5), (torch.arange(144) >= 128).float()[None]
-    found = quant_linear.OP(x, codes, scales, None, None, "uint4", 32, None, activations)
+    found = QUANT_LINEAR.op(x, codes, scales, None, None, "uint4", 32, None, activations)
     torch.testing.assert_close(found, torch.full((1, 3), 16 * 5.0))
 
 
-@pytest.mark.parametrize("encoding", quant_linear.ACTIVATIONS["int8"])
+@pytest.mark.parametrize("encoding", INTEGERS)
 def test_activations_are_rounded_only_on_request_and_finely(encoding):
     layer = random_layer(Size(4, 64, 512, encoding, 64), Maker(torch.float32, CPU, "plain"))
     x = torch.randn(4, 512)
     x[:, 7] = 1000  # an outlier, which costs only its neighbours their precision
-    exact = quant_linear.reference(x.double(), *layer)
+    exact = QUANT_LINEAR.reference(x.double(), *layer)
     errors = [
-        (quant_linear.OP(x, *layer._replace(activations=each)) - exact).abs().max()
+        (QUANT_LINEAR.op(x, *layer._replace(activations=each)) - exact).abs().max()
         for each in (None, "int8")
     ]
     assert errors[0] < 1e-4 < errors[1] < 0.4
@@ -85,7 +92,7 @@ def test_a_value_that_is_not_finite_spoils_just_its_row(activations, value):
     size = Size(3, 20, 200, activations=activations)
     x, *layer = QUANT_LINEAR.sample(size, torch.bfloat16, CPU)
     x[1, 199], x[2] = value, 0
-    found = quant_linear.OP(x, *layer)
+    found = QUANT_LINEAR.op(x, *layer)
     assert not found[1].isfinite().any()
     assert found[0].isfinite().all()
     assert not found[2].any()
@@ -94,8 +101,8 @@ def test_a_value_that_is_not_finite_spoils_just_its_row(activations, value):
 def test_many_rows_go_through_chunks_of_dense_scratch():
     x, *layer = QUANT_LINEAR.sample(Size(40, 150, 96, layout="sliced"), torch.float32, CPU)
     out = torch.empty(40, 150)
-    quant_linear.OUT_OP(x, *layer, torch.empty(0), torch.empty(96 * 70), out, 32)
-    expect_like_reference(out, quant_linear.reference, x, *layer)
+    OP.out_op(x, *layer, torch.empty(0), torch.empty(96 * 70), out, 32)
+    expect_like_reference(out, QUANT_LINEAR.reference, x, *layer)
 
 
 def test_gate_and_up_may_differ_in_everything():
@@ -104,7 +111,7 @@ def test_gate_and_up_may_differ_in_everything():
     up = random_layer(Size(2, 40, 144, "fp8", 64, layout="transposed"), make)
     down = random_layer(Size(2, 9, 40, "int8", 0), make)
     args = make.matrix(2, 144), *gate, *up, *down, "silu", None, None
-    expect_like_reference(quant_gated_mlp.OP(*args), quant_gated_mlp.reference, *args)
+    expect_like_reference(QUANT_GATED_MLP.op(*args), QUANT_GATED_MLP.reference, *args)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +130,7 @@ def test_gate_and_up_may_differ_in_everything():
 def test_a_bad_argument_is_named(change, message):
     x, *layer = QUANT_LINEAR.sample(Size(2, 16, 64, group=32), torch.float32, CPU)
     with pytest.raises((ValueError, RuntimeError), match=message):
-        quant_linear.OP(x, *quant_linear.Layer(*layer)._replace(**change))
+        QUANT_LINEAR.op(x, *Layer(*layer)._replace(**change))
 
 
 @pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "avx512_vnni"])

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fxweld
-from fxweld.ops import gated_mlp, linear
+from fxweld.ops.matmul import GATED_MLP, LINEAR
 from fxweld.proof.accuracy import expect_close, expect_like_reference, in_fp64
 from tests.support import DTYPES, profiled, weight
 
@@ -130,7 +130,7 @@ SPOILERS = {
     ("function", "inputs", "names"),
     [
         (fxweld.linear, linear_inputs, ["weight", "bias"]),
-        (our_mlp, mlp_inputs, gated_mlp.Arguments._fields[1:7]),
+        (our_mlp, mlp_inputs, GATED_MLP.names[1:7]),
     ],
     ids=["linear", "gated_mlp"],
 )
@@ -169,4 +169,4 @@ def test_out_variant_checks_its_own_arguments(name, spoiled):
     shapes = {"x": (2, 8), "weight": (5, 8), "bias": (5,), "scratch": (64,), "out": (2, 5)}
     args = {key: torch.ones(shape) for key, shape in shapes.items()} | {name: spoiled}
     with pytest.raises(ValueError, match=f"fxweld: {name} "):
-        linear.OUT_OP(*args.values(), 32)
+        LINEAR.out_op(*args.values(), 32)

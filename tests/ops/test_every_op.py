@@ -5,24 +5,22 @@ from fxweld.ops import (
     attention,
     attention_forward,
     experts,
-    fused,
     gated_mlp_backward,
     library,
     linear_cross_entropy,
-    packed_linear,
-    quant_gated_mlp,
     rotary,
     snapshot,
 )
+from fxweld.ops.matmul import FUSED, PACKED_LINEAR, QUANT_GATED_MLP
 from fxweld.proof.subjects import SUBJECTS
 
 CPU = torch.device("cpu")
 WITHOUT_GRADIENT = (
-    *(form.op for form in fused.FORMS),
+    *(each.op for each in FUSED.values()),
     rotary.OP,
     experts.OP,
-    packed_linear.OP,
-    quant_gated_mlp.OP,
+    PACKED_LINEAR.op,
+    QUANT_GATED_MLP.op,
     gated_mlp_backward.OP,
     linear_cross_entropy.BACKWARD_OP,
 )
@@ -34,7 +32,7 @@ def test_opcheck(name):
     trials = list(subject.trials(CPU))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # This one compares the inputs before and after, and a twin's dtype has no comparison.
-    checks += ["test_schema"] * (subject.op is not packed_linear.OP)
+    checks += ["test_schema"] * (subject.op is not PACKED_LINEAR.op)
     # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
     frozen = {"quant_linear": range(1, 7), "linear_cross_entropy": (5, 6)}.get(name, ())
     for trial in (trials[0], trials[3]):

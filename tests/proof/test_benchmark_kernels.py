@@ -9,10 +9,11 @@ from torch import nn
 
 from fxweld.backend import Backend
 from fxweld.bench import decode, quant
+from fxweld.formats import FORMATS
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import cross_compile, simulation, triton_private
 from fxweld.proof.subjects import SUBJECTS
-from fxweld.weights import layers, rounding
+from fxweld.weights import layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 TARGET, META = TARGETS["sm_90"], torch.device("meta")
@@ -35,7 +36,7 @@ def _to_int4(model):
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             (features, depth), dtype = layer.weight.shape, layer.weight.dtype
-            row = rounding.round_weight(torch.zeros(1, depth, dtype=dtype), "uint4", 128)
+            row = FORMATS["uint4"].pack(torch.zeros(1, depth, dtype=dtype), 128)
             parts = {
                 name: part.new_empty(features, part.shape[1])
                 for name, part in row._asdict().items()
@@ -67,14 +68,14 @@ def _decode_step(name, batch, in_int4):
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_decode_step(compiler, name, batch):
     kernels = compiler(_decode_step, name, batch, False)
-    assert kernels >= {"normalize", "stream", "rotate", "schedule", "attend"}
+    assert kernels >= {"normalize", "gemv", "rotate", "schedule", "attend"}
     # Its narrow projections split K, and add their residual to the partial sums.
     assert "add_partials" in kernels or name != "Llama-3 1B"
 
 
 def test_a_decode_step_in_int4(compiler):
     kernels = compiler(_decode_step, quant._MODELS["cuda"], 1, True)
-    assert kernels >= {"quant_stream", "add_partials"}
+    assert kernels >= {"quant_gemv", "add_partials"}
 
 
 def _split_with_neighbours(name):

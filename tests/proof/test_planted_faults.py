@@ -41,18 +41,19 @@ def test_a_host_sync_is_caught():
 def _replay_with_faulty_launch(fault):
     from fxweld.kernels.gpu.matmul import gemv
 
-    stream, kept = gemv.stream, {}
+    launch, kept = gemv.launch, {}
 
-    def faulty(target, x, layers, gating, scratch, out, tail):
+    def faulty(target, m, weights, scratch, outs, tile):
+        x = m.x
         if fault == "cached":
             if kept.get("rows", 0) < len(x):
                 kept.update(rows=len(x), scratch=torch.empty(8192))
             scratch = kept["scratch"]
         else:
             x = x + (0 * scratch[0]).to(x.dtype)
-        stream(target, x, layers, gating, scratch, out)
+        launch(target, m._replace(x=x), weights, scratch, outs)
 
-    with mock.patch.object(gemv, "stream", faulty):
+    with mock.patch.object(gemv, "launch", faulty):
         levels.replayed_in_simulation("linear", "gfx950")
 
 

@@ -9,7 +9,7 @@ import fxweld
 from fxweld.bench import tune
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import TARGETS
-from fxweld.ops import linear
+from fxweld.ops.matmul import LINEAR
 from fxweld.proof import simulation
 from fxweld.proof.accuracy import expect_like_reference
 
@@ -31,7 +31,7 @@ def _tune_in_two_runs(folder):
 
     def note(rows):
         args = torch.randn(rows, 96).bfloat16(), torch.randn(48, 96).bfloat16(), None
-        expect_like_reference(linear.OP(*args), linear.reference, *args)
+        expect_like_reference(LINEAR.op(*args), LINEAR.reference, *args)
         return fxweld.explain(lambda x, w, _: x @ w.T, *args).sites[0].note
 
     try:

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fxweld.formats.layouts import MFMA, MMA, layout_for
-from fxweld.ops import packed_linear
+from fxweld.ops.matmul import PACKED_LINEAR
 from fxweld.proof.values import run_poisoned
 from tests.support import DTYPES, weight
 
@@ -37,8 +37,8 @@ def test_only_a_twin_is_read_as_one():
     x, w = torch.randn(2, 256).bfloat16(), weight(32, 256, torch.bfloat16)
     twin = layout_for(w).pack(w)
     for impostor in (w, w.view(twin.shape), w.view(torch.bits16), MMA.pack(w)):
-        for run in (packed_linear.OP, lambda *args: run_poisoned(packed_linear.OP, args)):
-            with pytest.raises(ValueError, match="packed must be the weight's twin"):
+        for run in (PACKED_LINEAR.op, lambda *args: run_poisoned(PACKED_LINEAR.op, args)):
+            with pytest.raises(ValueError, match="packed must be the weight in"):
                 run(x, impostor, w, None)
     with pytest.raises(RuntimeError):
         x @ twin.view(32, 256).T

@@ -8,7 +8,7 @@ from torch import nn
 import fxweld
 from fxweld.weights.twins import twin_of
 from tests import zoo
-from tests.support import profiled
+from tests.support import launches, profiled
 
 pytestmark = pytest.mark.usefixtures("_inference")
 
@@ -27,7 +27,7 @@ def assert_packed_and_right(compiled, model, rows=3, packed=1):
     x = torch.randn(rows, 40, dtype=model[0].weight.dtype)
     compiled(x)
     actual, ran = profiled(compiled, x)
-    assert ran["fxweld::packed_linear_out"] == packed
+    assert launches(ran, "packed_linear") == packed
     torch.testing.assert_close(actual, model(x), atol=2e-2 if x.itemsize == 2 else 1e-5, rtol=0)
 
 
@@ -162,7 +162,7 @@ def test_smollms_tied_head_runs_packed():
     compiled = torch.compile(model, backend=fxweld.Backend("aot_eager", strict=True))
     compiled(ids)
     actual, ran = profiled(compiled, ids)
-    assert ran["fxweld::packed_linear_out"] == 1
+    assert launches(ran, "packed_linear") == 1
     torch.testing.assert_close(actual.logits, model(ids).logits, atol=1e-4, rtol=1e-4)
 
 

@@ -5,7 +5,7 @@ import re
 from torch import Tensor, nn
 
 from fxweld.formats import quantized
-from fxweld.formats.quantized import Quantized
+from fxweld.operands import Quantized
 from fxweld.weights import layers
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import WORDS, Place

@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from fxweld.formats import quantized
-from fxweld.formats.quantized import BY_CHANNEL, ENCODINGS, Quantized
+from fxweld.formats.encodings import ENCODINGS
+from fxweld.formats.quantized import BY_CHANNEL
+from fxweld.operands import Quantized
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
 from fxweld.weights.checkpoints.files import Tensors
@@ -180,7 +182,10 @@ def written(
     name: str, weight: QuantWeight, is_table: bool
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """A layer's scheme, and its tensors. transformers cannot open a packed embedding table."""
-    features, depth, bits = len(weight.codes), weight.depth, ENCODINGS[weight.encoding].bits
+    encoding = ENCODINGS[weight.encoding]
+    features, depth, bits = len(weight.codes), weight.depth, encoding.bits
+    if encoding.stored_as is None:
+        raise ValueError(f"Cannot save {name}: compressed-tensors has no {encoding.scheme}.")
     if weight.group and depth % weight.group:
         raise ValueError(
             f"Cannot save {name}: groups of {weight.group} do not divide its {depth} columns, and "
@@ -192,8 +197,8 @@ def written(
         )
     codes, zeros = weight.codes, weight.zeros
     tensors = {"weight_scale": weight.scales}
-    if weight.encoding == "fp8":
-        tensors["weight"] = codes.view(torch.float8_e4m3fn)
+    if encoding.stored_as == "float":
+        tensors["weight"] = codes.view(encoding.dtype)
     elif is_table:
         signed = {"weight": quantized.unpack(codes)[:, :depth] if bits == 4 else codes}
         signed |= {} if zeros is None else {"weight_zero_point": zeros}
@@ -206,7 +211,7 @@ def written(
             tensors["weight_zero_point"] = fields.words_of(by_group).t()
     settings = {
         "num_bits": bits,
-        "type": "float" if weight.encoding == "fp8" else "int",
+        "type": encoding.stored_as,
         "symmetric": zeros is None,
         "strategy": "group" if weight.group else "channel",
         "group_size": weight.group or None,

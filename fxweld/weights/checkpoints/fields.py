@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fxweld.formats import quantized
-from fxweld.formats.quantized import BY_CHANNEL, ENCODINGS, GROUPS, Quantized
+from fxweld.formats.encodings import ENCODINGS
+from fxweld.formats.quantized import BY_CHANNEL, GROUPS
+from fxweld.operands import Quantized
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
 
@@ -80,7 +82,7 @@ def assemble(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, encoding: str, group: int
 ) -> Quantized:
     """Drops zero points that all have the default value."""
-    if zeros is not None and zeros.eq(ENCODINGS[encoding].zero).all():
+    if zeros is not None and zeros.eq(ENCODINGS[encoding].zero or 0).all():
         zeros = None
     zeros = None if zeros is None else zeros.clone(memory_format=torch.contiguous_format)
     return Quantized(codes, scales.contiguous(), zeros, None, encoding, group)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
-from fxweld.formats.quantized import Quantized
+from fxweld.operands import Quantized
 from fxweld.weights.checkpoints import compressed
 from fxweld.weights.checkpoints.awq import Awq
 from fxweld.weights.checkpoints.fields import Place

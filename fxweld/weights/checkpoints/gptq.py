@@ -5,7 +5,7 @@ import re
 from torch import Tensor
 
 from fxweld.formats import quantized
-from fxweld.formats.quantized import Quantized
+from fxweld.operands import Quantized
 from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
 from fxweld.weights.checkpoints.files import Tensors

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fxweld.ops import quant_linear
+from fxweld.formats.quantized import check_rounding
 from fxweld.weights.checkpoints import (
     adapters,
     configs,
@@ -40,7 +40,7 @@ def load(
     Where a PEFT adapter lies beside the weights, `adapter` must say whether to apply it.
     """
     source, keywords = os.fspath(folder_or_hub_id), from_pretrained_kwargs
-    quant_linear.check_rounding(activations, "uint4")
+    check_rounding(activations, "uint4")
     replacing.require_finished(Path(source, keywords.get("subfolder") or ""))
     # These two are transformers' way to ask for an adapter.
     name, elsewhere = keywords.pop("adapter_name", None), keywords.pop("adapter_kwargs", None) or {}

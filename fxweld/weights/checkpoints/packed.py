@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from fxweld.ops import quant_linear
+from fxweld.formats.quantized import check_rounding
 from fxweld.weights import layers
 from fxweld.weights.checkpoints import awq, skeletons, strays
 from fxweld.weights.checkpoints.fields import Place
@@ -45,7 +45,7 @@ def load(
             " ".join([str(error), "The settings disagree:", *quantization.disputes])
         ) from error
     for weight in read.values():
-        quant_linear.check_rounding(activations, weight.encoding)
+        check_rounding(activations, weight.encoding)
     divisors = awq.take_activation_scales(naming, tensors)
     strays.settle(naming, tensors, allows_other_heads=False)
 

@@ -10,11 +10,11 @@ namespace fxweld {
 struct Means {
   Dtype dtype;
   std::span<float> scratch;
-  const Tensor* dense;  // for dequantized weights
+  const Tensor* extra;  // the format's own buffer: `dense` or `shuffled`
   int64_t band;
 
-  Means(const Tensor& x, const Tensor& floats, const Tensor* dense, int64_t band)
-      : dtype(dtype_of(x)), scratch(floats_in(floats, "scratch")), dense(dense), band(band) {}
+  Means(const Tensor& x, const Tensor& floats, const Tensor* extra, int64_t band)
+      : dtype(dtype_of(x)), scratch(floats_in(floats, "scratch")), extra(extra), band(band) {}
 
   float* staging(int64_t size) const {
     require(std::ssize(scratch) >= size, "scratch", "is too small");
@@ -147,30 +147,48 @@ inline void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, con
                            spare, out);
 }
 
-// Whether `packed` has the type and the shape of this weight's twin.
-inline bool is_twin(const Tensor& packed, const Matrix& weight, Dtype dtype) {
-  int32_t type;  // the stable ABI has no name for it
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(packed.get(), &type));
-  const int64_t lanes = vector_lanes(), pair = dtype == Dtype::BFloat16 ? 2 : 1;
-  const int64_t shape[] = {(weight.rows + lanes - 1) / lanes, padded_depth(weight.columns) / pair,
-                           lanes, dtype == Dtype::Float16 ? 1 : 2};
-  return type == int32_t(ScalarType::Bits16) && packed.is_cpu() && packed.is_contiguous() &&
-         std::ranges::equal(packed.sizes(), shape);
-}
+struct PackedArguments {
+  using IsGroup = void;
+  MaybeTensor packed;
+  DenseArguments dense;
 
-inline void packed_linear_out(const Tensor& x_tensor, const Tensor& packed, const DenseArguments& given,
-                              const Tensor& shuffled, const Tensor& /*partials*/,
-                              const Tensor& out_tensor, int64_t band) {
-  const Dtype dtype = dtype_of(x_tensor);
-  const ScalarType type = x_tensor.scalar_type();
-  const Operand x = activation(x_tensor);
-  const DenseProjection layer(given, type, kAny, x.columns);
-  require(is_twin(packed, layer.weight, dtype), "packed", "must be the weight's twin");
-  const Operand staging = output(shuffled, "shuffled", ScalarType::Float, kBand, padded_depth(x.columns));
-  const Operand out = output(out_tensor, "out", type, x.rows, layer.weight.rows);
-  if (x.rows > band) return library_linear(x_tensor, *given.weight, given.bias, out_tensor);
-  const Layer twin{Matrix{const_cast<void*>(packed.const_data_ptr())}, layer.bias};
-  project_packed(dtype, x, twin, static_cast<float*>(staging.data), out);
+  explicit PackedArguments(Arguments& in, bool is_optional = false)
+      : packed(in.maybe<Tensor>(is_optional)), dense(in, is_optional) {}
+  bool is_given() const { return packed && dense.is_given(); }
+};
+
+// The GEMV reads the packed copy, and the fallback the dense weight.
+struct PackedProjection : DenseProjection {
+  using Given = PackedArguments;
+
+  PackedProjection(const Given& own, ScalarType type, int64_t features, int64_t depth)
+      : DenseProjection(own.dense, type, features, depth) {
+    require(own.is_given() && has_packed_layout(*own.packed, type), "packed", "must be the weight in its packed layout");
+    weight.data = const_cast<void*>(own.packed->const_data_ptr());
+  }
+
+  bool has_packed_layout(const Tensor& packed, ScalarType type) const {
+    int32_t packed_type;  // the stable ABI has no name for it
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(packed.get(), &packed_type));
+    const int64_t lanes = vector_lanes(), pair = type == ScalarType::BFloat16 ? 2 : 1;
+    const int64_t shape[] = {(weight.rows + lanes - 1) / lanes, padded_depth(weight.columns) / pair, lanes,
+                             type == ScalarType::Half ? 1 : 2};
+    return packed_type == int32_t(ScalarType::Bits16) && packed.is_cpu() && packed.is_contiguous() &&
+           std::ranges::equal(packed.sizes(), shape);
+  }
+
+  bool streams_with(const Layer&) const { return true; }
+
+  static void stream(const Means& means, const Matrix& x, std::span<const Layer> layers, const Gating*,
+                     const Destination* outs) {
+    const Operand shuffled = output(*means.extra, "shuffled", ScalarType::Float, kBand, padded_depth(x.columns));
+    project_packed(means.dtype, x, layers, static_cast<float*>(shuffled.data), outs);
+  }
+};
+
+inline void packed_linear_out(const Tensor& x, const PackedArguments& layer, const Tensor& shuffled,
+                              const Tensor& partials, const Tensor& out, int64_t band) {
+  run_linear<PackedProjection>({x, partials, &shuffled, band}, x, layer, out);
 }
 
 // The MLP of each expert that has rows. The others' weights are never touched.

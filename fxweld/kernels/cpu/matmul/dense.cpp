@@ -53,12 +53,16 @@ void project(Dtype dtype, const Matrix& x, std::span<const Layer> layers, const 
   });
 }
 
-void project_packed(Dtype dtype, const Matrix& x, const Layer& layer, float* staging,
-                    const Matrix& out) {
-  const Destination destination{out};
+void project_packed(Dtype dtype, const Matrix& x, std::span<const Layer> layers, float* staging,
+                    const Destination* outs) {
   with_type(dtype, [&]<typename T>(T) {
-    run<T>(x, {&layer, 1}, nullptr, staging, &destination, packed::stage<T>, packed::stream<T>);
+    run<T>(x, layers, nullptr, staging, outs, packed::stage<T>, packed::stream<T>);
   });
+}
+
+const Activation* find_activation(std::string_view name) {
+  const auto found = std::ranges::find(activations::kTable, name, &Activation::name);
+  return found == std::end(activations::kTable) ? nullptr : found;
 }
 
 int vector_lanes() { return kLanes; }

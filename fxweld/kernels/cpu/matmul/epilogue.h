@@ -1,8 +1,7 @@
 // What becomes of finished fp32 sums: bias, gating or a tail, and one rounding to the output's type.
 #pragma once
 
-#include "matmul/matmul.h"
-#include "runtime/vector_math.h"
+#include "matmul/activations.h"
 
 namespace fxweld {
 
@@ -12,20 +11,8 @@ inline Vec apply(const Ramp& ramp, Vec v) {
   return at::vec::minimum(at::vec::maximum(v, Vec(ramp.low)), Vec(ramp.high));
 }
 
-inline Vec apply(Activation activation, Vec v) {
-  const Vec one(1.f);
-  if (activation == Activation::Gelu) {
-    return Vec(0.5f) * v * (one + (v * Vec(float(M_SQRT1_2))).erf());
-  }
-  Vec logit = v;
-  if (activation == Activation::GeluTanh) {  // (1 + tanh(t)) / 2 is sigmoid(2t)
-    logit = Vec(float(M_SQRT2 * M_2_SQRTPI)) * (v + Vec(0.044715f) * v * v * v);
-  }
-  return v / (one + logit.neg().exp());
-}
-
 inline Vec apply(const Gating& gating, Vec gate, Vec up) {
-  return apply(gating.activation, apply(gating.gate_ramp, gate)) * apply(gating.up_ramp, up);
+  return gating.activation->forward(apply(gating.gate_ramp, gate)) * apply(gating.up_ramp, up);
 }
 
 template <typename T>

@@ -3,12 +3,15 @@
 
 #include <optional>
 #include <span>
+#include <string_view>
 
 #include "runtime/runtime.h"
 
 namespace fxweld {
 
-enum class Activation { Silu, Gelu, GeluTanh };
+// A row of the table in activations.h, or null if it has none of this name.
+struct Activation;
+const Activation* find_activation(std::string_view name);
 
 struct Layer {
   Matrix weight;  // [N, K]
@@ -22,7 +25,7 @@ struct Ramp {
 
 // hidden = activation(gate_ramp(gate)) * up_ramp(up)
 struct Gating {
-  Activation activation;
+  const Activation* activation;
   Ramp gate_ramp, up_ramp;
 };
 
@@ -57,8 +60,8 @@ inline int64_t staging_size(int64_t rows, int64_t depth) {
 void project(Dtype, const Matrix& x, std::span<const Layer>, const Gating*, float* staging,
              const Destination* outs);
 
-// out = layer(x), whose weight's data is in the layout of packed.h for `vector_lanes()` lanes.
-void project_packed(Dtype, const Matrix& x, const Layer&, float* staging, const Matrix& out);
+// outs[i] = layers[i](x), for weights in the layout of packed.h with `vector_lanes()` lanes.
+void project_packed(Dtype, const Matrix& x, std::span<const Layer>, float* staging, const Destination* outs);
 int vector_lanes();
 
 void normalize(Dtype, const Matrix& x, const Norm&, const Matrix& out);

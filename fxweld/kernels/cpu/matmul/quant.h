@@ -1,11 +1,19 @@
-// Matmuls over quantized weights, in the layout of weights/quantized.py.
+// Matmuls over quantized weights, in the layout of formats/quantized.py.
 #pragma once
 
 #include "matmul/matmul.h"
 
 namespace fxweld {
 
-enum class Encoding { Uint4, Uint8, Int8, Fp8 };
+// What the bindings need to know of an encoding. The table is made from encodings.h.
+struct Encoding {
+  std::string_view name;
+  int bits;
+  uint8_t flip;
+  bool is_integer, pairs;
+};
+// Null if there is none of this name.
+const Encoding* find_encoding(std::string_view name);
 
 // Staged rows pad K to a multiple of this: the 4-bit codes in the widest vector.
 constexpr int64_t kQuantPadding = 128;
@@ -16,7 +24,7 @@ constexpr int kByChannel = 30;
 struct QuantLayer {
   Matrix codes, scales, zeros, bias;  // the last two may be absent
   const int32_t* order = nullptr;     // the column of x that each code meets, if not its own
-  Encoding encoding;
+  const Encoding* encoding;
   Dtype scale_type;
   int group_shift;  // log2 of the group's size
   int64_t depth;
@@ -31,8 +39,8 @@ inline int64_t quant_staging_size(int64_t rows, int64_t depth) {
 
 // Whether one staging of x serves both.
 inline bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
-  const bool same_width = (a.encoding == Encoding::Uint4) == (b.encoding == Encoding::Uint4);
-  return same_width && a.order == b.order && a.rounds == b.rounds && a.group_shift == b.group_shift;
+  const bool same_form = a.encoding->bits == b.encoding->bits && a.encoding->pairs == b.encoding->pairs;
+  return same_form && a.order == b.order && a.rounds == b.rounds && a.group_shift == b.group_shift;
 }
 
 // As `project`, for layers that are staged alike.

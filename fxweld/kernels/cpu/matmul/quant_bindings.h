@@ -6,7 +6,7 @@
 
 namespace fxweld {
 
-// A layer's arguments, in the order of ops/quant_linear.py.
+// A layer's arguments, in the order of ops/matmul.py.
 struct QuantArguments {
   using IsGroup = void;
   MaybeTensor codes, scales, zeros, order;
@@ -26,14 +26,6 @@ struct QuantArguments {
         activations(in.next<std::optional<std::string>>()) {}
   bool is_given() const { return codes && scales && encoding && group; }
 };
-
-inline Encoding encoding_of(const std::string& name) {
-  if (name == "uint4") return Encoding::Uint4;
-  if (name == "uint8") return Encoding::Uint8;
-  if (name == "int8") return Encoding::Int8;
-  require(name == "fp8", "encoding", "must be uint4, uint8, int8 or fp8");
-  return Encoding::Fp8;
-}
 
 inline Matrix table_of(const Tensor& tensor, const char* name, int64_t rows, int64_t columns) {
   const Operand table(tensor, name, tensor.scalar_type(), rows, columns);
@@ -59,9 +51,10 @@ struct QuantProjection : QuantLayer {
     require(group == 0 || group == 32 || group == 64 || group == 128, "group", "must be 0, 32, 64 or 128");
     group_shift = group ? std::countr_zero(uint64_t(group)) : kByChannel;
     const int64_t groups = group ? (depth + group - 1) / group : 1;
-    encoding = encoding_of(*own.encoding);
-    rounds = own.activations == "int8" && encoding != Encoding::Fp8;
-    codes = bytes_of(*own.codes, "codes", features, encoding == Encoding::Uint4 ? (depth + 1) / 2 : depth);
+    encoding = find_encoding(*own.encoding);
+    require(encoding, "encoding", "must be one that has a CPU kernel");
+    rounds = own.activations == "int8" && encoding->is_integer;
+    codes = bytes_of(*own.codes, "codes", features, (depth * encoding->bits + 7) / 8);
     scale_type = dtype_of(*own.scales, "scales");
     scales = table_of(*own.scales, "scales", codes.rows, groups);
     if (own.zeros) zeros = bytes_of(*own.zeros, "zeros", codes.rows, groups);
@@ -84,7 +77,7 @@ struct QuantProjection : QuantLayer {
   }
 
   void by_library(const Means& means, const Operand& x, const Operand& out) const {
-    const Operand space = output(*means.dense, "dense", x.tensor.scalar_type(), 1, kAny, 1);
+    const Operand space = output(*means.extra, "dense", x.tensor.scalar_type(), 1, kAny, 1);
     require(space.columns >= depth, "dense", "is too small");
     const int64_t most = depth ? space.columns / depth : codes.rows;
     const int64_t chunk = most < codes.rows && most > 64 ? most / 64 * 64 : most;
@@ -95,7 +88,7 @@ struct QuantProjection : QuantLayer {
       if (given->bias) {
         some_bias = view_of(*given->bias, first * bias.column_stride, {&count, 1}, {&bias.column_stride, 1});
       }
-      library_linear(x.as_tensor(), matrix_in(*means.dense, 0, count, depth, depth), some_bias,
+      library_linear(x.as_tensor(), matrix_in(*means.extra, 0, count, depth, depth), some_bias,
                      matrix_in(out.tensor, first, x.rows, count, codes.rows));
     }
   }

@@ -5,40 +5,19 @@
 //                                                    scales and one of zeros.
 #pragma once
 
+#include "matmul/encodings.h"
 #include "matmul/quant.h"
-#include "matmul/quant_simd.h"
 
 namespace fxweld::quant {
 
-// Int8 is read as Uint8, with the top bit of each code and of each zero flipped.
-template <Encoding kEncoding>
+template <typename E>
 struct Step {
-  static constexpr int kBits = kEncoding == Encoding::Uint4 ? 4 : 8;
-  static constexpr int kParts = 32 / kBits, kSize = kParts * kLanes;
+  static constexpr int kBits = E::kBits, kParts = 32 / kBits, kSize = kParts * kLanes;
   Words codes;
   Floats scales, zeros;
 
-  // code - zero
-  C10_ALWAYS_INLINE Floats part(int p) const {
-    if constexpr (kEncoding == Encoding::Fp8) {
-      const Words size = (codes >> 8 * p & 0x7f) << 20, sign = codes << (24 - 8 * p) & 0x80000000u;
-      const Floats normal = (Floats)(size + (120u << 23)), subnormal = 2.f * normal - 0x1p-6f;
-      const Words is_nan = (Words)(size == 0x7fu << 20);
-      return (Floats)((Words)(subnormal < normal ? subnormal : normal) | sign | is_nan);
-    }
-    // In the last bits of 2^23, a code counts in ones.
-    const Words raised = (codes >> kBits * p & ((1u << kBits) - 1)) | 0x4b000000u;
-    return (Floats)raised - (zeros + 0x1p23f);
-  }
-
-#if defined(__AVX512BF16__)
-  // Parts p and p + kParts / 2, as pairs of bf16. A 4-bit code comes as 128 + code, with no zero.
-  C10_ALWAYS_INLINE Floats pairs(int p) const {
-    if constexpr (kEncoding == Encoding::Uint4) return (Floats)((codes >> 4 * p & 0x000f000fu) | 0x43004300u);
-    if constexpr (kEncoding == Encoding::Fp8) return bf16_of_fp8(codes >> 8 * p);
-    return as_pairs(part(p), part(p + 2));
-  }
-#endif
+  C10_ALWAYS_INLINE Floats part(int p) const { return E::decode(codes, p, zeros); }
+  C10_ALWAYS_INLINE Floats pairs(int p) const { return E::pairs(codes, p, zeros); }
 };
 
 // A table of `size`-byte elements.
@@ -60,9 +39,9 @@ struct Table {
   }
 };
 
-template <Encoding kEncoding>
+template <typename E>
 class Reader {
-  using S = Step<kEncoding>;
+  using S = Step<E>;
   // Bytes that each stream prefetches ahead of itself.
   static constexpr int kCodesAhead = kLanes == 16 ? 4096 : 1024, kTablesAhead = 256;
   const Table codes, scales, zeros;
@@ -90,7 +69,7 @@ class Reader {
         zeros(layer.zeros, 1),
         scale_type(layer.scale_type),
         shift(layer.group_shift),
-        flip(layer.encoding == Encoding::Int8 ? 0x80 : 0),
+        flip(layer.encoding->flip),
         depth(layer.depth) {}
 
   // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups, and goes
@@ -111,7 +90,7 @@ class Reader {
         FXWELD_UNROLL
         for (int s = 0; s < kCount; ++s) {
           Words bits = codes.load<Words>(rows[s], uint64_t(k) / (8 / S::kBits), kCodesAhead, whole);
-          if constexpr (kEncoding == Encoding::Uint8) bits ^= flip * 0x01010101u;
+          if constexpr (E::kIsInteger && E::kBits == 8) bits ^= flip * 0x01010101u;
           steps[s] = {bits, by_group(some_scales[s], groups), by_group(some_zeros[s], groups)};
         }
         visit(k, steps);

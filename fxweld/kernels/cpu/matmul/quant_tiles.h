@@ -19,7 +19,7 @@ enum class Form { Wide, Paired, Rounded };
 template <typename T>
 Form form_of(const QuantLayer& layer) {
 #if defined(__AVX512BF16__)
-  if (!layer.rounds && std::is_same_v<T, BFloat16>) return Form::Paired;
+  if (!layer.rounds && layer.encoding->pairs && std::is_same_v<T, BFloat16>) return Form::Paired;
 #endif
   return layer.rounds ? Form::Rounded : Form::Wide;
 }
@@ -106,9 +106,9 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
   }
 }
 
-template <Encoding kEncoding, Form kForm, int kRows>
+template <typename E, Form kForm, int kRows>
 struct Tile {
-  using S = Step<kEncoding>;
+  using S = Step<E>;
   // A lone row of x leaves registers for two rows of each stream, which then share the bookkeeping.
   static constexpr int kDeep = kRows == 1 && kRegisters == 32 ? 2 : 1, kWeights = kStreams * kDeep;
   Floats sums[ceil_div(kRows * kWeights, 4) * 4] = {};
@@ -162,7 +162,7 @@ struct Tile {
   // Takes rows first[s] + r, for r < count, and writes [s][m][r] of the RunSums at `results`.
   static void run(const QuantLayer& layer, const int64_t* first, int64_t count, const float* staged,
                   float* results) {
-    const Reader<kEncoding> reader(layer);
+    const Reader<E> reader(layer);
     const int64_t stride = quant_staging_size(1, layer.depth), last = layer.codes.rows - 1;
     const float* group_sums = staged + group_sums_offset(layer.depth);
     for (int64_t r = 0; r < count; r += kDeep) {
@@ -198,29 +198,25 @@ struct Tile {
   }
 };
 
-template <Encoding kEncoding, Form kForm, int kRows = kMostRows>
+template <typename E, Form kForm, int kRows = kMostRows>
 auto tile_of(int64_t rows) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return tile_of<kEncoding, kForm, kRows - 1>(rows);
+    if (rows < kRows) return tile_of<E, kForm, kRows - 1>(rows);
   }
-  return &Tile<kEncoding, kForm, kRows>::run;
+  return &Tile<E, kForm, kRows>::run;
 }
 
-template <Encoding kEncoding>
+template <typename E>
 auto tile_in(Form form, int64_t rows) {
 #if defined(__AVX512BF16__)
-  if (form == Form::Paired) return tile_of<kEncoding, Form::Paired>(rows);
-#endif
-  if constexpr (kEncoding != Encoding::Fp8) {
-    if (form == Form::Rounded) return tile_of<kEncoding, Form::Rounded>(rows);
+  if constexpr (E::kPairs) {
+    if (form == Form::Paired) return tile_of<E, Form::Paired>(rows);
   }
-  return tile_of<kEncoding, Form::Wide>(rows);
-}
-
-inline auto tile_for(Encoding encoding, Form form, int64_t rows) {
-  if (encoding == Encoding::Fp8) return tile_in<Encoding::Fp8>(form, rows);
-  if (encoding == Encoding::Uint4) return tile_in<Encoding::Uint4>(form, rows);
-  return tile_in<Encoding::Uint8>(form, rows);
+#endif
+  if constexpr (E::kIsInteger) {
+    if (form == Form::Rounded) return tile_of<E, Form::Rounded>(rows);
+  }
+  return tile_of<E, Form::Wide>(rows);
 }
 
 }  // namespace fxweld::quant

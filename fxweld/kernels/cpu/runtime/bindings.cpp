@@ -31,6 +31,7 @@ constexpr Launch launch(const char* name) {
 // Those that a sequence can run, too.
 constexpr Launch kLaunches[] = {
     launch<linear_fused_out<DenseProjection>>("fxweld::linear_fused_out"),
+    launch<linear_fused_out<PackedProjection>>("fxweld::packed_linear_fused_out"),
     launch<linear_fused_out<QuantProjection>>("fxweld::quant_linear_fused_out"),
     launch<gated_mlp_fused_out<DenseProjection>>("fxweld::gated_mlp_fused_out"),
     launch<gated_mlp_fused_out<QuantProjection>>("fxweld::quant_gated_mlp_fused_out"),

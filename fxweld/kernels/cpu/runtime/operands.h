@@ -96,11 +96,10 @@ inline Operand output(const Tensor& tensor, const char* name, ScalarType type, i
   return operand;
 }
 
-inline Activation activation_of(const std::string& name) {
-  if (name == "silu") return Activation::Silu;
-  if (name == "gelu") return Activation::Gelu;
-  require(name == "gelu_tanh", "activation", "must be silu, gelu or gelu_tanh");
-  return Activation::GeluTanh;
+inline const Activation* activation_of(const std::string& name) {
+  const Activation* activation = find_activation(name);
+  require(activation, "activation", "must be one that has a CPU kernel");
+  return activation;
 }
 
 inline Ramp ramp_of(const MaybeRamp& ramp, const char* name) {

@@ -20,23 +20,6 @@ Vec through(const Ramp& ramp, bool flat_corners, Vec v, Vec gradient) {
   return Vec::blendv(gradient * Vec(ramp.scale), Vec(0.f), flat);
 }
 
-// activation(v) = v * share(v). Returns the share and its slope.
-std::pair<Vec, Vec> share_and_slope(Activation activation, Vec v) {
-  const Vec one(1.f), half(0.5f), square = v * v;
-  if (activation == Activation::Gelu) {
-    const Vec density = (half.neg() * square).exp() * Vec(float(M_SQRT1_2 * M_2_SQRTPI / 2));
-    return {half * (one + (v * Vec(float(M_SQRT1_2))).erf()), density};
-  }
-  Vec logit = v, steepness = one;
-  if (activation == Activation::GeluTanh) {
-    const Vec factor(float(M_SQRT2 * M_2_SQRTPI));
-    logit = factor * v * (one + Vec(0.044715f) * square);
-    steepness = factor * (one + Vec(3 * 0.044715f) * square);
-  }
-  const Vec share = one / (one + logit.neg().exp());
-  return {share, share * (one - share) * steepness};
-}
-
 template <typename T, typename Body>
 void for_each_row(const Matrix& chunk, Body body) {
   parallel_for(chunk.rows, ceil_div(kGrain, chunk.columns + 1), [&](int64_t begin, int64_t end) {
@@ -70,12 +53,12 @@ void gate_backward(Dtype dtype, const Gating& gating, const GatingGradients& arr
         const auto load = [&](const void* from) { return widen((const T*)from + i, lanes); };
         const Vec gate = load(arrays.gate), up = load(arrays.up), d_hidden = load(arrays.hidden);
         const Vec v = apply(gating.gate_ramp, gate), factor = apply(gating.up_ramp, up);
-        const auto [share, slope] = share_and_slope(gating.activation, v);
-        const Vec d_v = d_hidden * factor * at::vec::fmadd(v, slope, share);
+        const auto [activated, derivative] = gating.activation->backward(v);
+        const Vec d_v = d_hidden * factor * derivative;
         const bool flat = arrays.flat_corners;
         narrow(through(gating.gate_ramp, flat, gate, d_v), (T*)arrays.d_gate + i, lanes);
-        narrow(through(gating.up_ramp, flat, up, d_hidden * (v * share)), (T*)arrays.d_up + i, lanes);
-        narrow(v * share * factor, (T*)arrays.hidden + i, lanes);
+        narrow(through(gating.up_ramp, flat, up, d_hidden * activated), (T*)arrays.d_up + i, lanes);
+        narrow(activated * factor, (T*)arrays.hidden + i, lanes);
       }
     });
   });

@@ -11,8 +11,8 @@ from triton import cdiv, next_power_of_2
 from fxweld.kernels.gpu.attention import flash_templates as templates
 from fxweld.kernels.gpu.attention import flash_tiles
 from fxweld.kernels.gpu.attention.flash_tiles import AttentionTile
-from fxweld.kernels.gpu.matmul import gemv
 from fxweld.kernels.gpu.runtime import mma
+from fxweld.kernels.gpu.runtime.launching import compiler_options
 
 # Mask entries that the schedule reads a step, and columns that a merging program adds.
 _SCAN_ENTRIES, _MERGE_COLUMNS = 4096, 64
@@ -75,7 +75,7 @@ def attend(
         "EMPTY_IS_NAN": meaning.empty_is_nan and keys > 0,
         "VALUE_DEPTH": tile.value_depth,
     }
-    options = gemv.compiler_options(tile.target)
+    options = compiler_options(tile.target)
     if tile.target.is_cdna and tile.mma_shape:  # WMMA has only one shape
         options["matrix_instr_nonkdim"] = tile.mma_shape[0]
     in_memory = isinstance(meaning.scale, Tensor)
@@ -153,6 +153,6 @@ def _schedule(
         BLOCK_N=tile.block_n,
         BLOCKS=max(_SCAN_ENTRIES // (rows * tile.block_n), 1),
         num_warps=8,
-        **gemv.compiler_options(tile.target),
+        **compiler_options(tile.target),
     )
     return schedule, *(size * math.prod(shape[i + 1 :]) * (shape[i] > 1) for i in range(4))

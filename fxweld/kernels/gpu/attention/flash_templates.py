@@ -16,7 +16,7 @@ A tensor arrives as (pointer, four strides); along an axis that it broadcasts, t
 import triton
 import triton.language as tl
 
-from fxweld.kernels.gpu.matmul.gemv_templates import hyperbolic_tangent
+from fxweld.kernels.gpu.matmul.pointwise_templates import hyperbolic_tangent
 from fxweld.kernels.gpu.runtime.mma import mma
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)

@@ -1,4 +1,4 @@
-"""Launches of neighbour_templates.py. ops/fused.py and ops/rotary.py give the meaning."""
+"""Launches the rotary embedding. ops/rotary.py gives its meaning."""
 
 import math
 from typing import Any
@@ -7,27 +7,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from fxweld.kernels.gpu.attention import rope_templates
-from fxweld.kernels.gpu.matmul.gemv import strided, tail_argument
+from fxweld.kernels.gpu.runtime.launching import strided
 
-_BLOCK = 1024
 # Elements of a tile of rows to rotate.
 _ROTATED = 512
-
-
-def normalize(x: Tensor, norm: Any, out: Tensor) -> None:
-    if x.numel():
-        rope_templates.normalize[(len(x),)](
-            *map(strided, (x, norm.weight, norm.bias)),
-            *(out, x.shape[1], float(norm.eps), float(norm.offset), norm.centered),
-            BLOCK=min(next_power_of_2(x.shape[1]), 4 * _BLOCK),
-            num_warps=8,
-        )
-
-
-def apply_tail(out: Tensor, tail: Any) -> None:
-    if tail is not None and out.numel():
-        grid = len(out), cdiv(out.shape[1], _BLOCK)
-        rope_templates.apply_tail[grid](out, *out.shape, tail_argument(tail), _BLOCK)
 
 
 def _broadcast(table: Tensor) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""What lies between the matmuls of a decode step. All arithmetic is in fp32.
+"""The rotary embedding, with the norms before it and the cache's update. Arithmetic is in fp32.
 
 A strided tensor arrives as (tensor, a stride for each axis), and an absent one as None.
 """
@@ -6,60 +6,7 @@ A strided tensor arrives as (tensor, a stride for each axis), and an absent one 
 import triton
 import triton.language as tl
 
-from fxweld.kernels.gpu.matmul.gemv_templates import with_tail
-
-
-@triton.jit
-def _entries(vector: tl.tuple, k: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return tl.load(vector[0] + k * vector[1], mask=inside, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def normalize(
-    x: tl.tuple,
-    weight: tl.tuple,
-    bias: tl.tuple,
-    out: tl.tensor,
-    K: tl.tensor,
-    eps: tl.tensor,
-    offset: tl.tensor,
-    CENTERED: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Grid: (rows)."""
-    m, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK).to(tl.int64)
-    row = x[0] + m * x[1], x[2]
-    mean = 0.0
-    if CENTERED:
-        sums = tl.zeros((BLOCK,), tl.float32)
-        for k in range(0, K, BLOCK):
-            sums += _entries(row, k + lanes, k + lanes < K)
-        mean = tl.sum(sums) / K
-    squares = tl.zeros((BLOCK,), tl.float32)
-    for k in range(0, K, BLOCK):
-        v = tl.where(k + lanes < K, _entries(row, k + lanes, k + lanes < K) - mean, 0.0)
-        squares += v * v
-    factor = tl.rsqrt(tl.sum(squares) / K + eps)
-    for k in range(0, K, BLOCK):
-        inside = k + lanes < K
-        result = (_entries(row, k + lanes, inside) - mean) * factor
-        if weight is not None:
-            result *= _entries(weight, k + lanes, inside) + offset
-        if bias is not None:
-            result += _entries(bias, k + lanes, inside)
-        tl.store(out + m * K + k + lanes, result.to(out.dtype.element_ty), mask=inside)
-
-
-@triton.jit(do_not_specialize=["M"])
-def apply_tail(
-    out: tl.tensor, M: tl.tensor, N: tl.tensor, tail: tl.tuple, BLOCK: tl.constexpr
-) -> None:
-    """Grid: (M, blocks of N). In place."""
-    m = tl.program_id(0).to(tl.int64)
-    n = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(out + m * N + n, mask=n < N, other=0.0).to(tl.float32)
-    result = with_tail(values, tail, n, m, M, N)
-    tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=n < N)
+from fxweld.kernels.gpu.matmul.pointwise_templates import load_vector
 
 
 @triton.jit
@@ -123,8 +70,8 @@ def _rotated(
     own, other = _load(x, rows, d, DEPTH), _load(x, rows, partner, DEPTH)
     if norm is not None:
         factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DEPTH + eps)
-        own *= factor * (_entries(norm, d, d < DEPTH) + offset)
-        other *= factor * (_entries(norm, partner, partner < DEPTH) + offset)
+        own *= factor * (load_vector(norm, d, d < DEPTH) + offset)
+        other *= factor * (load_vector(norm, partner, partner < DEPTH) + offset)
     turned = own * _load(cos, rows, d, WIDTH)
     turned += tl.where(leads, -other, other) * _load(sin, rows, d, WIDTH)
     return tl.where(d < WIDTH, turned, own)

@@ -1,4 +1,4 @@
-"""The streaming matmul and its epilogue.
+"""The GEMV: a matmul with a small M, which reads each weight once.
 
                  K, in steps of BLOCK_K           M, padded to BLOCK_M
                +----+----+----+----+              +--+
@@ -12,56 +12,14 @@ launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
 Siblings share a launch: the grid's third axis picks the layer. With FRAGMENTS, x and the weight
-are in that order of weights/layouts.py, and K is padded.
-
-A tail is (scale, cap, residual, its two strides), where any of the first three may be None. Triton
-3.6 cannot compare a tuple that holds a None, so the tail itself is always there. It is flat because
-3.6 also loses the constants of an inner tuple, such as a stride of 1, if the outer one has a None.
+are in that order of formats/layouts.py, and K is padded.
 """
 
 import triton
 import triton.language as tl
 
+from fxweld.kernels.gpu.matmul.pointwise_templates import gated, with_epilogue
 from fxweld.kernels.gpu.runtime.mma import mma_transposed
-
-
-@triton.jit
-def ramped(values: tl.tensor, ramp: tl.tuple) -> tl.tensor:
-    if ramp is not None:
-        values = values * ramp[0] + ramp[1]
-        # Comparisons with a NaN are false, so it passes through, as in torch.clamp.
-        values = tl.where(values < ramp[2], ramp[2], values)
-        values = tl.where(values > ramp[3], ramp[3], values)
-    return values
-
-
-@triton.jit
-def hyperbolic_tangent(x: tl.tensor) -> tl.tensor:
-    """A series near zero, where a large cap would magnify what the quotient loses."""
-    s, decay = x * x, tl.exp(-2.0 * tl.abs(x))
-    series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
-    quotient = (1.0 - decay) / (1.0 + decay)
-    return tl.where(s < 0.09, series, tl.where(x < 0, -quotient, quotient))
-
-
-@triton.jit
-def share_of(v: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """activation(v) = v * share"""
-    if ACTIVATION == "gelu":
-        share = 0.5 * (1.0 + tl.erf(v * 0.7071067811865476))
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
-        share = tl.sigmoid(1.5957691216057308 * (v + 0.044715 * v * v * v))
-    else:
-        share = tl.sigmoid(v)
-    return share
-
-
-@triton.jit
-def _gating(
-    gate: tl.tensor, up: tl.tensor, gate_ramp: tl.tuple, up_ramp: tl.tuple, ACTIVATION: tl.constexpr
-) -> tl.tensor:
-    gate = ramped(gate, gate_ramp)
-    return gate * share_of(gate, ACTIVATION) * ramped(up, up_ramp)
 
 
 @triton.jit
@@ -69,20 +27,6 @@ def _biased(sums: tl.tensor, bias: tl.tuple, n: tl.tensor, N: tl.tensor) -> tl.t
     if bias is not None:
         sums += tl.load(bias[0] + n * bias[1], mask=n < N, other=0.0).to(tl.float32)
     return sums
-
-
-@triton.jit
-def with_tail(
-    values: tl.tensor, tail: tl.tuple, n: tl.tensor, m: tl.tensor, M: tl.tensor, N: tl.tensor
-) -> tl.tensor:
-    if tail[0] is not None:
-        values *= tail[0]
-    if tail[1] is not None:
-        values = tail[1] * hyperbolic_tangent(values)
-    if tail[2] is not None:
-        residual = tail[2] + m * tail[3] + n * tail[4]
-        values += tl.load(residual, mask=(n < N) & (m < M), other=0.0).to(tl.float32)
-    return values
 
 
 @triton.jit
@@ -104,15 +48,15 @@ def _finish(
     N: tl.tensor,
     bias: tl.tuple,
     up_bias: tl.tuple,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
-    tail: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
+    epilogue: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> None:
     result = _biased(sums, bias, n, N)
     if ACTIVATION is not None:
-        result = _gating(result, _biased(up_sums, up_bias, n, N), gate_ramp, up_ramp, ACTIVATION)
-    result = with_tail(result, tail, n, m, M, N)
+        result = gated(result, _biased(up_sums, up_bias, n, N), gate_clamp, up_clamp, ACTIVATION)
+    result = with_epilogue(result, epilogue, n, m, M, N)
     tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=(n < N) & (m < M))
 
 
@@ -127,9 +71,9 @@ def store_sums(
     N: tl.tensor,
     bias: tl.tuple,
     up_bias: tl.tuple,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
-    tail: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
+    epilogue: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """Into `out`, or with several splits into `partials`, which is [splits, layers, M, N]."""
@@ -137,7 +81,21 @@ def store_sums(
     n = (first + tl.arange(0, sums.shape[0]))[:, None]
     m = tl.arange(0, sums.shape[1]).to(tl.int64)[None, :]
     if tl.num_programs(1) == 1:
-        _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, tail, ACTIVATION)
+        _finish(
+            sums,
+            up_sums,
+            n,
+            m,
+            out,
+            M,
+            N,
+            bias,
+            up_bias,
+            gate_clamp,
+            up_clamp,
+            epilogue,
+            ACTIVATION,
+        )
     elif ACTIVATION is None:
         tl.store(partials + (split * M + m) * N + n, sums, mask=(n < N) & (m < M))
     else:
@@ -242,7 +200,7 @@ def _multiply(
 
 
 @triton.jit(do_not_specialize=["M"])
-def stream(
+def gemv(
     x: tl.tuple,
     layer: tl.tuple,
     up_layer: tl.tuple,
@@ -253,9 +211,9 @@ def stream(
     K: tl.tensor,
     bias: tl.tuple,
     up_bias: tl.tuple,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
-    tail: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
+    epilogue: tl.tuple,
     siblings: tl.tuple,
     ACTIVATION: tl.constexpr,
     FRAGMENTS: tl.constexpr,
@@ -286,15 +244,15 @@ def stream(
         N,
         bias,
         up_bias,
-        gate_ramp,
-        up_ramp,
-        tail,
+        gate_clamp,
+        up_clamp,
+        epilogue,
         ACTIVATION,
     )
 
 
 @triton.jit(do_not_specialize=["rows"])
-def stream_experts(
+def grouped_gemv(
     x: tl.tuple,
     weights: tl.tuple,
     up_weights: tl.tuple,
@@ -304,8 +262,8 @@ def stream_experts(
     E: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
     ACTIVATION: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -334,7 +292,7 @@ def stream_experts(
         own, layer, up_layer, first, M, present, K, None, BLOCK_M, BLOCK_N, BLOCK_K, MMA
     )
     if ACTIVATION is not None:
-        sums = _gating(sums, up_sums, gate_ramp, up_ramp, ACTIVATION)
+        sums = gated(sums, up_sums, gate_clamp, up_clamp, ACTIVATION)
     n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
     result = tl.where(expert < E, sums, 0.0).to(out.dtype.element_ty)
     tl.store(out + (row + m) * N + n, result, mask=(n < N) & (m < M))
@@ -349,9 +307,9 @@ def add_partials(
     N: tl.tensor,
     bias: tl.tuple,
     up_bias: tl.tuple,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
-    tail: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
+    epilogue: tl.tuple,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -367,22 +325,6 @@ def add_partials(
         else:
             sums += tl.load(partials + (2 * split * M + m) * N + n, mask=n < N, other=0.0)
             up_sums += tl.load(partials + ((2 * split + 1) * M + m) * N + n, mask=n < N, other=0.0)
-    _finish(sums, up_sums, n, m, out, M, N, bias, up_bias, gate_ramp, up_ramp, tail, ACTIVATION)
-
-
-@triton.jit
-def apply_gating(
-    gate: tl.tensor,
-    up: tl.tensor,
-    hidden: tl.tensor,
-    count: tl.tensor,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
-    ACTIVATION: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
-    ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
-    result = _gating(gates, ups, gate_ramp, up_ramp, ACTIVATION)
-    tl.store(hidden + i, result.to(gate.dtype.element_ty), mask=i < count)
+    _finish(
+        sums, up_sums, n, m, out, M, N, bias, up_bias, gate_clamp, up_clamp, epilogue, ACTIVATION
+    )

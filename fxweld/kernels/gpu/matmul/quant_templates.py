@@ -1,8 +1,7 @@
-"""The streaming matmul of templates.py, over quantized weights.
+"""The GEMV of gemv_templates.py, over quantized weights.
 
     bytes [BLOCK_N, BLOCK_K * bits / 8]  ->  codes  ->  (code - zero) * scale  ->  MMA with x
 
-A code becomes a float in registers: OR-ed into the mantissa of a power of two, it counts in ones.
 With rounded activations the codes go to an 8-bit MMA as they are. A step then lies in one group,
 and its sums are corrected for the zero point and scaled afterwards.
 
@@ -13,15 +12,9 @@ Its x is (x, row stride, column stride, blocks or None), where `prepare` has wri
 import triton
 import triton.language as tl
 
+from fxweld.kernels.gpu.matmul.encodings import decode, unsigned
 from fxweld.kernels.gpu.matmul.gemv_templates import load_tile, of_sibling, store_sums
 from fxweld.kernels.gpu.runtime.mma import from_fp8, mma_transposed, to_fp8
-
-
-@triton.jit
-def _unsigned(codes: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
-    if ENCODING == "int8":
-        codes = (codes ^ 0x80).to(tl.uint8)
-    return codes
 
 
 @triton.jit
@@ -32,19 +25,20 @@ def _codes(
     N: tl.tensor,
     K: tl.tensor,
     ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """[ROWS, DEPTH], a byte each."""
     n = (first + tl.arange(0, ROWS))[:, None]
-    if ENCODING == "uint4":
+    if BITS == 4:
         at = tl.multiple_of(k // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
         pairs = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[4]), other=0)
         codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint8)
     else:
         at = k + tl.arange(0, DEPTH)[None, :]
         codes = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < K), other=0)
-    return _unsigned(codes, ENCODING)
+    return unsigned(codes, ENCODING)
 
 
 @triton.jit
@@ -55,6 +49,7 @@ def _scales_and_zeros(
     N: tl.tensor,
     K: tl.tensor,
     ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     group = k // GROUP if GROUP else 0 * k
@@ -62,20 +57,10 @@ def _scales_and_zeros(
     scales = tl.load(weight[2] + n * weight[3] + group, mask=inside, other=0.0)
     if len(weight) > 5:
         zeros = tl.load(weight[5] + n * weight[6] + group, mask=inside, other=0)
-        zeros = _unsigned(zeros, ENCODING)
+        zeros = unsigned(zeros, ENCODING)
     else:
-        zeros = tl.full(scales.shape, 8 if ENCODING == "uint4" else 128, tl.uint8)
+        zeros = tl.full(scales.shape, 1 << (BITS - 1), tl.uint8)
     return scales, zeros
-
-
-@triton.jit
-def _raised(codes: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    """code + a power of two that depends on TYPE alone"""
-    if tl.float32 == TYPE:
-        bits = codes.to(tl.int32) | 0x4B000000
-    else:
-        bits = (codes.to(tl.int16) | (0x6400 if tl.float16 == TYPE else 0x4300)).to(tl.int16)
-    return bits.to(TYPE, bitcast=True)
 
 
 @triton.jit
@@ -86,26 +71,22 @@ def _dequantized(
     N: tl.tensor,
     K: tl.tensor,
     ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
     SPAN: tl.constexpr = GROUP if GROUP and GROUP < DEPTH else DEPTH
-    codes = _codes(weight, first, k, N, K, ENCODING, ROWS, DEPTH)
+    codes = _codes(weight, first, k, N, K, ENCODING, BITS, ROWS, DEPTH)
     codes = tl.reshape(codes, (ROWS, DEPTH // SPAN, SPAN))
     n = (first + tl.arange(0, ROWS))[:, None, None]
     starts = (k + SPAN * tl.arange(0, DEPTH // SPAN))[None, :, None]
-    scales, zeros = _scales_and_zeros(weight, n, starts, N, K, ENCODING, GROUP)
+    scales, zeros = _scales_and_zeros(weight, n, starts, N, K, ENCODING, BITS, GROUP)
     # TYPE itself serves where it holds the scale and the raised code exactly.
     narrow: tl.constexpr = scales.dtype == TYPE and (tl.float16 == TYPE or ENCODING == "uint4")
     WORK: tl.constexpr = TYPE if narrow else tl.float32
-    if ENCODING == "fp8":
-        values = from_fp8(codes).to(WORK)
-    else:
-        values = _raised(codes, WORK) - (
-            _raised(tl.zeros_like(zeros), WORK) + zeros.to(tl.float32).to(WORK)
-        )
+    values = decode(codes, zeros, ENCODING, WORK)
     return tl.reshape((values * scales.to(WORK)).to(TYPE), (ROWS, DEPTH))
 
 
@@ -120,20 +101,21 @@ def _rounded_step(
     N: tl.tensor,
     K: tl.tensor,
     ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP: tl.constexpr,
     MMA: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
     BLOCK_M: tl.constexpr = rows.shape[0]
     DEPTH: tl.constexpr = rows.shape[1]
-    codes = _codes(weight, first, k, N, K, ENCODING, BLOCK_N, DEPTH)
+    codes = _codes(weight, first, k, N, K, ENCODING, BITS, BLOCK_N, DEPTH)
     n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
-    scales, zeros = _scales_and_zeros(weight, n, k, N, K, ENCODING, GROUP)
+    scales, zeros = _scales_and_zeros(weight, n, k, N, K, ENCODING, BITS, GROUP)
     block = blocks + 2 * (k // DEPTH * M + m)
     x_scales = tl.load(block, mask=(m < M) & (k < K), other=0.0)
     x_sums = tl.load(block + 1, mask=(m < M) & (k < K), other=0.0)
     if rows.dtype == tl.int8:
-        MIDDLE: tl.constexpr = 0 if ENCODING == "uint4" else 128
+        MIDDLE: tl.constexpr = 0 if BITS == 4 else 128
         signed = (codes ^ MIDDLE).to(tl.int8)
         whole = mma_transposed(rows, signed, tl.zeros((BLOCK_N, BLOCK_M), tl.int32), MMA)
         sums = whole.to(tl.float32) - (zeros.to(tl.float32) - MIDDLE) * x_sums
@@ -161,23 +143,26 @@ def _project(
     GROUP: tl.constexpr = FORM[1]
     DEPTH: tl.constexpr = FORM[2]
     MMA: tl.constexpr = FORM[3]
+    BITS: tl.constexpr = FORM[4]
     steps = tl.cdiv(tl.cdiv(K, DEPTH), tl.num_programs(1))
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
         k = (tl.program_id(1).to(tl.int64) * steps + step) * DEPTH
         rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, DEPTH, None)
         if x[3] is None:
-            tile = _dequantized(weight, first, k, N, K, ENCODING, GROUP, BLOCK_N, DEPTH, rows.dtype)
+            tile = _dequantized(
+                weight, first, k, N, K, ENCODING, BITS, GROUP, BLOCK_N, DEPTH, rows.dtype
+            )
             sums = mma_transposed(rows, tile, sums, MMA)
         else:
             sums += _rounded_step(
-                rows, x[3], weight, first, k, M, N, K, ENCODING, GROUP, MMA, BLOCK_N
+                rows, x[3], weight, first, k, M, N, K, ENCODING, BITS, GROUP, MMA, BLOCK_N
             )
     return sums
 
 
 @triton.jit(do_not_specialize=["M"])
-def quant_stream(
+def quant_gemv(
     x: tl.tuple,
     weight: tl.tuple,
     up_x: tl.tuple,
@@ -189,9 +174,9 @@ def quant_stream(
     K: tl.tensor,
     bias: tl.tuple,
     up_bias: tl.tuple,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
-    tail: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
+    epilogue: tl.tuple,
     siblings: tl.tuple,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
@@ -199,7 +184,7 @@ def quant_stream(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, K a step, MMA).
+    """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, step, MMA, bits).
 
     `siblings` is (outs, Ns, codes, scales, any zeros, any biases).
     """
@@ -230,9 +215,9 @@ def quant_stream(
         N,
         bias,
         up_bias,
-        gate_ramp,
-        up_ramp,
-        tail,
+        gate_clamp,
+        up_clamp,
+        epilogue,
         ACTIVATION,
     )
 
@@ -285,6 +270,7 @@ def dequantize(
     N: tl.tensor,
     K: tl.tensor,
     ENCODING: tl.constexpr,
+    BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -293,7 +279,7 @@ def dequantize(
     place, across = tl.program_id(0).to(tl.int64), tl.cdiv(K, DEPTH)
     first, k = place // across * ROWS, place % across * DEPTH
     tile = _dequantized(
-        weight, first, k, N, K, ENCODING, GROUP, ROWS, DEPTH, dense.dtype.element_ty
+        weight, first, k, N, K, ENCODING, BITS, GROUP, ROWS, DEPTH, dense.dtype.element_ty
     )
     n = (first + tl.arange(0, ROWS))[:, None]
     columns, inside = _columns(order, (k + tl.arange(0, DEPTH))[None, :], K)

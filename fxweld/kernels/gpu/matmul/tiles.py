@@ -46,7 +46,7 @@ QUANTIZED_TILES = (
 )
 # Dense or quantized. A wave holds a whole step of both WMMA operands, so a longer one spills.
 RDNA_TILES = (
-    Tile(16, 128, 4, 3),
+    Tile(32, 128, 4, 3),
     Tile(64, 128, 4, 3),
     Tile(128, 128, 8, 3),
 )
@@ -75,8 +75,8 @@ class Shape(NamedTuple):
         return self.form.endswith("-bit")
 
 
-def quantized_form(encoding: str, gated: bool) -> Form:
-    if encoding == "uint4":
+def quantized_form(bits: int, gated: bool) -> Form:
+    if bits == 4:
         return "gated 4-bit" if gated else "4-bit"
     return "gated 8-bit" if gated else "8-bit"
 
@@ -145,7 +145,7 @@ def _untuned(target: Target, shape: Shape) -> Tile:
 @functools.lru_cache(maxsize=1024)
 def choose(target: Target, shape: Shape) -> Entry:
     entry = table(target).get(shape.key) or Entry(_untuned(target, shape), library_wins=False)
-    return entry._replace(library_wins=False) if target.invariant else entry
+    return entry._replace(library_wins=False) if target.invariant or target.forces_gemv else entry
 
 
 def record(target: Target, shape: Shape, entry: Entry) -> None:

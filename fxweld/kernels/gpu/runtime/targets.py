@@ -14,6 +14,8 @@ class Target:
     shared_memory: int  # bytes that one program may use
     processors: int  # SMs, CUs, or RDNA's pairs of CUs; sets how finely work is split
     warp_size: int = 32
+    has_flash_attention: bool = True  # whether torch's SDPA has a fused kernel there
+    forces_gemv: bool = False  # no shape with a small M falls back, whatever the table says
     invariant: bool = False  # every row count takes one tile, and none goes to the library
 
     @property
@@ -47,7 +49,7 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("sm_75", 64 * _KIB, 40),
+        Target("sm_75", 64 * _KIB, 40, has_flash_attention=False),
         Target("sm_80", 163 * _KIB, 108),
         Target("sm_86", 99 * _KIB, 82),
         Target("sm_89", 99 * _KIB, 128),
@@ -69,15 +71,10 @@ _RELATIVES = {
     "gfx120": "gfx1201",
 }
 
-# Set in a process that runs the templates on CPU tensors, under Triton's interpreter.
-simulated: Target | None = None
-
 
 def target_of(device: torch.device) -> Target | None:
     """The target whose templates serve this device; None for the CPU."""
-    if simulated is not None or device.type != "cuda":
-        return simulated
-    return _installed(device.index)
+    return _installed(device.index) if device.type == "cuda" else None
 
 
 @functools.cache
@@ -90,4 +87,5 @@ def _installed(index: int | None) -> Target:
         name = f"sm_{properties.major}{properties.minor}"
         # Triton opts in to more than the 48 KiB that a block has by default.
         shared_memory = properties.shared_memory_per_block_optin
-    return Target(name, shared_memory, properties.multi_processor_count, properties.warp_size)
+    limits = shared_memory, properties.multi_processor_count, properties.warp_size
+    return Target(name, *limits, has_flash_attention=not name.startswith("sm_7"))

@@ -8,21 +8,22 @@ With IN_MEMORY, its scale and cap are pointers.
 import triton
 import triton.language as tl
 
-from fxweld.kernels.gpu.matmul.gemv_templates import hyperbolic_tangent, ramped, share_of
+from fxweld.kernels.gpu.matmul.activations import activate
+from fxweld.kernels.gpu.matmul.pointwise_templates import affine_clamp, hyperbolic_tangent
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
 def _through(
-    ramp: tl.tuple, values: tl.tensor, gradient: tl.tensor, FLAT_CORNERS: tl.constexpr
+    clamp: tl.tuple, values: tl.tensor, gradient: tl.tensor, FLAT_CORNERS: tl.constexpr
 ) -> tl.tensor:
-    if ramp is not None:
-        values = values * ramp[0] + ramp[1]
-        flat = (values < ramp[2]) | (values > ramp[3])
+    if clamp is not None:
+        values = values * clamp[0] + clamp[1]
+        flat = (values < clamp[2]) | (values > clamp[3])
         if FLAT_CORNERS:
-            flat |= (values == ramp[2]) | (values == ramp[3])
-        gradient = tl.where(flat, 0.0, gradient * ramp[0])
+            flat |= (values == clamp[2]) | (values == clamp[3])
+        gradient = tl.where(flat, 0.0, gradient * clamp[0])
     return gradient
 
 
@@ -34,8 +35,8 @@ def gate_backward(
     d_up: tl.tensor,
     hidden: tl.tensor,
     count: tl.tensor,
-    gate_ramp: tl.tuple,
-    up_ramp: tl.tuple,
+    gate_clamp: tl.tuple,
+    up_clamp: tl.tuple,
     ACTIVATION: tl.constexpr,
     FLAT_CORNERS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -45,19 +46,13 @@ def gate_backward(
     gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
     ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
     d_hidden = tl.load(hidden + i, mask=i < count, other=0.0).to(tl.float32)
-    v, factor = ramped(gates, gate_ramp), ramped(ups, up_ramp)
-    share = share_of(v, ACTIVATION)
-    if ACTIVATION == "gelu":
-        slope = 0.3989422804014327 * tl.exp(-0.5 * v * v)
-    elif ACTIVATION == "gelu_tanh":
-        slope = share * (1.0 - share) * 1.5957691216057308 * (1.0 + 0.134145 * v * v)
-    else:
-        slope = share * (1.0 - share)
-    d_gates = _through(gate_ramp, gates, d_hidden * factor * (share + v * slope), FLAT_CORNERS)
-    d_ups = _through(up_ramp, ups, d_hidden * (v * share), FLAT_CORNERS)
+    v, factor = affine_clamp(gates, gate_clamp), affine_clamp(ups, up_clamp)
+    activated, derivative = activate(v, ACTIVATION)
+    d_gates = _through(gate_clamp, gates, d_hidden * factor * derivative, FLAT_CORNERS)
+    d_ups = _through(up_clamp, ups, d_hidden * activated, FLAT_CORNERS)
     tl.store(d_gate + i, d_gates.to(gate.dtype.element_ty), mask=i < count)
     tl.store(d_up + i, d_ups.to(gate.dtype.element_ty), mask=i < count)
-    tl.store(hidden + i, (v * share * factor).to(gate.dtype.element_ty), mask=i < count)
+    tl.store(hidden + i, (activated * factor).to(gate.dtype.element_ty), mask=i < count)
 
 
 @triton.jit

@@ -6,28 +6,26 @@ from typing import Any
 from torch import Tensor
 from triton import cdiv
 
-from fxweld.kernels.gpu.matmul import gemv, gemv_templates
+from fxweld.kernels.gpu.matmul import pointwise
 from fxweld.kernels.gpu.training import step_templates
+from fxweld.operands import Gating
 
 _BLOCK = 1024
-_Ramp = Sequence[float] | None
+_Clamp = Sequence[float] | None
 
 
-def _elementwise(template: Any, gating: gemv.Gating, *tensors: Tensor, **constants: Any) -> None:
-    if count := tensors[0].numel():
-        constants |= gemv.gating_arguments(gating)
-        template[(cdiv(count, _BLOCK),)](*tensors, count, **constants, BLOCK=_BLOCK)
-
-
-def gate(activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor) -> None:
-    _elementwise(gemv_templates.apply_gating, gemv.Gating(activation, gate_ramp, up_ramp), *tensors)
+def gate(activation: str, gate_clamp: _Clamp, up_clamp: _Clamp, *tensors: Tensor) -> None:
+    pointwise.gate(Gating(activation, gate_clamp, up_clamp), *tensors)
 
 
 def gate_backward(
-    activation: str, gate_ramp: _Ramp, up_ramp: _Ramp, *tensors: Tensor, flat_corners: bool
+    activation: str, gate_clamp: _Clamp, up_clamp: _Clamp, *tensors: Tensor, flat_corners: bool
 ) -> None:
-    gating = gemv.Gating(activation, gate_ramp, up_ramp)
-    _elementwise(step_templates.gate_backward, gating, *tensors, FLAT_CORNERS=flat_corners)
+    gating = pointwise.gating_arguments(Gating(activation, gate_clamp, up_clamp))
+    if count := tensors[0].numel():
+        step_templates.gate_backward[(cdiv(count, _BLOCK),)](
+            *tensors, count, **gating, FLAT_CORNERS=flat_corners, BLOCK=_BLOCK
+        )
 
 
 def _loss_constants(

@@ -1,0 +1,59 @@
+"""A dense weight is read where it lies, with any strides."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from fxweld.checks import check_operand
+from fxweld.formats.format import Format, Route, max_rows_on_cpu, route_on_gpu
+from fxweld.kernels import cpu
+from fxweld.kernels.gpu.matmul import tiles
+from fxweld.kernels.gpu.runtime.targets import Target
+from fxweld.operands import Dense, Matmul, Projection, Quantized, Weight
+from fxweld.shapes import has_contiguous_axis, row_count
+
+
+def matrix_of(weight: Weight) -> Tensor:
+    assert not isinstance(weight, Quantized)
+    return weight.weight
+
+
+class DenseFormat(Format):
+    def pack(self, matrix: Tensor, group: int = 0) -> Weight:
+        return Dense(matrix)
+
+    def dequantize(self, weight: Weight, in_features: int, dtype: torch.dtype) -> Tensor:
+        return matrix_of(weight)
+
+    def check(self, p: Projection, x: Tensor, shape: tuple[int | str, int], prefix: str) -> None:
+        check_operand(f"{prefix}weight", matrix_of(p.weight), x, *shape)
+
+    def route(self, target: Target | None, x: Tensor, p: Projection, k: int, gated: bool) -> Route:
+        if target:
+            return route_on_gpu(target, x, "gated" if gated else "plain", p.out_features, k)
+        max_rows = max_rows_on_cpu(x.dtype) if has_contiguous_axis(matrix_of(p.weight)) else 0
+        return Route(cpu.staging_size(row_count(x), k), max_rows)
+
+    def gemv(
+        self,
+        target: Target,
+        m: Matmul,
+        scratch: Mapping[str, Tensor],
+        outs: Sequence[Tensor],
+        tile: tiles.Tile | None = None,
+    ) -> None:
+        from fxweld.kernels.gpu.matmul import gemv
+
+        weights = [matrix_of(p.weight) for p in m.projections]
+        gemv.launch(target, m, weights, scratch["scratch"], outs, tile)
+
+    def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
+        linear_out(x, matrix_of(p.weight), p.bias, out)
+
+
+def linear_out(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(x, weight.t(), out=out)
+    else:
+        torch.addmm(bias, x, weight.t(), out=out)

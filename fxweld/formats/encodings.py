@@ -1,0 +1,86 @@
+"""What the codes of a quantized weight mean, as a table.
+
+    weight[n, order[k]] = (decode(codes[n, k]) - zeros[n, k // group]) * scales[n, k // group]
+
+The kernels have a row of the same name in cpu/matmul/encodings.h and in gpu/matmul/encodings.py.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# From fp32 values [N, groups, group] and the scales' dtype: a byte for each value, then each
+# group's scale and any zero point, as [N, groups, 1].
+_Rounded = tuple[Tensor, Tensor, Tensor | None]
+_Encode = Callable[[Tensor, torch.dtype], _Rounded]
+
+# Shares of a group's range that are tried with 4 bits: clipping a few weights refines the rest.
+_RANGES = (1.0, 0.95, 0.9, 0.85)
+
+
+class Encoding(NamedTuple):
+    scheme: str  # as `quantize` and the reports name it
+    bits: int
+    dtype: torch.dtype  # what a code's bits are read as
+    zero: int | None  # the default zero point; None if it has no zero points
+    activations: tuple[str, ...]  # the types of x that its codes can meet in one instruction
+    encode: _Encode | None = None  # None if `quantize` never makes it
+    levels: tuple[float, ...] | None = None  # each code's value, if that is not the code itself
+    stored_as: str | None = None  # its type in compressed-tensors, if `save` can write it
+
+
+def _as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds the scales first, so that the codes suit the ones that are kept. None is zero."""
+    smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-100
+    return scales.clamp(min=smallest).to(dtype).float()
+
+
+def _nibbles(values: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    return (values / scales).round_().add_(zeros).clamp_(0, 15)
+
+
+def _to_uint4(values: Tensor, dtype: torch.dtype) -> _Rounded:
+    """Chooses each group's scale and zero point for the least squared error."""
+    low, high = (
+        values.amin(-1, keepdim=True).clamp(max=0),
+        values.amax(-1, keepdim=True).clamp(min=0),
+    )
+    tried = []
+    for share in _RANGES:
+        scales = _as_stored(share * (high / 15 - low / 15), dtype)
+        zeros = (-share * low / scales).round().clamp(0, 15)
+        error = _nibbles(values, scales, zeros).sub_(zeros).mul_(scales).sub_(values)
+        tried.append((scales, zeros, error.square_().sum(-1, keepdim=True)))
+    scales, zeros, errors = (torch.cat(each, -1) for each in zip(*tried, strict=True))
+    best = errors.argmin(-1, keepdim=True)
+    scales, zeros = scales.gather(-1, best), zeros.gather(-1, best)
+    return _nibbles(values, scales, zeros).byte(), scales, zeros.byte()
+
+
+def _symmetric(values: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor, Tensor]:
+    """The values over their groups' scales, which bring them within ±largest; and those scales."""
+    scales = _as_stored(values.abs().amax(-1, keepdim=True) / largest, dtype)
+    return (values / scales).clamp(-largest, largest), scales
+
+
+def _to_uint8(values: Tensor, dtype: torch.dtype) -> _Rounded:
+    scaled, scales = _symmetric(values, dtype, 127)
+    return (scaled.round() + 128).byte(), scales, None
+
+
+def _to_fp8(values: Tensor, dtype: torch.dtype) -> _Rounded:
+    scaled, scales = _symmetric(values, dtype, 448)
+    return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales, None
+
+
+# State dicts store a row's name or its position, so a new row goes last.
+ENCODINGS = {
+    "uint4": Encoding("int4", 4, torch.uint8, 8, ("int8", "fp8"), _to_uint4, stored_as="int"),
+    "uint8": Encoding("int8", 8, torch.uint8, 128, ("int8",), _to_uint8, stored_as="int"),
+    "int8": Encoding("int8", 8, torch.int8, 0, ("int8",), stored_as="int"),
+    "fp8": Encoding("fp8", 8, torch.float8_e4m3fn, None, ("fp8",), _to_fp8, stored_as="float"),
+}
+# The schemes that `quantize` takes, with the encoding that each makes.
+SCHEMES = {each.scheme: name for name, each in ENCODINGS.items() if each.encode}

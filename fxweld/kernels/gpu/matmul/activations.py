@@ -1,0 +1,22 @@
+"""The activations of fxweld/activations.py. A name that is missing here fails to build."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activate(v: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The activation of v, and its derivative, which the compiler drops where it is unused."""
+    if ACTIVATION == "silu":
+        share = tl.sigmoid(v)
+        value, derivative = v * share, share + v * (share * (1.0 - share))
+    elif ACTIVATION == "gelu":
+        share = 0.5 * (1.0 + tl.erf(v * 0.7071067811865476))
+        value, derivative = v * share, share + v * (0.3989422804014327 * tl.exp(-0.5 * v * v))
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(t)) / 2 is sigmoid(2t)
+        share = tl.sigmoid(1.5957691216057308 * (v + 0.044715 * v * v * v))
+        slope = share * (1.0 - share) * 1.5957691216057308 * (1.0 + 0.134145 * v * v)
+        value, derivative = v * share, share + v * slope
+    else:
+        tl.static_assert(False, "there is no kernel for this activation")
+    return value, derivative
