@@ -1,6 +1,7 @@
 """Sets a model up for `generate`, so that its decode steps share one graph."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,11 +14,31 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def compile_on_cpu(model: "PreTrainedModel", backend: Backend, prompt_tokens: int) -> None:
-    """On a CPU, transformers itself compiles nothing.
+def compiled_generate(
+    model: "PreTrainedModel", backend: Backend, prompt_tokens: int, length: int
+) -> Callable[..., object]:
+    """The model's `generate`, compiled, for such a prompt and at most `length` tokens in all."""
+    from transformers import CompileConfig
 
-    The prompt is compiled apart, so that the step's sizes stay static. Whatever does change from
-    step to step then becomes symbolic, and costs one more graph instead of one for each token.
+    # A model that does not declare this gives wrong tokens with a static cache.
+    is_static, settings = model._can_compile_fullgraph, {}
+    if is_static and model.device.type == "cuda":
+        settings["compile_config"] = CompileConfig(backend=backend)
+    else:
+        _compile_forward(model, backend, prompt_tokens)
+
+    def generate(**arguments: object) -> object:
+        cache = _static_cache(model, length) if is_static else {"cache_implementation": None}
+        return model.generate(**arguments, **settings, **cache)
+
+    return generate
+
+
+def _compile_forward(model: "PreTrainedModel", backend: Backend, prompt_tokens: int) -> None:
+    """The prompt is compiled apart, so that the step's sizes stay static.
+
+    Whatever does change from step to step then becomes symbolic, and costs one more graph instead
+    of one for each token.
     """
     prompt = torch.compile(model.forward, backend=backend, dynamic=False)
     step = torch.compile(model.forward, backend=backend)
@@ -30,7 +51,7 @@ def compile_on_cpu(model: "PreTrainedModel", backend: Backend, prompt_tokens: in
     model.forward = forward
 
 
-def cache_settings(model: "PreTrainedModel", length: int) -> dict[str, object]:
+def _static_cache(model: "PreTrainedModel", length: int) -> dict[str, object]:
     """`generate`'s arguments for an empty static cache.
 
     A sliding layer counts its tokens in Python, and takes another path once its window is full.

@@ -1,10 +1,11 @@
 """`fxweld generate`: streams text to standard output, and the figures to standard error."""
 
 import argparse
+import functools
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
@@ -16,15 +17,18 @@ from fxweld.errors import UsageError
 from fxweld.kernels import cpu
 from fxweld.weights.traffic import bytes_a_token
 
+if TYPE_CHECKING:
+    from transformers import BatchEncoding, PreTrainedTokenizerBase, TextStreamer
+
 
 class _TimedStreamer:
     """Notes when each token arrives. `generate` hands over the prompt first."""
 
-    def __init__(self, text_streamer: Any) -> None:
+    def __init__(self, text_streamer: "TextStreamer") -> None:
         self.text_streamer = text_streamer
         self.arrivals: list[float] = []
 
-    def put(self, tokens: Any) -> None:
+    def put(self, tokens: torch.Tensor) -> None:
         self.arrivals.append(time.perf_counter())
         self.text_streamer.put(tokens)
 
@@ -35,7 +39,7 @@ class _TimedStreamer:
 def run(args: argparse.Namespace) -> int:
     model = loading.model(args)
     tokenizer = loading.tokenizer(args, model.config)
-    from transformers import CompileConfig, TextStreamer
+    from transformers import TextStreamer
 
     inputs = _encode(tokenizer, args.prompt).to(model.device)
     total = inputs.input_ids.shape[1] + args.max_new_tokens
@@ -43,13 +47,8 @@ def run(args: argparse.Namespace) -> int:
     backend = Backend()
     settings = {**inputs, "do_sample": False, "num_beams": 1}
     settings["pad_token_id"] = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
-    if model.device.type == "cuda":
-        settings["compile_config"] = CompileConfig(backend=backend)
-    else:
-        compiling.compile_on_cpu(model, backend, inputs.input_ids.shape[1])
-
-    def generate(**more: object) -> None:
-        model.generate(**settings, **compiling.cache_settings(model, total), **more)
+    compiled = compiling.compiled_generate(model, backend, inputs.input_ids.shape[1], total)
+    generate = functools.partial(compiled, **settings)
 
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     _warm_up(console, model.device, generate, backend, min(args.max_new_tokens, 4))
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _encode(tokenizer: Any, prompt: str) -> Any:
+def _encode(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> "BatchEncoding":
     if tokenizer.chat_template:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}],
@@ -77,7 +76,7 @@ def _encode(tokenizer: Any, prompt: str) -> Any:
 def _warm_up(
     console: Console,
     device: torch.device,
-    generate: Callable[..., None],
+    generate: Callable[..., object],
     backend: Backend,
     tokens: int,
 ) -> None:
@@ -96,7 +95,7 @@ def _warm_up(
             cpu.load()
         steps = itertools.count()
 
-        def after_each_token(ids: Any, scores: Any) -> Any:
+        def after_each_token(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             if next(steps) == 0 and tokens > 1:
                 announce("Compiling the decode step")
             return scores

@@ -32,19 +32,26 @@ def test_generate(folder, tmp_path, capsys, template, prompt):
     assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
 
 
-@pytest.mark.parametrize("name", ["gemma3_text", "mistral"])
-def test_generate_past_a_sliding_window(folder, tmp_path, capsys, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "config", "graphs"),
+    [
+        ("gemma3_text", {"sliding_window": 6}, 2),
+        ("mistral", {"sliding_window": 6}, 2),
+        ("gpt_neo", {"window_size": 6, "attention_types": [[["global", "local"], 1]]}, 3),
+    ],
+)
+def test_generate_past_a_sliding_window(
+    folder, tmp_path, capsys, monkeypatch, name, config, graphs
+):
     folder, backend = shutil.copytree(folder, tmp_path / "model"), fxweld.Backend("eager")
-    model = zoo.build(
-        zoo.Family(name, "", {"hidden_size": 96, "sliding_window": 6, "eos_token_id": None})
-    )
+    model = zoo.build(zoo.Family(name, "", config | {"hidden_size": 96, "eos_token_id": None}))
     model.save_pretrained(folder)
     monkeypatch.setattr("fxweld.cli.generate.Backend", lambda: backend)
     assert main(["generate", str(folder), "w50 w60", "--max-new-tokens", "16"]) == 0
     expected = model.generate(torch.tensor([[9, 50, 60, 8]]), max_new_tokens=16)[0, 4:]
     assert capsys.readouterr().out.split() == [f"w{token}" for token in expected.tolist()]
-    assert [report.count("attention") for report in backend.reports] == [2, 2]
-    assert backend.reports[1].count("sequence")
+    assert [report.count("attention") for report in backend.reports] == [2] * graphs
+    assert backend.reports[-1].count("sequence")
 
 
 @pytest.mark.slow

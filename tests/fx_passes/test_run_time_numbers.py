@@ -93,9 +93,9 @@ class Normed(nn.Module):
         return F.linear(x * torch.rsqrt(x.square().mean(-1, keepdim=True) + self.eps), self.weight)
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-def test_a_norm_fuses_until_its_eps_changes(dynamic):
-    model, backend, x = Normed(), fxweld.Backend("aot_eager", strict=True), torch.randn(2, 16)
+@pytest.mark.parametrize(("dynamic", "inner"), [(None, "aot_eager"), (True, "eager")])
+def test_a_norm_fuses_until_its_eps_changes(dynamic, inner):
+    model, backend, x = Normed(), fxweld.Backend(inner, strict=True), torch.randn(2, 16)
     compiled = torch.compile(model, backend=backend, dynamic=dynamic)
     for model.eps in FLOATS[:-1]:
         torch.testing.assert_close(compiled(x), model(x))
