@@ -13,8 +13,7 @@ from torch.fx import GraphModule
 
 from fxweld import lowerings, pipeline, sites, torch_private
 from fxweld.errors import DeclinedError
-from fxweld.fx_passes import unfused
-from fxweld.fx_passes.twins import twin_inputs
+from fxweld.fx_passes import prepacked, unfused
 from fxweld.graph.calls import value
 from fxweld.graph.conditions import Settings
 from fxweld.kernels import cpu
@@ -44,7 +43,7 @@ class Backend:
 
     def __init__(
         self,
-        inner: str | Callable[..., Any] = "inductor",
+        inner: str | Callable[..., object] = "inductor",
         strict: bool = False,
         disable: Iterable[str] = (),
         *,
@@ -69,19 +68,19 @@ class Backend:
     def __call__(
         self,
         module: GraphModule,
-        example_inputs: Sequence[Any],
+        example_inputs: Sequence[object],
         *,
         mode: str | None = None,
-        options: dict[str, Any] | None = None,
+        options: dict[str, object] | None = None,
     ) -> Callable[..., Any]:
         settings = Settings(self.disable, self.recompute, self.batch_invariant)
         module, outcomes = pipeline.rewrite(module, settings)
         report = sites.report_of(module, outcomes, self.disable)
-        added = twin_inputs(module)
+        added = prepacked.added_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
         with cpu.loading() if any(map(_runs_on_cpu_kernels, outcomes)) else nullcontext():
             compiled = self._compile(module, inputs, mode, options)
-        # Only now, because Dynamo may abandon a graph while it compiles and trace a better one.
+        # The report is kept only now, because Dynamo may abandon a graph and trace a better one.
         self.reports.append(report)
         log.info("compiled a graph:\n%s", report)
         declined = [s for s in report.sites if not s.fused and s.kind != unfused.KIND]
@@ -92,9 +91,9 @@ class Backend:
     def _compile(
         self,
         module: GraphModule,
-        inputs: Sequence[Any],
+        inputs: Sequence[object],
         mode: str | None,
-        options: dict[str, Any] | None,
+        options: dict[str, object] | None,
     ) -> Callable[..., Any]:
         if self.inner != "inductor":
             return torch_private.compile_with_dynamo_backend(self.inner, module, inputs)
@@ -106,10 +105,10 @@ class Backend:
         return torch_private.compile_with_inductor(module, inputs, mode, options, version)
 
     def reset(self) -> None:
-        """Called by `torch.compiler.reset`."""
+        """`torch.compiler.reset` calls this, so that recorded CUDA graphs are dropped too."""
         torch_private.reset_cuda_graphs()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Backend":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Backend":
         # transformers copies its CompileConfig, and the user's backend must still get the reports.
         return self
 
@@ -127,7 +126,7 @@ def _runs_on_cpu_kernels(outcome: pipeline.Outcome) -> bool:
 
 @functools.cache
 def _source_digest() -> str:
-    """Changes with any schema, plan, kernel or tile table, and so retires cached graphs."""
+    """A hash of our source, so that no graph is reused after a plan or a kernel changes."""
     digest, root = hashlib.sha256(), Path(__file__).parent
     for path in sorted(root.rglob("*")):
         is_tool = path.relative_to(root).parts[0] in ("bench", "cli", "proof")

@@ -34,7 +34,7 @@ def check_operand(
     beside: str = "x",
     dtype: torch.dtype | None = None,
 ) -> None:
-    """The operand goes with x, and has this shape; a string stands for any size."""
+    """Raises unless it has this shape, and x's device and dtype. A string stands for any size."""
     if operand is None:
         return
     if dtype and operand.dtype != dtype:

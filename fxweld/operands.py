@@ -40,7 +40,7 @@ class Quantized(NamedTuple, Generic[T]):
     codes: T  # [N, bytes], of any one-byte dtype
     scales: T  # [N, groups]
     zeros: T | None  # [N, groups], a code in each byte
-    order: T | None  # [K], int32: the column of x that each code meets
+    order: T | None  # [K], int32: the column of x that each code multiplies
     encoding: str  # the name of its row in formats/encodings.py
     group: int  # columns that share a scale, or 0 for whole rows
 

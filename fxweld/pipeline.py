@@ -2,7 +2,7 @@
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +43,8 @@ _PATTERNS: dict[str, Pass] = {
     "linear": functools.partial(linear.candidates, "linear"),
     "large_linear": functools.partial(linear.candidates, "large_linear"),
 }
-# These grow and join the ops above, whose sites stay in the report.
-_NEIGHBOURS: dict[str, Pass] = {
+# These fuse more work into the ops above, or merge them. Those ops' sites stay in the report.
+_LATER_FUSIONS: dict[str, Pass] = {
     "siblings": siblings.candidates,
     "norm": norm.candidates,
     "epilogue": epilogue.candidates,
@@ -52,7 +52,7 @@ _NEIGHBOURS: dict[str, Pass] = {
     "batch_invariant": invariance.candidates,
     "sequence": sequence.candidates,
 }
-PASSES = ChainMap(_NEIGHBOURS, _PATTERNS, _FIRST)
+PASSES = ChainMap(_LATER_FUSIONS, _PATTERNS, _FIRST)
 
 # Higher-order ops that just call their child graphs. Others batch them or inline them in a kernel.
 _PLAIN_CALLERS = ("tag_activation_checkpoint", "wrap", "invoke_subgraph", "cond", "while_loop")
@@ -60,10 +60,10 @@ _DEFAULTS = Settings()
 
 
 class Fusion(NamedTuple):
-    """A call as its pass left it. A later pass may take it into another."""
+    """A call of an op, as its pass left it. A later pass may fuse it into another op."""
 
-    op: Any
-    examples: Any  # its arguments, as fakes
+    op: object
+    examples: Sequence[Any]  # its arguments, with a fake tensor for each node
     note: str | None
 
 
@@ -127,14 +127,14 @@ def _rewrite(module: GraphModule, settings: Settings, obstacle: str | None) -> I
     found = list(_run(_PATTERNS, module, settings, obstacle))
     declined = {outcome.anchor for node, outcome in found if node is None}
     left = list(unfused.reasons(module, settings, declined))
-    # A projection that an MLP took in is reported as that MLP.
+    # A projection that was fused into an MLP is reported as that MLP.
     alive = {None, *module.graph.nodes}
     yield from (outcome for node, outcome in found if node in alive)
     # After a reshape in place, recorded shapes are not those that the nodes before it saw.
-    neighbours = _NEIGHBOURS
+    later = _LATER_FUSIONS
     if obstacle or any(map(reshapes_in_place, module.graph.nodes)):
-        neighbours = {"batch_invariant": invariance.candidates}
-    yield from (outcome for _, outcome in _run(neighbours, module, settings, obstacle))
+        later = {"batch_invariant": invariance.candidates}
+    yield from (outcome for _, outcome in _run(later, module, settings, obstacle))
     yield from (Outcome(unfused.KIND, node, None, reason) for node, reason in left)
     module.graph.lint()
     module.recompile()

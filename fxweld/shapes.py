@@ -13,7 +13,7 @@ from fxweld import torch_private
 # The small-M threshold. Up to this many rows, a matmul is bound by reading its weight.
 SMALL_M = 32
 
-# torch annotates a size as an int, though it may be symbolic. These keep to that.
+# torch annotates a size as an int, though it may be symbolic. These casts follow that convention.
 sym_min = cast(Callable[[int, int], int], torch.sym_min)
 sym_max = cast(Callable[[int, int], int], torch.sym_max)
 
@@ -26,7 +26,7 @@ class Buffer(NamedTuple):
 
 
 def row_count(x: Tensor) -> int:
-    """M: an int, or a SymInt in a graph with dynamic shapes."""
+    """Returns M, which is a SymInt in a graph with dynamic shapes."""
     return math.prod(x.shape[:-1])
 
 
@@ -36,7 +36,7 @@ def has_contiguous_axis(weight: Tensor) -> bool:
 
 
 def has_even_rows(x: Tensor) -> bool:
-    """Whether it can be viewed as a matrix. Adds no guard."""
+    """Whether the leading axes of x can be merged into one without a copy."""
     axes = zip(x.shape[:-1], x.stride(), strict=False)
     long = [(size, stride) for size, stride in axes if not torch_private.known(size == 1)]
     return all(torch_private.known(a[1] == b[0] * b[1]) for a, b in itertools.pairwise(long))

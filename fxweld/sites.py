@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,13 +14,16 @@ from fxweld.lowerings import LOWERINGS
 from fxweld.pipeline import Outcome
 from fxweld.report import GraphBreak, Report, Site
 
+if TYPE_CHECKING:
+    from fxweld.torch_private import GraphCompileReason
+
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ROOT_AND_NOISE = re.compile(
     r".*\.cell_contents|getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)"
 )
 _NAME = re.compile(r"""'(.*?)'(?=[\])])|"(.*?)"(?=[\])])|([^.\[\](), ][^.\[\](),]*)""")
 _CONTAINERS = "_modules", "_parameters", "_buffers", "__self__", "__dict__"
-_LIBRARY_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+_INTERNAL_FOLDERS = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
 
 
 def report_of(
@@ -34,7 +37,7 @@ def report_of(
     )
 
 
-def graph_break(record: Any) -> GraphBreak:
+def graph_break(record: "GraphCompileReason") -> GraphBreak:
     frames = [(frame.filename, frame.lineno) for frame in record.user_stack]
     return GraphBreak(reason=record.reason.strip().splitlines()[0], source=_user_line(frames))
 
@@ -57,10 +60,10 @@ def _site(outcome: Outcome) -> Site:
     )
 
 
-def _user_line(frames: Iterable[tuple[str, Any]]) -> str:
-    """The innermost frame that is neither torch's nor ours; failing that, the innermost."""
+def _user_line(frames: Iterable[tuple[str, object]]) -> str:
+    """Returns the innermost frame outside torch and fxweld, or else the innermost of all."""
     lines = [f"{file}:{line}" for file, line in frames]
-    own = [line for line in lines if not line.startswith(_LIBRARY_FOLDERS)]
+    own = [line for line in lines if not line.startswith(_INTERNAL_FOLDERS)]
     return (own or lines or ["unknown:0"])[-1]
 
 

@@ -9,20 +9,29 @@ import copy
 import functools
 import inspect
 import math
+import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, maybe_get_fake_mode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+    FakeTensorMode,
+    maybe_get_fake_mode,
+    unset_fake_temporarily,
+)
 from torch.fx import Graph, GraphModule, Node
 
 if TYPE_CHECKING:
     import sympy
+    from torch._dynamo.output_graph import GraphCompileReason as GraphCompileReason
     from torch._inductor.ir import TensorBox as IRNode
+
+_Model = TypeVar("_Model")
 
 # Graphs
 
@@ -51,7 +60,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
 
 
 def mark_static_input(placeholder: Node) -> None:
-    """CUDA graphs then read an added input where it is, and record anew if it moves."""
+    """Makes CUDA graphs read an added input in place, and record again if it moves."""
     placeholder._dynamo_source = None
     placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
@@ -73,7 +82,10 @@ def is_erased(node: Node) -> bool:
 
 
 def dtensor_step(node: Node) -> str | None:
-    """ "from_local", "redistribute" or "to_local". Before 2.14, Dynamo wraps each in a closure."""
+    """Returns "from_local", "redistribute" or "to_local" if the node is that DTensor call.
+
+    Before torch 2.14, Dynamo wraps each of them in a closure.
+    """
     target: Any = node.target
     name = target if node.op == "call_method" else getattr(target, "__name__", "")
     settings = [*node.args, *node.kwargs.values()]
@@ -115,13 +127,13 @@ def is_plain(example: Tensor) -> bool:
     return type(example) is FakeTensor
 
 
-def fake_mode_of(example: Any) -> contextlib.AbstractContextManager[Any]:
+def fake_mode_of(example: Tensor) -> FakeTensorMode:
     mode = maybe_get_fake_mode(example)  # also inside a subclass
     assert mode is not None
     return mode
 
 
-def outside_fake_mode() -> contextlib.AbstractContextManager[Any]:
+def outside_fake_mode() -> contextlib.AbstractContextManager[object]:
     return unset_fake_temporarily()
 
 
@@ -152,7 +164,7 @@ def in_transform() -> bool:
 
 
 def is_batched(tensor: Tensor) -> bool:
-    """As the gradients of `torch.autograd.grad(..., is_grads_batched=True)` are."""
+    """Whether it is a gradient of `torch.autograd.grad(..., is_grads_batched=True)`."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
@@ -162,7 +174,7 @@ cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_
 # Sizes
 
 
-def known(condition: Any) -> bool:
+def known(condition: bool | torch.SymBool) -> bool:
     """True if the condition holds for every size that the graph serves. Adds no guard."""
     if isinstance(condition, bool):
         return condition
@@ -171,23 +183,23 @@ def known(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
-def hint(size: Any) -> int:
+def hint(size: int) -> int:
     """The size in the call that is being traced; 1 if it depends on data. Adds no guard."""
-    found: Any = size.node.hint if isinstance(size, torch.SymInt) else size
+    found = size.node.hint if isinstance(size, torch.SymInt) else size
     return 1 if found is None else found
 
 
-def fixed(size: Any) -> int | None:
-    """Its value, if that is the same for every size that the graph serves. Adds no guard."""
+def fixed(size: int) -> int | None:
+    """The size's value, if that is the same for every size that the graph serves. Adds no guard."""
     return hint(size) if known(size == hint(size)) else None
 
 
-def depends_on_data(size: Any) -> bool:
+def depends_on_data(size: object) -> bool:
     return isinstance(size, torch.SymInt | torch.SymFloat) and size.node.hint is None
 
 
 def fixed_number(number: object) -> float | None:
-    """The value of a Python number that is not symbolic, or that torch has guarded. Adds none."""
+    """The value of a number that is not symbolic, or that is already guarded. Adds no guard."""
     if isinstance(number, torch.SymFloat | torch.SymInt):
         return float(number.node.expr) if number.node.expr.is_number else None
     return float(number) if isinstance(number, int | float) else None
@@ -204,8 +216,8 @@ def is_unchanged_attribute(placeholder: Node) -> bool:
     return {type(frame[source.name].scalar) for frame in frames if source.name in frame} == {float}
 
 
-def same_size(a: Any, b: Any) -> bool:
-    """Equality of two sizes that eager itself compares, so that any guard is one it has added."""
+def same_size(a: int, b: int) -> bool:
+    """Compares two sizes that eager also compares, so any guard is one that it has added."""
     if known(a == b):
         return True
     hints = [size.node.hint if isinstance(size, torch.SymInt) else size for size in (a, b)]
@@ -216,7 +228,7 @@ def same_size(a: Any, b: Any) -> bool:
 
 
 @functools.cache
-def library_is_native(dtype: torch.dtype) -> bool:
+def aten_is_vectorized(dtype: torch.dtype) -> bool:
     """Whether torch's CPU matmul has a vectorised kernel for this type on this processor."""
     if dtype == torch.float32:
         return True
@@ -247,9 +259,9 @@ _VERSIONS = "unsafe_marked_cacheable_functions"
 
 def compile_with_inductor(
     module: GraphModule,
-    inputs: Sequence[Any],
+    inputs: Sequence[object],
     mode: str | None,
-    options: dict[str, Any] | None,
+    options: dict[str, object] | None,
     version: str,
 ) -> Callable[..., Any]:
     from torch._inductor import config
@@ -321,7 +333,7 @@ def register_inductor_lowering(
 # Tracing
 
 
-def graph_break_of(module: GraphModule) -> Any:
+def graph_break_of(module: GraphModule) -> "GraphCompileReason | None":
     """Dynamo's record (`reason`, `user_stack`) of the break that ended this graph, if one did."""
     ending = getattr(module, "compile_subgraph_reason", None)
     return ending if ending is not None and ending.graph_break else None
@@ -333,7 +345,7 @@ def graph_break() -> None:
         torch._dynamo.graph_break()
 
 
-def without_recompile_limit() -> contextlib.AbstractContextManager[Any]:
+def without_recompile_limit() -> contextlib.AbstractContextManager[object]:
     from torch._dynamo import config
 
     return config.patch(recompile_limit=config.accumulated_recompile_limit)
@@ -346,7 +358,7 @@ def compiled_graph_count() -> int:
 
 
 @contextlib.contextmanager
-def scratch_tracing() -> Iterator[list[Any]]:
+def scratch_tracing() -> Iterator[list["GraphCompileReason"]]:
     """Lets Dynamo trace without using up recompiles, or making sizes dynamic, in later compiles.
 
     On exit, the list that it yields holds Dynamo's record of each graph break.
@@ -354,13 +366,13 @@ def scratch_tracing() -> Iterator[list[Any]]:
     from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
     from torch._dynamo import convert_frame, pgo, utils
 
-    def compiled_code() -> list[Any]:
+    def compiled_code() -> list[types.CodeType]:
         seen = (reference() for reference in convert_frame.input_codes.seen)
         return [code for code in seen if code and _debug_get_cache_entry_list(code)]
 
     before = {id(code): code for code in compiled_code()}
     earlier_breaks = len(utils.graph_break_reasons)
-    breaks: list[Any] = []
+    breaks: list[GraphCompileReason] = []
     try:
         with (
             without_recompile_limit(),
@@ -384,22 +396,22 @@ def profiled_events(profile: Any) -> list[tuple[str, int, float]]:
 
 
 def allocation_changes(profile: Any) -> list[int]:
-    """The bytes of each allocation, and less those of each release, in their order."""
+    """The bytes of each allocation and release, in order. A release is negative."""
     events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
 
 
-def original_module(module: Any) -> Any:
+def original_module(module: _Model) -> _Model:
     return getattr(module, "_orig_mod", module)
 
 
 def without_wrappers(name: str) -> str:
-    """A module's or tensor's name, less what torch.compile and checkpoint wrappers put into it."""
+    """Strips from a dotted name the parts that torch.compile and checkpoint wrappers add."""
     wrappers = "_orig_mod", "_checkpoint_wrapped_module"
     return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
-def uncompiled(target: Callable[..., Any]) -> Callable[..., Any]:
+def uncompiled(target: Callable[..., object]) -> Callable[..., object]:
     """What `torch.compile(target)` or `target.compile()` wrapped; otherwise the target itself."""
     target = original_module(target)
     if isinstance(target, torch.nn.Module):

@@ -1,8 +1,8 @@
 """`explain`: what the backend would fuse, without compiling a kernel."""
 
 import types
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 from torch.fx import GraphModule
@@ -10,8 +10,10 @@ from torch.fx import GraphModule
 from fxweld import pipeline, sites, torch_private
 from fxweld.report import Report, Site
 
+_Result = TypeVar("_Result")
 
-def explain(model_or_function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+
+def explain(model_or_function: Callable[..., object], /, *args: object, **kwargs: object) -> Report:
     """Reports what would fuse in this call, at these shapes and in the present grad mode.
 
     The call really runs, once and unchanged, so its side effects are those of an eager call.
@@ -20,16 +22,16 @@ def explain(model_or_function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def run_and_explain(
-    target: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    target: Callable[..., _Result],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     on_graph: Callable[[GraphModule], None] = lambda module: None,
-) -> tuple[Any, Report]:
+) -> tuple[_Result, Report]:
     if not callable(target):
         raise TypeError(f"explain takes a model or a function, not {type(target).__name__}")
     found: list[Site] = []
 
-    def record(module: GraphModule, example_inputs: Any) -> Callable[..., Any]:
+    def record(module: GraphModule, example_inputs: object) -> Callable[..., object]:
         found.extend(sites.report_of(*pipeline.rewrite(module)).sites)
         on_graph(module)
         return module.forward
@@ -44,5 +46,7 @@ def run_and_explain(
     return result, Report(sites=found, graph_breaks=list(unique_breaks))
 
 
-def _call(target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(
+    target: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> object:
     return target(*args, **kwargs)

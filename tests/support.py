@@ -21,12 +21,12 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def examples(count):
-    """For a property test. FXWELD_EXAMPLES multiplies it."""
+    """The number of examples of a property test, which FXWELD_EXAMPLES multiplies."""
     return round(count * float(os.environ.get("FXWELD_EXAMPLES", 1)))
 
 
-def weight(features, depth, dtype=torch.float32):
-    return (torch.randn(features, depth) / max(depth, 1) ** 0.5).to(dtype)
+def weight(features, k, dtype=torch.float32):
+    return (torch.randn(features, k) / max(k, 1) ** 0.5).to(dtype)
 
 
 def profiled(function, *args, **kwargs):
@@ -48,7 +48,7 @@ def copies(args):
     return map_aggregate(tuple(args), copy)
 
 
-NEIGHBOURS = "siblings", "norm", "epilogue", "rotary", "sequence"
+LATER_FUSIONS = "siblings", "norm", "epilogue", "rotary", "sequence"
 
 
 def _run_like_eager(function, args, backend, dynamic):
@@ -71,8 +71,8 @@ def _run_like_eager(function, args, backend, dynamic):
 
 
 def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
-    """Without their neighbours, exactly these ops are reported and run, with eager's results."""
-    backend = fxweld.Backend(inner, disable=(*NEIGHBOURS, "large_linear"))
+    """With the later fusions off, exactly these ops are reported and run, with eager's results."""
+    backend = fxweld.Backend(inner, disable=(*LATER_FUSIONS, "large_linear"))
     report, ran = _run_like_eager(function, args, backend, dynamic)
     for kind in pipeline.PASSES:
         own = (
@@ -83,17 +83,19 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
 
 
 def assert_joins(function, *args, inner="eager", **counts):
-    """Exactly these neighbours are reported, their ops run, and the results are eager's."""
+    """Exactly these later fusions are reported, their ops run, and the results are eager's."""
     report, ran = _run_like_eager(function, args, fxweld.Backend(inner), dynamic=False)
-    assert {k: report.count(k) for k in NEIGHBOURS} == dict.fromkeys(NEIGHBOURS, 0) | counts, report
+    assert {k: report.count(k) for k in LATER_FUSIONS} == dict.fromkeys(
+        LATER_FUSIONS, 0
+    ) | counts, report
     joined = sum(count for name, count in ran.items() if name.endswith("_fused_out"))
-    assert joined == max(map(report.count, NEIGHBOURS[:3]))
-    assert all(ran[f"fxweld::{kind}_out"] == report.count(kind) for kind in NEIGHBOURS[3:])
+    assert joined == max(map(report.count, LATER_FUSIONS[:3]))
+    assert all(ran[f"fxweld::{kind}_out"] == report.count(kind) for kind in LATER_FUSIONS[3:])
     return report
 
 
 def launches(ran, kind):
-    """Of this kind's op, with neighbours or without."""
+    """Counts the launches of this kind's op, in its plain and its fused form."""
     return ran[f"fxweld::{kind}_out"] + ran[f"fxweld::{kind}_fused_out"]
 
 

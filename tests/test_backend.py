@@ -92,7 +92,7 @@ def test_options_reach_inductor():
 
 
 @pytest.mark.parametrize("first", [2, 50])
-def test_one_graph_serves_both_sides_of_the_band(first):
+def test_one_graph_serves_both_sides_of_the_small_m_threshold(first):
     model, backend = Block(), fxweld.Backend(strict=True)
     compiled = torch.compile(model, backend=backend, dynamic=True, fullgraph=True)
     for rows in (first, 32, 33, 7, 512):
@@ -100,7 +100,7 @@ def test_one_graph_serves_both_sides_of_the_band(first):
         assert ran["aten::addmm"] == (4 if rows > 32 else 0)
     assert len(backend.reports) == 1
     notes = {site.note for site in backend.reports[0].sites if site.kind != "epilogue"}
-    assert notes == {"the library's matmul above 32 rows"}
+    assert notes == {"ATen fallback above 32 rows"}
 
 
 def test_weights_are_read_where_they_are():

@@ -1,4 +1,4 @@
-"""Inside the band, a row's result is bit-equal whichever rows come with it."""
+"""With a small M, a row's result is bit-equal whichever rows come with it."""
 
 import tempfile
 from pathlib import Path
@@ -13,7 +13,7 @@ import fxweld
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.proof import simulation
-from fxweld.proof.matmul_subjects import Mlp
+from fxweld.proof.matmul_cases import Mlp
 from tests.support import DTYPES, profiled, reasons
 
 
@@ -73,12 +73,12 @@ def test_quantized(scheme, activations, dtype):
 
 
 def _with_a_table_that_favours_each_height():
-    """Short batches would split K, and tall ones would go to the library."""
+    """Short batches would split K, and tall ones would go to the cuBLAS fallback."""
     target, model, x = targets.TARGETS["sm_90"], Layers(96, "plain"), torch.randn(32, 96)
     with tempfile.TemporaryDirectory() as folder, simulation.simulating("sm_90"):
         with mock.patch.object(tiles, "TABLES", Path(folder)):
             for height, splits in ((16, 2), (32, 1)):
-                entry = tiles.Entry(tiles.Tile(16, 64, 4, 2, splits), library_wins=height == 32)
+                entry = tiles.Entry(tiles.Tile(16, 64, 4, 2, splits), fallback_wins=height == 32)
                 tiles.record(target, tiles.Shape("plain", torch.float32, height, 37, 96), entry)
             # The interpreter's matmul is NumPy's, whose rounding depends on a row's place.
             whole = assert_invariant(model, x, counts=(1, 17), moved=False)

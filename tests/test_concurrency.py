@@ -98,7 +98,7 @@ def test_the_cpu_needs_no_triton():
         import sys
         sys.modules["triton"] = None
         import torch, fxweld
-        from tests.fx_passes.test_neighbours import block, operands
+        from tests.fx_passes.test_matmul_fusions import block, operands
 
         backend, args = fxweld.Backend(strict=True), operands()
         torch.testing.assert_close(torch.compile(block, backend=backend)(*args), block(*args))

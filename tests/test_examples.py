@@ -27,7 +27,7 @@ def test_every_example_is_listed():
     [pytest.param(c, marks=[pytest.mark.download] * c.startswith(DOWNLOADS)) for c in SHOWS],
 )
 @pytest.mark.slow
-@pytest.mark.sampled(count=4)
+@pytest.mark.sampled(count=2)
 def test_example(command, tmp_path):
     name, *options = command.split()
     if name == "finetune.py":

@@ -172,7 +172,7 @@ def _tone(name):
     ],
 )
 @pytest.mark.slow
-@pytest.mark.sampled
+@pytest.mark.sampled(count=1)
 def test_pretrained_attention(name, kind, inputs, attentions, attention):
     model = getattr(transformers, kind).from_pretrained(
         name, dtype=torch.float32, attn_implementation=attention

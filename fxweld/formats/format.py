@@ -25,10 +25,10 @@ ANY_ROW_COUNT = 2**62
 class Route(NamedTuple):
     """How one projection runs."""
 
-    floats: int  # of scratch: the staged x on a CPU, and split-K partial sums on a GPU
-    max_rows: int  # with more, the fallback multiplies
+    floats: int  # the scratch's size: the staged x on a CPU, and split-K partial sums on a GPU
+    max_rows: int  # with more rows, the fallback multiplies
     untuned: str | None = None  # the GPU's name, if its tile table lacks the shape
-    description: str | None = None  # of the weight, for the report
+    description: str | None = None  # how the report describes the weight
 
 
 class Format(abc.ABC):
@@ -38,7 +38,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def dequantize(self, weight: Weight, in_features: int, dtype: torch.dtype) -> Tensor:
-        """The inverse, in plain torch."""
+        """Undoes `pack`, in plain torch."""
 
     @abc.abstractmethod
     def check(self, p: Projection, x: Tensor, shape: tuple[int | str, int], prefix: str) -> None:
@@ -46,7 +46,7 @@ class Format(abc.ABC):
 
     @abc.abstractmethod
     def route(self, target: Target | None, x: Tensor, p: Projection, k: int, gated: bool) -> Route:
-        """Sizes may be symbolic, and no guard is added. A target of None is the CPU."""
+        """Chooses the kernel and its scratch, with no guard. A target of None is the CPU."""
 
     def scratch(self, target: Target | None, m: Matmul, route: Route) -> dict[str, Buffer]:
         """The buffers that all of a matmul's projections share, by their names in the schema."""
@@ -71,16 +71,16 @@ class Format(abc.ABC):
         outs: Sequence[Tensor],
         tile: tiles.Tile | None = None,
     ) -> None:
-        """One launch for each of m's projections, or with a gating, for its gate and up."""
+        """Computes m's projections, or with a gating its gate and up, in one launch."""
 
     @abc.abstractmethod
     def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
-        """The fallback on a GPU. It has no epilogue but the bias."""
+        """Runs the cuBLAS fallback on a GPU. It has no epilogue but the bias."""
 
 
 def max_rows_on_cpu(dtype: torch.dtype) -> int:
     """Where ATen has only a scalar matmul, our GEMV over 32 rows at a time is much faster."""
-    return SMALL_M if torch_private.library_is_native(dtype) else ANY_ROW_COUNT
+    return SMALL_M if torch_private.aten_is_vectorized(dtype) else ANY_ROW_COUNT
 
 
 def route_on_gpu(target: Target, x: Tensor, form: tiles.Form, n: int, k: int) -> Route:

@@ -1,6 +1,6 @@
 """Pre-shuffled layouts: a weight in the order in which a device's kernel consumes it.
 
-A layout cuts the weight into fragments of `rows` by `depth`, laid out along K, then along N.
+A layout cuts the weight into fragments of a few rows and columns, laid out along K, then along N.
 Within a fragment, the row and the column are split into digits, and the digits are reordered:
 
     mma     16 x 16    [row % 8][k // 2 % 4] [k // 8][row // 8][k % 2]    32 lanes of 8 elements
@@ -27,44 +27,44 @@ PACKED_DTYPE = torch.bits16
 class Layout:
     name: str
     row_digits: tuple[int, ...]
-    depth_digits: tuple[int, ...]
-    order: tuple[int, ...]  # of the digits, numbered as in (*row_digits, *depth_digits)
-    depth_multiple: int  # K is padded with zeros to this, so that kernels need no tail
+    k_digits: tuple[int, ...]
+    order: tuple[int, ...]  # the digits' order, numbered as in (*row_digits, *k_digits)
+    k_multiple: int  # K is padded with zeros to this, so that kernels need no remainder loop
 
     @property
     def rows(self) -> int:
         return math.prod(self.row_digits)
 
-    def padded(self, features: int, depth: int) -> tuple[int, int]:
-        return _round_up(features, self.rows), _round_up(depth, self.depth_multiple)
+    def padded(self, n: int, k: int) -> tuple[int, int]:
+        return _round_up(n, self.rows), _round_up(k, self.k_multiple)
 
-    def _fragments(self, features: int, depth: int) -> tuple[int, int]:
-        features, depth = self.padded(features, depth)
-        return features // self.rows, depth // math.prod(self.depth_digits)
+    def _fragments(self, n: int, k: int) -> tuple[int, int]:
+        n, k = self.padded(n, k)
+        return n // self.rows, k // math.prod(self.k_digits)
 
     def packed_shape(self, weight: Tensor) -> tuple[int, ...]:
-        digits = (*self.row_digits, *self.depth_digits)
+        digits = (*self.row_digits, *self.k_digits)
         *outer, last = (digits[i] for i in self.order)
         words = weight.dtype.itemsize // PACKED_DTYPE.itemsize
         return *self._fragments(*weight.shape), *outer, last * words
 
     def _axes(self) -> list[int]:
-        """From [N fragments, *row digits, K fragments, *depth digits] to the packed order."""
+        """Permutes [N fragments, *row digits, K fragments, *K digits] into the packed order."""
         count = len(self.row_digits)
         return [0, count + 1, *(i + 1 if i < count else i + 2 for i in self.order)]
 
     def pack(self, weight: Tensor) -> Tensor:
-        features, depth = self.padded(*weight.shape)
-        padded = F.pad(weight, (0, depth - weight.shape[1], 0, features - weight.shape[0]))
-        along_n, along_k = self._fragments(features, depth)
-        digits = padded.reshape(along_n, *self.row_digits, along_k, *self.depth_digits)
+        n, k = self.padded(*weight.shape)
+        padded = F.pad(weight, (0, k - weight.shape[1], 0, n - weight.shape[0]))
+        along_n, along_k = self._fragments(n, k)
+        digits = padded.reshape(along_n, *self.row_digits, along_k, *self.k_digits)
         flat = digits.permute(self._axes()).flatten().contiguous()
         return flat.view(PACKED_DTYPE).view(self.packed_shape(weight))
 
-    def unpack(self, packed: Tensor, features: int, depth: int, dtype: torch.dtype) -> Tensor:
+    def unpack(self, packed: Tensor, n: int, k: int, dtype: torch.dtype) -> Tensor:
         axes = self._axes()
         digits = packed.view(dtype).permute([axes.index(i) for i in range(len(axes))])
-        return digits.reshape(self.padded(features, depth))[:features, :depth]
+        return digits.reshape(self.padded(n, k))[:n, :k]
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -81,4 +81,4 @@ def layout_for(weight: Tensor) -> Layout:
         return MFMA if target.is_amd else MMA
     lanes = cpu.INSTRUCTION_SETS[cpu.instruction_set()].lanes
     pair = 2 if weight.dtype == torch.bfloat16 else 1
-    return Layout("vector", (lanes,), (pair,), (0, 1), cpu.DEPTH_PADDING)
+    return Layout("vector", (lanes,), (pair,), (0, 1), cpu.PADDING)

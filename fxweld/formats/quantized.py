@@ -53,7 +53,7 @@ class QuantizedFormat(Format):
         return Quantized(torch.cat(codes), torch.cat(scales), zero_points, None, self.name, group)
 
     def dequantize(self, weight: Weight, in_features: int, dtype: torch.dtype) -> Tensor:
-        """It rounds once, at the end."""
+        """Computes in at least fp32, and rounds once at the end."""
         assert isinstance(weight, Quantized)
         e, group, wide = self.encoding, weight.group, torch.promote_types(dtype, torch.float32)
         codes = weight.codes.view(e.dtype)

@@ -1,14 +1,13 @@
-"""LoRA, as PEFT writes it:
+"""Recognises LoRA, as PEFT writes it:
 
     y = (linear(x, w) + linear(linear(dropout(x.to(a.dtype)), a), b) * scaling).to(x.dtype)
 
 On gate and up, the op takes `b` and what `b` is applied to. On down, it takes `a` and returns what
-`b` is applied to. The narrow rest stays in the graph, whatever it is.
+`b` is applied to. The other, low-rank steps stay in the graph, whatever they are.
 """
 
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +17,11 @@ from fxweld.fx_passes import projections
 from fxweld.fx_passes.projections import Projection
 from fxweld.graph import conditions, editing
 from fxweld.graph.calls import (
-    carries,
     constant,
     is_plain_arithmetic,
     is_tensor,
     label,
+    preserves_values,
     read,
     setting,
     value,
@@ -35,7 +34,7 @@ from fxweld.torch_private import hint
 class Adapter:
     a: Projection
     b: Projection
-    scaling: tuple[tuple[str, Any], ...]  # each step's name and number
+    scaling: tuple[tuple[str, float | Node], ...]  # each step's name and number
     nodes: tuple[Node, ...]  # from `b` to the sum, and any cast of that
 
     @property
@@ -75,7 +74,7 @@ def find(base: Projection) -> Adapter | None:
     if call.name != "add" or not is_plain_arithmetic(call):
         return None
     node = call.other if call.input is base.result else call.input
-    nodes, scaling = [addition], list[Any]()
+    nodes, scaling = [addition], list[tuple[str, float | Node]]()
     while is_tensor(node) and (step := _scaling(node)):
         nodes.insert(0, node)
         scaling.insert(0, step[1:])
@@ -94,7 +93,7 @@ def find(base: Projection) -> Adapter | None:
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
 
 
-def _scaling(node: Node) -> tuple[Node, str, Any] | None:
+def _scaling(node: Node) -> tuple[Node, str, float | Node] | None:
     """The tensor that this node multiplies or divides by a number, which may be symbolic."""
     call = read(node)
     if call.name not in ("mul", "div") or not is_plain_arithmetic(call):
@@ -106,7 +105,7 @@ def _scaling(node: Node) -> tuple[Node, str, Any] | None:
 
 @dataclass(frozen=True)
 class DownAdapter:
-    """The way from the MLP's product to the result of `a`."""
+    """The steps from the MLP's hidden activation to the result of the down adapter's `a`."""
 
     a: Projection
     nodes: tuple[Node, ...]
@@ -114,13 +113,13 @@ class DownAdapter:
 
     @classmethod
     def of(cls, adapter: Adapter, hidden: Node) -> "DownAdapter | None":
-        """None if it reads something else, and so is no concern of the MLP's."""
+        """Returns None if the adapter does not read `hidden`, and so is no part of the MLP."""
         node, nodes, rates = adapter.a.x, [], []
         while node is not hidden:
             call = read(node)
-            if call.name == "dropout" and not carries(call):
+            if call.name == "dropout" and not preserves_values(call):
                 rates.append(setting(call.argument(1, "p", default=0.5)))
-            elif not carries(call):
+            elif not preserves_values(call):
                 return None
             nodes.append(node)
             node = call.input
@@ -140,7 +139,7 @@ class DownAdapter:
         return cls(adapter.a, (*nodes, *adapter.a.nodes), rate or 0.0)
 
     def add_mask(self, x: Node, gate_weight: Node) -> Node | None:
-        """A dropout of the product's shape and dtype, so that it draws as eager's does."""
+        """Adds a dropout of the product's shape and dtype, to draw eager's random numbers."""
         if not self.dropout:
             return None
         dtype = next(value(n).dtype for n in self.nodes if read(n).name == "dropout")

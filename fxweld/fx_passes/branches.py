@@ -1,15 +1,14 @@
 """Follows each projection's output, or each slice of its columns, through elementwise work."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.fx import Graph, Node
 
 from fxweld import torch_private
 from fxweld.fx_passes import adapters, projections
 from fxweld.fx_passes.projections import Projection
-from fxweld.graph.calls import carries, is_tensor, read, value
+from fxweld.graph.calls import is_tensor, preserves_values, read, value
 from fxweld.graph.conditions import same_shape
 from fxweld.shapes import row_count
 from fxweld.torch_private import known, same_size
@@ -27,8 +26,8 @@ class Branch:
     whole: Node  # the projection's result, with its LoRA's if it has one
     views: tuple[Node, ...] = ()  # from there to a slice of its columns
 
-    def columns(self) -> tuple[Any, Any, Any] | None:
-        """(start, step, count), read off the view's strides, so that its spelling is immaterial."""
+    def columns(self) -> tuple[int, int, int] | None:
+        """Reads (start, step, count) from the view's strides, however it is written."""
         whole, part = value(self.whole), value(self.node)
         row_stride = whole.shape[-1]
         for size, stride in zip(part.shape[-2::-1], part.stride()[-2::-1], strict=True):
@@ -66,8 +65,8 @@ class Branches:
         if not is_tensor(node):
             return frozenset()
         call = read(node)
-        if carries(call):
-            inputs = [call.input] if _same_table(value(node), value(call.input)) else []
+        if preserves_values(call):
+            inputs = [call.input] if _same_matrix_shape(value(node), value(call.input)) else []
         else:
             inputs = node.all_input_nodes
             inputs = [i for i in inputs if i in self.origins and same_shape(*_shapes(node, i))]
@@ -82,24 +81,24 @@ class Branches:
             if follows and node not in self.starts and node not in region:
                 region.add(node)
                 call = read(node)
-                pending += [call.input] if carries(call) else node.all_input_nodes
+                pending += [call.input] if preserves_values(call) else node.all_input_nodes
         return region
 
 
-def _shapes(*nodes: Node) -> list[Any]:
+def _shapes(*nodes: Node) -> list[Size]:
     return [value(node).shape for node in nodes]
 
 
-def _same_rows(a: Any, b: Any) -> bool:
+def _same_rows(a: Tensor, b: Tensor) -> bool:
     both = all(isinstance(t, Tensor) and t.dim() > 0 for t in (a, b))
     return both and same_size(row_count(a), row_count(b))
 
 
-def _same_table(a: Any, b: Any) -> bool:
+def _same_matrix_shape(a: Tensor, b: Tensor) -> bool:
     return _same_rows(a, b) and same_size(a.shape[-1], b.shape[-1])
 
 
-def _is_column_slice(part: Any, whole: Tensor) -> bool:
+def _is_column_slice(part: Tensor, whole: Tensor) -> bool:
     return (
         _same_rows(part, whole)
         and all(map(torch_private.is_plain, (part, whole)))

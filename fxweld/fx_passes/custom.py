@@ -3,7 +3,6 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -22,7 +21,7 @@ def candidates(rewrite: Rewrite, module: GraphModule, settings: Settings) -> Ite
         if node.op == "placeholder" or not is_tensor(node) or torch_private.is_erased(node):
             continue
         previous = node.prev
-        found: Any
+        found: Node | Declined | None
         try:
             with module.graph.inserting_before(node):
                 found = rewrite(node)
@@ -65,15 +64,14 @@ def _replace(old: Node, new: Node | Declined, added: list[Node]) -> Node:
     return new
 
 
-def _example(node: Node, replaced: torch.Tensor) -> Any:
-    mode: Any = torch_private.fake_mode_of(replaced)
+def _example(node: Node, replaced: torch.Tensor) -> object:
+    mode = torch_private.fake_mode_of(replaced)
     if node.op == "get_attr":
         held = operator.attrgetter(str(node.target))(node.graph.owning_module)
         return mode.from_tensor(held, static_shapes=True)
     args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), value)
-    call: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     with mode, torch.set_grad_enabled(replaced.requires_grad):
-        return call(*args, **kwargs)
+        return editing.callable_of(node.target)(*args, **kwargs)
 
 
 def _read_only_by(last: Node) -> set[Node]:

@@ -35,18 +35,8 @@ _RESHAPES = (
     *("contiguous", "clone"),
 )
 _CASTS = (
-    "to",
-    "type",
-    "type_as",
-    "float",
-    "double",
-    "half",
-    "bfloat16",
-    "char",
-    "short",
-    "int",
-    "long",
-    "byte",
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16"),
+    *("char", "short", "int", "long", "byte"),
 )
 _MOST_NODES = 40
 
@@ -66,9 +56,11 @@ def _is_coded(node: Node) -> bool:
 
 
 def reads_codes(node: object) -> bool:
-    """Whether it is made from integers or fp8 that come from outside the graph, and from nothing
-    else of its own size. A pruned or a fake-quantized weight is not."""
-    if not isinstance(node, Node) or not is_tensor(node):
+    """Whether the node is made from integer or fp8 inputs, and from nothing else of its size.
+
+    A pruned or a fake-quantized weight is not.
+    """
+    if not is_tensor(node):
         return False
     seen, inputs = [node], []
     for each in seen:
@@ -136,14 +128,14 @@ class Reader:
         require(self._is_unrounded(dtype), f"{label(node)} rounds its weight to {dtype}")
 
     def _operand(self, argument: object, shape: tuple[int, ...]) -> Source | float:
-        if isinstance(argument, Node) and is_tensor(argument):
+        if is_tensor(argument):
             return self._table(argument).broadcast(shape)
         number = constant(argument)
         require(number is not None, "its scale or zero is a number that is known only at run time")
         return number or 0.0
 
     def _table(self, node: Node) -> Source:
-        """Whatever makes the small table stays in the graph."""
+        """Reads a table of scales or zeros. The nodes that compute it stay in the graph."""
         call = read(node)
         if move := _movement(node, call):
             before, after = value(call.input).dtype, value(node).dtype

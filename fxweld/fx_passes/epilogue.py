@@ -15,7 +15,14 @@ from torch.fx import GraphModule, Node
 from fxweld.fx_passes import matmuls
 from fxweld.fx_passes.matmuls import Found
 from fxweld.graph import conditions
-from fxweld.graph.calls import carries, constant, is_plain_arithmetic, is_tensor, read, value
+from fxweld.graph.calls import (
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    preserves_values,
+    read,
+    value,
+)
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.operands import Epilogue
 from fxweld.torch_private import known
@@ -46,7 +53,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
 
 
 def _extend(epilogue: Epilogue[Node], node: Node, user: Node) -> Epilogue[Node] | None:
-    """The epilogue followed by the user, if the op can do that too."""
+    """Returns the epilogue with the user's step appended, if the op can do that step too."""
     if not is_tensor(user) or not conditions.are_plain([user]):
         return None
     call, before, after = read(user), value(node), value(user)
@@ -56,7 +63,7 @@ def _extend(epilogue: Epilogue[Node], node: Node, user: Node) -> Epilogue[Node] 
     leads = call.input is node
     if after.requires_grad or (call.in_place and not leads):
         return None
-    if carries(call):
+    if preserves_values(call):
         return epilogue if leads else None
     if call.name == "tanh":
         return epilogue._replace(cap=1.0) if epilogue.cap is None else None

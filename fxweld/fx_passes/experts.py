@@ -43,7 +43,7 @@ def _grouped(node: Node) -> _Grouped | None:
 
 
 def _branch(node: Node) -> tuple[_Grouped, slice] | None:
-    """The matmul that this node is, or whose columns it is."""
+    """Returns the grouped matmul that this node is, or is a slice of, and those columns."""
     columns = columns_of(node)
     found = _grouped(columns.whole if columns else node)
     if not found or not columns:

@@ -1,7 +1,7 @@
-"""The scale and the soft cap of scores or logits, which are products of whatever scales them.
+"""Folds the numbers that multiply scores or logits into one scale and one soft cap.
 
 A number that is known only at run time, such as a temperature, reaches the op in a tensor. A guard
-on it would recompile at each new value, and an operand that took it in could overflow.
+on it would recompile at each new value, and folding it into an operand could overflow.
 """
 
 from typing import NamedTuple

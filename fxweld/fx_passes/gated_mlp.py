@@ -5,9 +5,9 @@
 
         ->      y = fxweld.gated_mlp(x, wg, wu, wd, ...)
 
-A product of two projections nominates it. gating.py recognises the activation, and adapters.py
-LoRA. With that, or with gradients, the op is gated_mlp_forward. Over three calls of quant_linear,
-it is quant_gated_mlp.
+Any product of two projections is a candidate. gating.py recognises the activation, and adapters.py
+recognises LoRA. With LoRA or with gradients, the op is gated_mlp_forward. Over three calls of
+quant_linear, it is quant_gated_mlp.
 """
 
 import functools
@@ -20,17 +20,20 @@ import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import operands
-from fxweld.fx_passes import adapters, gating, projections, twins
+from fxweld.fx_passes import adapters, gating, prepacked, projections
 from fxweld.fx_passes.adapters import Adapter, DownAdapter
 from fxweld.fx_passes.branches import Branch, Branches
 from fxweld.fx_passes.projections import Projection, QuantProjection
 from fxweld.graph import conditions, editing, effects
-from fxweld.graph.calls import carries, label, read, value
+from fxweld.graph.calls import label, preserves_values, read, value
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
 from fxweld.operands import Matmul, Quantized
 from fxweld.ops import gated_mlp_forward
 from fxweld.ops.matmul import GATED_MLP, QUANT_GATED_MLP
 from fxweld.torch_private import known, same_size
+
+# A branch's rows of a merged projection: a chunk's index, a strided slice, or None for all.
+_Half = int | slice | None
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
@@ -65,7 +68,7 @@ def _down_projection(branches: Branches, product: Node) -> Projection | None:
 @dataclass(frozen=True)
 class _Match:
     nodes: set[Node]
-    branches: list[tuple[Projection, Adapter | None, Any]]  # gate, then up; each with its half
+    branches: list[tuple[Projection, Adapter | None, _Half]]  # gate, then up
     down: Projection
     down_adapter: DownAdapter | None
     gating: gating.Found
@@ -130,7 +133,7 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     origins = sorted(branches.origins[product])
     require(len(origins) == 2, "its gate or up is a sum of more than one projection and one LoRA")
     pair = [branches.starts[origin] for origin in origins]
-    # Read again, because an earlier MLP's op may since have become their input.
+    # They are read again, because an earlier MLP's op may since have become their input.
     first, second, down = (_reread(p) for p in (pair[0].projection, pair[1].projection, down))
     out = value(down.result)
     quantized = [isinstance(each, QuantProjection) for each in (first, second, down)]
@@ -141,8 +144,8 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
         conditions.require_plain(n for p in (first, second, down) for n in p.result.all_input_nodes)
     for projection in () if any(quantized) else (first, second, down):
         projection.prove()
-        prepacked = twins.is_requested(projection) and not out.requires_grad
-        require(not prepacked, "its layers are prepacked, and stream apart")
+        is_prepacked = prepacked.is_requested(projection) and not out.requires_grad
+        require(not is_prepacked, "its layers are prepacked, and each runs as its own GEMV")
 
     region = branches.region(down.x)
     nodes = {*first.nodes, *second.nodes, *pair[0].views, *pair[1].views, *region, *down.nodes}
@@ -163,17 +166,17 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     inputs = [node for projection in last for node in projection.operands[1:]]
     inputs += [node for adapter in own_adapters if adapter for node in adapter.b.operands]
     require(nodes.isdisjoint(inputs), "an intermediate is also a weight, a bias or a LoRA's input")
-    twin_inputs = _same_values(first.x, second.x)
-    conditions.require_no_writes(nodes | set(twin_inputs or ()))
-    require(twin_inputs is not None, "its gate and up projections read different inputs")
+    copies_of_x = _same_values(first.x, second.x)
+    conditions.require_no_writes(nodes | set(copies_of_x or ()))
+    require(copies_of_x is not None, "its gate and up projections read different inputs")
     require_elementwise(region, [*origins, down.result])
     require(
         conditions.same_shape(value(first.x).shape[:-1], out.shape[:-1]),
         "its leading axes change between the projections",
     )
     merged = first.result is second.result
-    require(merged or not any(map(_is_sliced, pair)), "its gate or up is a slice of a projection")
-    halves = _halves(*pair) if merged else [None, None]
+    require(merged or not any(b.views for b in pair), "its gate or up is a slice of a projection")
+    halves: list[_Half] = _halves(*pair) if merged else [None, None]
 
     both = list(zip((first, second), own_adapters, halves, strict=True))
     match = _Match(nodes, [both[found.gate], both[1 - found.gate]], down, down_adapter, found)
@@ -185,8 +188,8 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     return match
 
 
-def _add_arguments(match: _Match, for_backward: bool) -> Any:
-    """gated_mlp_forward's arguments, as nodes."""
+def _add_arguments(match: _Match, for_backward: bool) -> gated_mlp_forward.Arguments:
+    """Adds gated_mlp_forward's arguments to the graph, and returns them as nodes."""
     names = "activation", "gate_ramp", "up_ramp"
     args: dict[str, Any] = dict(zip(names, match.gating.gating, strict=True))
     args["x"] = match.branches[0][0].add_x(for_backward)
@@ -231,7 +234,7 @@ def _same_values(a: Node, b: Node) -> list[Node] | None:
     if a is b:
         return []
     calls = read(a), read(b)
-    alike = all(map(carries, calls)) and not any(call.in_place for call in calls)
+    alike = all(map(preserves_values, calls)) and not any(call.in_place for call in calls)
     if not alike or value(a).dtype != value(b).dtype or value(a).device != value(b).device:
         return None
     if calls[0].name != calls[1].name or not conditions.same_shape(value(a).shape, value(b).shape):
@@ -252,7 +255,7 @@ def require_elementwise(region: set[Node], projected: list[Node]) -> None:
         )
         require(tensor.device == out.device, f"{label(node)} moves an intermediate")
         require(not effects.are_reshaped([node]), "an intermediate is reshaped in place")
-        for operand in node.all_input_nodes if not carries(call) else ():
+        for operand in node.all_input_nodes if not preserves_values(call) else ():
             require(
                 not isinstance(value(operand), torch.Tensor)
                 or conditions.same_shape(value(operand).shape, tensor.shape),
@@ -260,12 +263,8 @@ def require_elementwise(region: set[Node], projected: list[Node]) -> None:
             )
 
 
-def _is_sliced(branch: Branch) -> bool:
-    return bool(branch.views)
-
-
-def _halves(a: Branch, b: Branch) -> list[Any]:
-    """Which half of a merged projection each branch is: a chunk's index, or a strided slice."""
+def _halves(a: Branch, b: Branch) -> list[_Half]:
+    """Returns which half of a merged projection each branch is."""
     total = value(a.whole).shape[-1]
     spans = [span for span in (a.columns(), b.columns()) if span is not None]
     if len(spans) == 2:
@@ -279,7 +278,7 @@ def _halves(a: Branch, b: Branch) -> list[Any]:
     raise Declined("its gate and up are not the two halves of their projection")
 
 
-def _half(tensor: Node | None, part: int | slice | None) -> Node | None:
+def _half(tensor: Node | None, part: _Half) -> Node | None:
     if tensor is None or part is None:
         return tensor
     whole = editing.add_call("chunk", tensor, 2) if isinstance(part, int) else tensor

@@ -14,7 +14,15 @@ from sympy.polys.rings import PolyElement
 from torch.fx import Node
 
 from fxweld.activations import ACTIVATIONS, Activation
-from fxweld.graph.calls import Call, carries, constant, is_plain_arithmetic, is_tensor, label, read
+from fxweld.graph.calls import (
+    Call,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    label,
+    preserves_values,
+    read,
+)
 from fxweld.graph.conditions import Declined, require
 from fxweld.operands import AffineClamp, Gating
 
@@ -50,14 +58,14 @@ def recognise(branches: Sequence[Node], region: Collection[Node]) -> Found:
         function = _FUNCTIONS[activation.function]
         inner = algebra.arguments.get(function, _RING.zero)
         for index, (gate, up) in enumerate([(_FIRST, _SECOND), (_SECOND, _FIRST)]):
-            # hidden = factor * activation(stretch * gate) * up, if it is this activation at all
-            stretch = _snapped(inner.coeff(gate) / activation.slope)
-            if not (stretch and _close(inner, _argument(activation, gate * stretch))):
+            # hidden = factor * activation(scale * gate) * up, if it is this activation at all
+            scale = _snapped(inner.coeff(gate) / activation.slope)
+            if not (scale and _close(inner, _argument(activation, gate * scale))):
                 continue
-            for activated in activation.polynomials(gate * stretch, function):
+            for activated in activation.polynomials(gate * scale, function):
                 factor = _snapped(hidden.LC / (activated * up).LC)
                 if factor and _close(hidden, activated * up * factor):
-                    both = folded[index].affine(stretch), folded[1 - index].affine(factor)
+                    both = folded[index].affine(scale), folded[1 - index].affine(factor)
                     clamps = (None if each == AffineClamp() else list(each) for each in both)
                     return Found(index, Gating(name, *clamps))
     calls = [label(node) for node in sorted(region) if read(node).name in _FUNCTIONS]
@@ -65,12 +73,12 @@ def recognise(branches: Sequence[Node], region: Collection[Node]) -> Found:
 
 
 def _require_harmless_write(node: Node) -> None:
-    """An in-place step is its functional twin if nothing else can see what it overwrites."""
+    """An in-place step equals the functional one if nothing else can see what it overwrites."""
     call = read(node)
-    target = call.input if call.in_place and not carries(call) else None
+    target = call.input if call.in_place and not preserves_values(call) else None
     while isinstance(target, Node):
         require(len(target.users) == 1, f"{label(node)} overwrites a value that is used again")
-        target = read(target).input if carries(read(target)) else None
+        target = read(target).input if preserves_values(read(target)) else None
 
 
 def _fold_scalar_steps(node: Node, region: Collection[Node]) -> tuple[Node, AffineClamp]:
@@ -84,9 +92,9 @@ def _fold_scalar_steps(node: Node, region: Collection[Node]) -> tuple[Node, Affi
 
 
 def _extend(clamp: AffineClamp, node: Node, call: Call) -> AffineClamp | None:
-    """The clamp followed by the call, if that is a scalar step."""
+    """Returns the clamp with the call appended, if that is a scalar step."""
     leads = call.input is node
-    if carries(call):
+    if preserves_values(call):
         return clamp if leads else None
     if call.name == "neg":
         return clamp.affine(-1)
@@ -163,16 +171,10 @@ class _Algebra:
                 return a + b if call.name == "add" else a - b
             return a * (b if call.name == "mul" else self._reciprocal(b))
 
-        require(call.name != "dropout" or carries(call), "it has an active dropout")
-        known = carries(call) or call.name in (
-            *_FUNCTIONS,
-            *ACTIVATIONS,
-            "neg",
-            "reciprocal",
-            "square",
-        )
+        require(call.name != "dropout" or preserves_values(call), "it has an active dropout")
+        names = *_FUNCTIONS, *ACTIVATIONS, "neg", "reciprocal", "square"
         require(
-            known,
+            preserves_values(call) or call.name in names,
             f"its gating uses {label(node)}, and only {', '.join(_OTHERS)} and {_LAST} are fused",
         )
         v = self._operand(node, call.input)

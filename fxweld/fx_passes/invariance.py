@@ -1,8 +1,8 @@
-"""With `batch_invariant`, each projection and MLP inside the band keeps one order of reduction.
+"""With `batch_invariant`, each projection and MLP with a small M keeps one order of reduction.
 
     y = fxweld.linear(x, w)      ->      y = fxweld.linear_fused(x, w, invariant=True)
 
-The CPU's kernels always do. On a GPU, the flag fixes the tile and rules out the library.
+The CPU's kernels always do. On a GPU, the flag fixes the tile and rules out the cuBLAS fallback.
 """
 
 import functools

@@ -1,8 +1,8 @@
-"""A projection that may have at most 32 rows becomes the streaming op.
+"""A projection that may have at most 32 rows becomes our GEMV op.
 
     y = linear(x, w, b)      ->      y = fxweld.linear(x, w, b)
 
-With a symbolic row count, the op itself turns to the library's matmul at run time.
+With a symbolic row count, the op itself falls back to ATen's matmul at run time.
 
 A projection that has more rows is of the kind `large_linear`. It becomes the same op on a CPU for
 whose 16-bit type torch has only a scalar matmul, and is otherwise no candidate.
@@ -14,46 +14,46 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from fxweld.checks import DTYPES
-from fxweld.fx_passes import projections, twins
+from fxweld.fx_passes import prepacked, projections
 from fxweld.graph import editing
 from fxweld.graph.calls import value
 from fxweld.graph.conditions import Candidate, Declined, Settings
 from fxweld.ops.matmul import LINEAR, PACKED_LINEAR
 from fxweld.shapes import SMALL_M, row_count
-from fxweld.torch_private import known, library_is_native
+from fxweld.torch_private import aten_is_vectorized, known
 
 
 def kind_of(projection: projections.Projection) -> str | None:
-    """None for a projection that is no candidate."""
+    """Returns the kind of its site, or None if the projection is no candidate."""
     if isinstance(projection, projections.QuantProjection):
         return None
     if not known(row_count(value(projection.x)) > SMALL_M):
         return "linear"
     out = value(projection.result)
-    is_scalar = out.is_cpu and out.dtype in DTYPES and not library_is_native(out.dtype)
+    is_scalar = out.is_cpu and out.dtype in DTYPES and not aten_is_vectorized(out.dtype)
     return "large_linear" if is_scalar else None
 
 
 def candidates(kind: str, module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    prepacked = twins.Twins(module.graph)
+    inputs = prepacked.PackedInputs(module.graph)
     for node in module.graph.nodes:
         if (projection := projections.find(node)) and kind_of(projection) == kind:
-            yield Candidate(node, functools.partial(_rewrite, projection, prepacked, settings))
+            yield Candidate(node, functools.partial(_rewrite, projection, inputs, settings))
 
 
 def _rewrite(
-    projection: projections.Projection, prepacked: twins.Twins, settings: Settings
+    projection: projections.Projection, inputs: prepacked.PackedInputs, settings: Settings
 ) -> Node:
     projection.prove()
     result = projection.result
     with result.graph.inserting_before(result):
         x = projection.add_x()
         layer = projection.add_weight_and_bias()
-    if settings.batch_invariant or not twins.is_requested(projection):
+    if settings.batch_invariant or not prepacked.is_requested(projection):
         return editing.replace(projection.nodes, LINEAR.op, (x, *layer))
     try:
-        twin = prepacked.add(projection)
+        packed = inputs.add(projection)
     except Declined as declined:
         note = f"not prepacked here: {declined}"
         return editing.replace(projection.nodes, LINEAR.op, (x, *layer), note)
-    return editing.replace(projection.nodes, PACKED_LINEAR.op, (x, twin, *layer))
+    return editing.replace(projection.nodes, PACKED_LINEAR.op, (x, packed, *layer))

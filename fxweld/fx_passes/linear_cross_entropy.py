@@ -14,7 +14,6 @@ import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import EllipsisType, NoneType
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -26,11 +25,11 @@ from fxweld.fx_passes.projections import Projection
 from fxweld.graph import conditions, editing, effects
 from fxweld.graph.calls import (
     Call,
-    carries,
     constant,
     is_plain_arithmetic,
     is_tensor,
     label,
+    preserves_values,
     read,
     setting,
     value,
@@ -51,7 +50,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
 
 
 def _head_behind(loss: Node) -> tuple[Projection, list[Node]] | None:
-    """The projection, and the steps from it to the loss."""
+    """Returns the projection that makes the logits, and the steps from it to the loss."""
     node, steps = read(loss).input, list[Node]()
     while is_tensor(node) and len(steps) < _MOST_STEPS:
         for matmul in (node, node.prev):
@@ -65,12 +64,12 @@ def _head_behind(loss: Node) -> tuple[Projection, list[Node]] | None:
 
 @dataclass
 class _Logits:
-    """What the steps so far have made of the projection."""
+    """Accumulates what the steps between the projection and the loss do to the logits."""
 
     head: Node
     scale: Factor = field(default_factory=Factor)
     cap: Factor | None = None
-    selections: list[Any] = field(default_factory=list)  # of rows, which x can undergo instead
+    selections: list[tuple[object, ...]] = field(default_factory=list)  # row indices, moved onto x
     reshaped: bool = False
 
     def follow(self, node: Node, earlier: Node) -> None:
@@ -80,7 +79,7 @@ class _Logits:
             f"{label(node)} rounds, widens or moves its logits",
         )
         require(after.dim() and same_size(after.shape[-1], head.shape[-1]), _passes_through(node))
-        if carries(call) and call.input is earlier:
+        if preserves_values(call) and call.input is earlier:
             require(call.name != "view" or before.dtype == after.dtype, _passes_through(node))
             self.reshaped |= not conditions.same_shape(before.shape, after.shape)
         elif call.name == "getitem" and not self.reshaped:
@@ -123,7 +122,7 @@ def _passes_through(node: Node) -> str:
     return f"its logits pass through {label(node)}"
 
 
-def _row_selection(node: Node, index: Any, rank: int) -> tuple[Any, ...]:
+def _row_selection(node: Node, index: object, rank: int) -> tuple[object, ...]:
     """The index as it applies to x, whose last axis has another length.
 
     The caller has shown that the last axis keeps its length, so any slice of it is the whole.

@@ -39,13 +39,13 @@ class Found:
 
 
 def find(node: Node) -> Found | None:
-    """None for one that needs gradients."""
+    """Reads a call of a matmul op. Returns None if nothing more should be fused into it."""
     if node.op != "call_function" or node.target not in OPS or node.kwargs or not node.users:
         return None
     op = OPS[node.target]
     found = Found(node, op, op.read(*node.args), sorted(node.users) if op.is_fused else [node])
     x = value(found.matmul.x)
-    # There cuBLAS multiplies, and Inductor's own fusions serve what lies around it better.
+    # With a large M, cuBLAS multiplies, and Inductor fuses the surrounding work better.
     is_gpu_prompt = x.is_cuda and known(row_count(x) > SMALL_M)
     trains = any(value(result).requires_grad for result in found.results)
     is_plain = conditions.are_plain(node.all_input_nodes)
@@ -53,5 +53,5 @@ def find(node: Node) -> Found | None:
 
 
 def each_in(graph: Graph) -> Iterator[Found]:
-    """Each is read only when its turn comes, because a rewrite may change its operands."""
+    """Reads each call lazily, because an earlier rewrite may change its operands."""
     return filter(None, map(find, list(graph.nodes)))

@@ -1,8 +1,8 @@
-"""A norm that one projection, set of siblings or MLP alone reads becomes that op's prologue.
+"""A norm that only one matmul op reads becomes that op's prologue.
 
     y = fxweld.linear(rms_norm(x)[:, -1:], w)     ->     y = fxweld.linear_fused(x[:, -1:], w, norm)
 
-norms.py has the spellings.
+norms.py recognises the ways to write a norm.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from fxweld.fx_passes import matmuls, norms
 from fxweld.fx_passes.matmuls import Found
 from fxweld.graph import conditions, editing
-from fxweld.graph.calls import carries, is_tensor, is_view, read, value
+from fxweld.graph.calls import is_tensor, is_view, preserves_values, read, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.torch_private import known
 
@@ -41,7 +41,7 @@ def _can_stand_for(source: Node, result: Node, views: list[Node]) -> bool:
 
 
 def _keeps_rows(node: Node) -> bool:
-    """Each of its rows is a whole row of its input."""
+    """Whether the node is a view, each of whose rows is a whole row of its input."""
     call = read(node)
     if not (is_view(node) and is_tensor(node) and is_tensor(call.input) and value(node).dim()):
         return False
@@ -51,7 +51,7 @@ def _keeps_rows(node: Node) -> bool:
             known(own.stride(-1) == 1) and conditions.is_dense(whole) and own.dim() <= whole.dim()
         )
     else:
-        keeps = carries(call) and own.dtype == whole.dtype
+        keeps = preserves_values(call) and own.dtype == whole.dtype
     return keeps and whole.dim() > 0 and known(own.shape[-1] == whole.shape[-1])
 
 

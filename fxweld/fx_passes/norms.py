@@ -7,7 +7,6 @@ The weight may be `1 + w`, as Gemma's is. It and the bias may be absent, and cas
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -27,7 +26,7 @@ class Found:
 
 
 def find(result: Node) -> Found | None:
-    """The norm that ends in this node, if it has its dtype and nothing else reads into it."""
+    """Returns the norm that ends here, if it keeps x's dtype and its intermediates are private."""
     if not is_tensor(result) or not value(result).dim() or value(result).requires_grad:
         return None
     reader = _NormReader(value(result))
@@ -79,14 +78,16 @@ class _NormReader(Reader):
         for scaled, bias in [*self.operands(result, "add"), (result, None)]:
             if bias is not None and not self._is_vector(bias):
                 continue
-            for unit, weight in [*self.operands(scaled, "mul"), (scaled, None)]:
-                if (weight is None or self._is_vector(weight)) and (found := self._unit(unit)):
+            for normalized, weight in [*self.operands(scaled, "mul"), (scaled, None)]:
+                if (weight is None or self._is_vector(weight)) and (
+                    found := self._normalization(normalized)
+                ):
                     offset, weight = self._offset_and_weight(weight)
                     bias = bias and self.source(bias)
                     return found[0], found[1]._replace(offset=offset, weight=weight, bias=bias)
         return None
 
-    def _is_vector(self, node: Any) -> bool:
+    def _is_vector(self, node: object) -> bool:
         return is_tensor(node) and conditions.same_shape(value(node).shape, self.like.shape[-1:])
 
     def _offset_and_weight(self, node: Node | None) -> tuple[float, Node | None]:
@@ -95,30 +96,34 @@ class _NormReader(Reader):
                 return number, self.source(weight)
         return 0.0, node and self.source(node)
 
-    def _unit(self, node: Any) -> tuple[Node, Norm[Node]] | None:
+    def _normalization(self, node: object) -> tuple[Node, Norm[Node]] | None:
         ways = [(v, self._root(r, "rsqrt", -0.5)) for v, r in self.operands(node, "mul")]
         ways += [(v, self._root(r, "sqrt", 0.5)) for v, r in self.operands(node, "div")]
         for v, radicand in ways:
             for mean, eps in self.operands(radicand, "add"):
                 squared = self._squared(self._averaged(mean))
-                if squared and is_tensor(v) and (core := self._core(v)) == self._core(squared):
+                if (
+                    squared
+                    and is_tensor(v)
+                    and (core := self._uncentered(v)) == self._uncentered(squared)
+                ):
                     return core[0], Norm(eps, centered=core[1])
         return None
 
-    def _core(self, v: Node) -> tuple[Node, bool]:
-        """x, and whether v is x less its mean."""
+    def _uncentered(self, v: Node) -> tuple[Node, bool]:
+        """Returns x, and whether v is x minus its mean."""
         for x, mean in self.operands(v, "sub"):
             averaged = self._averaged(mean)
             if averaged and self.source(averaged) is self.source(x):
                 return self.source(x), True
         return self.source(v), False
 
-    def _root(self, node: Any, name: str, exponent: float) -> Node | None:
+    def _root(self, node: object, name: str, exponent: float) -> Node | None:
         call = self.call(node)
         is_power = call.name == "pow" and constant(call.other) == exponent
         return call.input if call.name == name or is_power else None
 
-    def _averaged(self, node: Any) -> Node | None:
+    def _averaged(self, node: object) -> Node | None:
         call = self.call(node)
         if call.name != "mean" or call.argument(2, "keepdim") is not True:
             return None
@@ -126,7 +131,7 @@ class _NormReader(Reader):
         axes = list(axis) if isinstance(axis, list | tuple) else [axis]
         return call.input if axes in ([-1], [value(call.input).dim() - 1]) else None
 
-    def _squared(self, node: Any) -> Node | None:
+    def _squared(self, node: object) -> Node | None:
         for a, b in self.operands(node, "mul"):
             if is_tensor(a) and is_tensor(b) and self.source(a) is self.source(b):
                 return a

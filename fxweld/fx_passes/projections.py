@@ -1,4 +1,4 @@
-"""A projection, in any of its spellings:
+"""Recognises a projection, however it is written:
 
     linear(x, w, b)     x @ w.T [+ b]     addmm(b, x, w.T)     einsum("...k,nk->...n", x, w)
 
@@ -64,7 +64,7 @@ class Projection:
         require(conditions.is_dense(out), "its result is not contiguous")
 
     def add_x(self, for_backward: bool = False) -> Node:
-        """x in the result's dtype: a snapshot where eager, under a frozen weight, saves none."""
+        """Adds x in the result's dtype, as a copy if our backward saves it and eager's does not."""
         x = editing.cast(self.x, value(self.result).dtype)
         unsaved = for_backward and not value(self.weight).requires_grad
         return editing.add_call(snapshot.OP, x) if unsaved and effects.is_exposed(self.x) else x
@@ -88,7 +88,7 @@ class QuantProjection(Projection):
 
 
 def is_input(node: object) -> bool:
-    """It comes from outside the graph, through views and casts alone."""
+    """Whether the node comes from outside the graph, through views and casts alone."""
     while isinstance(node, Node) and read(node).name in _VIEWS_AND_CASTS:
         node = read(node).input
     return isinstance(node, Node) and node.op in ("placeholder", "get_attr")
@@ -152,7 +152,7 @@ def _without_transpose(projection: Projection) -> Projection:
 
 
 def _with_bias(projection: Projection) -> Projection:
-    """Takes in a `+ b` that follows at once."""
+    """Folds a `+ b` that follows at once into the projection."""
     matmul = projection.result
     if projection.bias is not None or len(matmul.users) != 1:
         return projection

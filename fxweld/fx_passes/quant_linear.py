@@ -10,7 +10,6 @@ Layers from `quantize` and `load` call the op themselves, and are only reported.
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -96,15 +95,16 @@ def _rewrite(projection: Projection) -> Node:
             rows = editing.add_call("view", editing.add_call("flatten", rows), torch.uint8)
         rows = editing.add_call("view", rows, (shape[0], -1))
         scales = _add_table(1.0 if term.scales is None else term.scales, rows, shape, torch.float32)
-        if zeros is not None:
-            zeros = _add_table(zeros, rows, shape, ENCODINGS[encoding].dtype)
-        args = _add_arguments(projection, rows, scales, zeros, None, encoding, group)
+        points = (
+            None if zeros is None else _add_table(zeros, rows, shape, ENCODINGS[encoding].dtype)
+        )
+        args = _add_arguments(projection, rows, scales, points, None, encoding, group)
     fused = editing.replace(nodes, QUANT_LINEAR.op, args)
     editing.prune(reader.nodes)
     return fused
 
 
-def _add_arguments(projection: Projection, *weight: Any) -> tuple[Any, ...]:
+def _add_arguments(projection: Projection, *weight: object) -> tuple[object, ...]:
     bias = editing.cast(projection.bias, value(projection.result).dtype)
     return projection.add_x(), *weight, bias, None
 
@@ -152,8 +152,8 @@ def _group_of(term: dequantization.Term) -> int:
     return group
 
 
-def _zeros_of(term: dequantization.Term, encoding: str) -> Any:
-    """None where the op's default is right."""
+def _zeros_of(term: dequantization.Term, encoding: str) -> Source | int | None:
+    """Returns the zero points, or None where the op's default is right."""
     zeros, dtype, default = term.zeros or 0, ENCODINGS[encoding].dtype, ENCODINGS[encoding].zero
     if zeros == (default or 0):
         return None
@@ -167,8 +167,10 @@ def _zeros_of(term: dequantization.Term, encoding: str) -> Any:
     return int(zeros)
 
 
-def _add_table(table: Any, like: Node, shape: tuple[int, int], dtype: torch.dtype) -> Node:
-    """[N, groups], from a number or from a Source that `_group_of` has passed."""
+def _add_table(
+    table: Source | float, like: Node, shape: tuple[int, int], dtype: torch.dtype
+) -> Node:
+    """Adds an [N, groups] table, from a number or from a Source that `_group_of` accepted."""
     if not isinstance(table, Source):
         return editing.add_call("new_full", like, shape, table, dtype=dtype)
     strides = [axis[0][1] if axis else 0 for axis in table.axes()]
@@ -196,14 +198,14 @@ def _unwrap_torchao(projection: Projection) -> Node:
     require(not weight.requires_grad, "its scales need gradients")
     require(value(projection.x).dtype == value(projection.result).dtype, "autocast casts its input")
     require(weight.scale.dtype in DTYPES, f"its scales are {weight.scale.dtype}")
-    features, depth = static_shape(projection.weight)
+    n, k = static_shape(projection.weight)
     rows, columns = weight.block_size
-    group = BY_CHANNEL if columns >= depth else columns
+    group = BY_CHANNEL if columns >= k else columns
     require(
-        group in (BY_CHANNEL, *GROUPS) and rows in (1, features),
+        group in (BY_CHANNEL, *GROUPS) and rows in (1, n),
         f"its scales cover blocks of {rows} x {columns}",
     )
-    sizes = features // rows, group_count(depth, group)
+    sizes = n // rows, group_count(k, group)
 
     def add_inner(name: str) -> Node:
         node = projection.weight.graph.call_function(getattr, (projection.weight, name))
@@ -212,7 +214,7 @@ def _unwrap_torchao(projection: Projection) -> Node:
 
     def add_table(name: str) -> Node:
         table = editing.add_call("reshape", add_inner(name), sizes)
-        return editing.add_call("contiguous", editing.add_call("expand", table, features, -1))
+        return editing.add_call("contiguous", editing.add_call("expand", table, n, -1))
 
     # torchao applies zero points only to groups.
     has_zeros = group and getattr(weight, "zero_point", None) is not None

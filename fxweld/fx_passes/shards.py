@@ -10,7 +10,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.nn.functional as F
@@ -22,8 +22,11 @@ from fxweld.graph.calls import is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.torch_private import known
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor, Shard
 
-def _is_distributed(node: Any) -> bool:
+
+def _is_distributed(node: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and is_tensor(node) and type(value(node)) is module.DTensor
 
@@ -44,16 +47,17 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             yield Candidate(node, functools.partial(shards.rewrite, node, *operands, parts))
 
 
-def _split(tensor: Any, axis: int) -> str:
+def _split(tensor: "DTensor", axis: int) -> str:
     """How a tensor is split over one axis of its mesh."""
     placement = tensor.placements[axis]
     if type(placement).__name__ == "Shard":
-        return "last" if placement.dim % tensor.dim() == tensor.dim() - 1 else str(placement.dim)
+        dim = cast("Shard", placement).dim
+        return "last" if dim % tensor.dim() == tensor.dim() - 1 else str(dim)
     return "sum" if placement.is_partial("sum") else "whole" if placement.is_replicate() else "?"
 
 
-def _summed_parts(node: Node, *operands: Any) -> int | None:
-    """Among how many ranks the result is a sum. None if the shards do not multiply as they lie."""
+def _summed_parts(node: Node, *operands: Node | None) -> int | None:
+    """Counts the ranks that the result is summed over. None means DTensor would redistribute."""
     if not all(map(_is_distributed, filter(None, (node, *operands)))):
         return None
     out, x, weight, bias = map(value, (node, *operands))
@@ -72,11 +76,11 @@ def _summed_parts(node: Node, *operands: Any) -> int | None:
     return parts
 
 
-def _wrapping(like: Any) -> Callable[..., Any]:
+def _wrapping(like: "DTensor") -> Callable[..., "DTensor"]:
     """A mesh cannot be a node's argument in every version of torch, so a closure holds it."""
     kind, mesh, placements = type(like), like.device_mesh, like.placements
 
-    def from_shard(shard: torch.Tensor, *shape: Any) -> Any:
+    def from_shard(shard: torch.Tensor, *shape: int) -> "DTensor":
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return kind.from_local(shard, mesh, placements, shape=torch.Size(shape), stride=strides)
 
@@ -86,8 +90,8 @@ def _wrapping(like: Any) -> Callable[..., Any]:
 class _Shards:
     def __init__(self, last_input: Node) -> None:
         self.last_input = last_input
-        self.known: dict[Node, Node] = {}  # of each DTensor that a rewrite made or read
-        self.sizes: dict[Node, list[Node]] = {}  # that each such DTensor was made with
+        self.known: dict[Node, Node] = {}  # the shard of each DTensor that was made or read
+        self.sizes: dict[Node, list[Node]] = {}  # the symbolic sizes of each that was made
 
     def find(self, node: Node) -> tuple[Node | None, list[Node]]:
         """The node that already holds this one's shard, and the steps that only wrap it."""
@@ -111,7 +115,7 @@ class _Shards:
         return None, []
 
     def unwrap(self, node: Node) -> None:
-        # Only our own results: another's shard may need gradients where this node does not.
+        # Only our results are unwrapped: another shard may need gradients where this does not.
         source = made = node.all_input_nodes[0]
         while torch_private.dtensor_step(made) == "redistribute":
             made = made.all_input_nodes[0]

@@ -1,4 +1,4 @@
-"""Up to three projections of one input become one launch. Their weights stay where they are.
+"""QKV fusion: up to three projections of one input become one launch. No weight is copied.
 
 q = linear(x, wq)    k = linear(x, wk)    v = linear(x, wv)
     ->      q, k, v = fxweld.linear_fused(x, wq, wk, wv)
@@ -19,16 +19,16 @@ from fxweld.operands import MOST_PROJECTIONS
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    families: dict[object, list[list[Node]]] = defaultdict(list)
+    by_input: dict[object, list[list[Node]]] = defaultdict(list)
     for found in matmuls.each_in(module.graph):
         if found.op.is_gated or found.op.is_fused:
             continue
-        groups = families[found.op, found.matmul.x]
+        groups = by_input[found.op, found.matmul.x]
         if groups and _can_join(groups[-1], found):
             groups[-1].append(found.node)
         else:
             groups.append([found.node])
-    for groups in families.values():
+    for groups in by_input.values():
         for group in groups:
             if len(group) > 1:
                 yield Candidate(group[0], functools.partial(_rewrite, group))
@@ -40,7 +40,7 @@ def _made_after(node: Node, place: Node) -> set[Node]:
 
 
 def _can_join(group: list[Node], found: Found) -> bool:
-    """The launch stands where the first sibling did, so the others' weights must exist there."""
+    """The launch stands where the first projection did, so the others' weights must exist there."""
     return (
         len(group) < MOST_PROJECTIONS
         and not conditions.first_write([*group, found.node])

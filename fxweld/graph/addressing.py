@@ -1,4 +1,4 @@
-"""Which element of a stored tensor each element of a rearranged one is.
+"""Maps each element of a reshaped, permuted or broadcast tensor to the stored element behind it.
 
 The row-major index is a number in mixed radix. Each of its digits has a size, and a stride in the
 stored tensor. A reshape changes no digit, a broadcast adds one of stride 0, and a permutation

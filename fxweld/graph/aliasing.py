@@ -1,4 +1,4 @@
-"""The condition that every rewrite meets: the same results share memory before it and after.
+"""Every rewrite must leave the same tensors sharing memory as did before it.
 
 `contiguous` and `reshape` choose between a view and a copy by their operand's strides. So where a
 replacement has the strides of what it replaces, and is a view of the same tensors, every later
@@ -14,6 +14,7 @@ from torch.fx import Node
 from fxweld.graph import conditions
 from fxweld.graph.calls import is_tensor, value
 from fxweld.graph.conditions import require
+from fxweld.torch_private import known, same_size
 
 
 def require_unchanged(results: Mapping[Node, Node], operands: Collection[Node]) -> None:
@@ -39,6 +40,10 @@ def require_unchanged(results: Mapping[Node, Node], operands: Collection[Node]) 
 def _same_layout(old: Tensor, new: Tensor) -> bool:
     if old is new:
         return True
-    # The strides of a size that depends on data have several spellings.
-    both_contiguous = conditions.is_dense(old) and conditions.is_dense(new)
-    return old.dim() == new.dim() and (both_contiguous or conditions.same_strides(old, new))
+    if old.dim() != new.dim():
+        return False
+    if conditions.is_dense(old) and conditions.is_dense(new):
+        return True
+    # A symbolic stride has several spellings, such as n and 16 * (n // 16) after a reshape.
+    axes = zip(old.shape, old.stride(), new.stride(), strict=True)
+    return all(known(size == 1) or same_size(own, other) for size, own, other in axes)

@@ -1,4 +1,4 @@
-"""Where in a graph autocast is on. Most casts show in a result's dtype, but not a mask's."""
+"""Tracks where autocast is on. Most casts show in a result's dtype, but a mask's does not."""
 
 import torch
 from torch.fx import GraphModule, Node

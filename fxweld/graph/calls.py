@@ -1,4 +1,4 @@
-"""One reading of a node for its many spellings: function, method, operator or aten op.
+"""Reads a node in one form, whether it is written as a function, method, operator or aten op.
 
 The graph itself is left as written, so that a declined candidate compiles unchanged.
 """
@@ -7,7 +7,7 @@ import functools
 import inspect
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -47,7 +47,7 @@ _OPERATORS = (
 _IN_PLACE_OPERATORS = {f"i{name}": name for name in _OPERATORS}
 _IN_PLACE_OPERATORS |= {"setitem": "setitem", "delitem": "delitem"}
 # These update running statistics or noise, though their names do not say so.
-_QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise", "fake_quant", "backward")
+_HIDDEN_WRITERS = ("batch_norm", "instance_norm", "rrelu_with_noise", "fake_quant", "backward")
 _RESHAPES_IN_PLACE = (
     *("t", "transpose", "squeeze", "unsqueeze", "resize", "resize_as", "as_strided", "set"),
 )
@@ -57,7 +57,7 @@ _VIEWS = (
     *("unbind", "to", "dropout", "detach"),
 )
 # These keep every value, in its row and column. The pass proves their shapes and dtypes.
-_CARRIERS = (
+_VALUE_PRESERVING = (
     *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"),
     *("contiguous", "clone", "to", "type", "type_as", "float", "double", "half", "bfloat16"),
 )
@@ -71,7 +71,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any] = {}  # noqa: RUF012
     in_place: bool = False
 
-    def argument(self, position: int, *keywords: str, default: Any = None) -> Any:
+    def argument(self, position: int, *keywords: str, default: object = None) -> Any:
         if position < len(self.args):
             return self.args[position]
         return next((self.kwargs[key] for key in keywords if key in self.kwargs), default)
@@ -125,12 +125,12 @@ def label(node: Node) -> str:
     return f"`{getattr(node.target, '__name__', node.target)}`"
 
 
-def value(node: Any) -> Any:
+def value(node: object) -> Any:
     """The fake tensor, or symbolic number, that Dynamo recorded for a node."""
     return node.meta.get("example_value") if isinstance(node, Node) else node
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and isinstance(value(node), Tensor)
 
 
@@ -143,18 +143,18 @@ def may_write(node: Node) -> bool:
     call = read(node)
     if call.name.startswith("embedding"):
         return call.in_place or call.kwargs.get("max_norm") is not None
-    quiet = any(writer in call.name for writer in _QUIET_WRITERS)
+    hidden = any(writer in call.name for writer in _HIDDEN_WRITERS)
     harmless = "_check", "_assert", *GROUPED_MATMULS
     private = call.name.startswith("_") and not call.name.startswith(harmless)
-    return not call.name or call.in_place or quiet or private
+    return not call.name or call.in_place or hidden or private
 
 
-def carries(call: Call) -> bool:
-    """Whether the call hands on its first operand's values."""
+def preserves_values(call: Call) -> bool:
+    """Whether the call returns its first operand's values, at most reshaped, copied or cast."""
     if call.name == "dropout":
         training = call.argument(2, "training", "train", default=True)
         return training is False or constant(call.argument(1, "p", default=0.5)) == 0
-    return call.name in _CARRIERS and not call.in_place
+    return call.name in _VALUE_PRESERVING and not call.in_place
 
 
 def is_plain_arithmetic(call: Call) -> bool:
@@ -173,7 +173,7 @@ def may_be_view(node: Node) -> bool:
 
 
 def is_view(node: Node) -> bool:
-    """It reads no values: its result, or each of its results, lies in its first operand."""
+    """Whether the node reads no values, because its results are views of its first operand."""
     if not may_be_view(node):
         return False
     tensors = [t for each in (node, node.args[0]) for t in _as_list(value(each))]
@@ -182,7 +182,7 @@ def is_view(node: Node) -> bool:
     return all(torch_private.share_storage(tensors[0], other) for other in tensors)
 
 
-def _as_list(example: Any) -> list[Any]:
+def _as_list(example: object) -> list[Any]:
     return list(example) if isinstance(example, list | tuple) else [example]
 
 
@@ -192,7 +192,7 @@ def reshapes_in_place(node: Node) -> bool:
     return call.in_place and call.name in _RESHAPES_IN_PLACE
 
 
-def constant(argument: Any) -> float | None:
+def constant(argument: object) -> float | None:
     """The argument's value, if it is a number that cannot change between calls."""
     if isinstance(argument, int | float):
         return float(argument)
@@ -213,7 +213,7 @@ def constant(argument: Any) -> float | None:
     return compute(*operands)
 
 
-def setting(argument: Any) -> float | None:
+def setting(argument: object) -> float | None:
     """A constant, or a module's float attribute that has never changed, which is then guarded.
 
     With dynamic=True, Dynamo makes every float symbolic. It guards a module's ints in this way.

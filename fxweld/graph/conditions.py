@@ -1,8 +1,8 @@
-"""A pattern only nominates. These are the conditions that its proof is made of."""
+"""The conditions that a pass checks on a matched pattern before it rewrites the graph."""
 
 import importlib.util
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
@@ -31,29 +31,30 @@ class Candidate(NamedTuple):
     rewrite: Callable[[], Node]
 
 
-def require(condition: Any, reason: str) -> None:
+def require(condition: object, reason: str) -> None:
     if not condition:
         raise Declined(reason)
 
 
-def same_shape(a: Collection[Any], b: Collection[Any]) -> bool:
+def same_shape(a: Collection[int], b: Collection[int]) -> bool:
     return len(a) == len(b) and all(map(torch_private.same_size, a, b))
 
 
 def same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """For tensors of one shape. An axis of length 1 may have any."""
+    """Compares the strides of two tensors of one shape, ignoring axes of length 1."""
     axes = zip(a.shape, a.stride(), b.stride(), strict=True)
     return all(known(size == 1) or known(own == other) for size, own, other in axes)
 
 
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes, from the outermost in memory to the innermost."""
-    return sorted(range(tensor.dim()), key=lambda axis: -torch_private.hint(tensor.stride(axis)))
+    strides = tensor.stride()
+    return sorted(range(tensor.dim()), key=lambda axis: -torch_private.hint(strides[axis]))
 
 
 def is_dense(tensor: torch.Tensor, order: Sequence[int] | None = None) -> bool:
-    """Contiguous, with its axes in this order. Adds no guard."""
-    expected: Any = 1
+    """Whether the tensor is contiguous when its axes are taken in this order. Adds no guard."""
+    expected = 1
     for axis in reversed(order or range(tensor.dim())):
         size = tensor.shape[axis]
         if not (known(size == 1) or known(tensor.stride(axis) == expected)):
@@ -96,7 +97,7 @@ def require_kernels_for(result: torch.Tensor) -> None:
 
 
 def require_private(nodes: Collection[Node], *results: Node) -> None:
-    """Nothing outside the match reads a value that the rewrite removes."""
+    """Declines if a node outside the match reads a value that the rewrite removes."""
     for node in nodes:
         for user in node.users if node not in results else ():
             outsider = "the graph's output" if user.op == "output" else label(user)
@@ -104,7 +105,7 @@ def require_private(nodes: Collection[Node], *results: Node) -> None:
 
 
 def first_write(nodes: Collection[Node]) -> Node | None:
-    """A node amid these, and not one of them, that may write to a tensor."""
+    """Returns the first other node between these that may write to a tensor."""
     others = (node for node in between(min(nodes), max(nodes)) if node not in nodes)
     return next(filter(may_write, others), None)
 

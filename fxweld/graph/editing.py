@@ -1,10 +1,11 @@
-"""Edits to a graph that keep the recorded example values, which later passes read, complete."""
+"""Edits a graph, and records an example value for each new node, since later passes read it."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
+from torch.fx.node import Target
 
 from fxweld import torch_private
 from fxweld.graph import aliasing, conditions, effects, grad_mode
@@ -16,18 +17,19 @@ NOTE = "fxweld_note"
 _MaybeNode = TypeVar("_MaybeNode", Node, Node | None)
 
 
-def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
+def add_call(function: Target, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     """Adds `function(tensor, *args)`, or a method by name, at the graph's insertion point."""
     graph, example = tensor.graph, value(tensor)
     if isinstance(function, str):
         node = graph.call_method(function, (tensor, *args), kwargs)
-        function = getattr(type(example), function)
     else:
         node = graph.call_function(function, (tensor, *args), kwargs)
     fake = example[0] if isinstance(example, list | tuple) else example
     examples: Any = torch.fx.node.map_arg((args, kwargs), value)
     with torch_private.fake_mode_of(fake), torch.no_grad():
-        node.meta["example_value"] = function(example, *examples[0], **examples[1])
+        node.meta["example_value"] = callable_of(function, type(example))(
+            example, *examples[0], **examples[1]
+        )
     # Later passes ask whether it needs gradients.
     operands = (value(each) for each in node.all_input_nodes)
     if any(t.requires_grad for t in _tensors_in(list(operands))) and grad_mode.is_on(node):
@@ -37,19 +39,24 @@ def add_call(function: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
     return node
 
 
+def callable_of(target: Target, owner: type = torch.Tensor) -> Callable[..., Any]:
+    """A node's target is a function, or the name of one of the owner's methods."""
+    return getattr(owner, target) if isinstance(target, str) else target
+
+
 def add_again(node: Node, tensor: Node) -> Node:
     """Adds the node's call once more, with `tensor` as its first argument."""
     return add_call(node.target, tensor, *node.args[1:], **node.kwargs)
 
 
-def _tensors_in(example: Any) -> list[torch.Tensor]:
+def _tensors_in(example: object) -> list[torch.Tensor]:
     if isinstance(example, list | tuple):
         return [tensor for each in example for tensor in _tensors_in(each)]
     return [example] if isinstance(example, torch.Tensor) else []
 
 
 def add_empty(like: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
-    settings: Any = {"dtype": dtype, "device": value(like).device}
+    settings = {"dtype": dtype, "device": value(like).device}
     node = like.graph.call_function(torch.empty, (tuple(shape),), settings)
     with torch_private.fake_mode_of(value(like)):
         node.meta["example_value"] = torch.empty(tuple(shape), **settings)
@@ -57,21 +64,21 @@ def add_empty(like: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
 
 
 def cast(node: _MaybeNode, dtype: torch.dtype) -> _MaybeNode:
-    """The cast that autocast made inside the original call, if it made one."""
+    """Adds a cast unless the node has this dtype. It stands for one that autocast made."""
     return node if node is None or value(node).dtype == dtype else add_call("to", node, dtype)
 
 
-def add_op(op: Any, args: tuple[Any, ...], last: Node, note: str | None = None) -> Node:
+def add_op(op: Target, args: Sequence[object], last: Node, note: str | None = None) -> Node:
     """Adds an op for the match that ends at `last`.
 
     An op may save for backward what eager does not. If the graph goes on to overwrite that, the op
     is given a copy.
     """
 
-    def preserved(arg: Any) -> Any:
-        is_saved = value(last).requires_grad and is_tensor(arg)
-        at_risk = is_saved and effects.is_written_after(arg, last)
-        return add_call("clone", arg) if at_risk else arg
+    def preserved(arg: object) -> Any:
+        if value(last).requires_grad and is_tensor(arg) and effects.is_written_after(arg, last):
+            return add_call("clone", arg)
+        return arg
 
     fused = add_call(op, *map(preserved, args))
     fused.meta = {**last.meta, **fused.meta, NOTE: note}
@@ -79,7 +86,7 @@ def add_op(op: Any, args: tuple[Any, ...], last: Node, note: str | None = None) 
 
 
 def replace(
-    nodes: Collection[Node], op: Any, args: tuple[Any, ...], note: str | None = None
+    nodes: Collection[Node], op: Target, args: Sequence[object], note: str | None = None
 ) -> Node:
     """Puts `op(*args)` in the place of a match, whose last node is its result."""
     last = max(nodes)

@@ -1,4 +1,4 @@
-"""What a graph does to memory, indexed once for each pass so that no match scans the whole graph.
+"""Indexes a graph's writes to memory once for each pass, so that no match scans the graph.
 
 A rewrite keeps the recorded value of each node that it replaces, so the index outlives it.
 """
@@ -42,7 +42,7 @@ def _index(node: Node) -> _Index:
 
 
 def forget(module: GraphModule) -> None:
-    """Called after each pass, which may have added nodes that write."""
+    """Drops the index after each pass, which may have added nodes that write."""
     module.meta.pop(_KEY, None)
 
 

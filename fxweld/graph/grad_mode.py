@@ -1,4 +1,4 @@
-"""Where in a graph gradients are on, so that the nodes which a rewrite adds record theirs."""
+"""Tracks where gradients are on, so that an added node knows whether it requires them."""
 
 import torch
 from torch.fx import GraphModule, Node

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxweld.graph import conditions
-from fxweld.graph.calls import Call, carries, is_plain_arithmetic, is_tensor, read, value
+from fxweld.graph.calls import Call, is_plain_arithmetic, is_tensor, preserves_values, read, value
 from fxweld.torch_private import fixed, known
 
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone")
@@ -16,15 +16,15 @@ _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "conti
 
 class Reader:
     def __init__(self, like: Tensor) -> None:
-        self.like = like  # the result
+        self.like = like  # the pattern's result, whose dtype and device the steps must suit
 
-    def uncast(self, node: Any) -> Any:
+    def uncast(self, node: Node) -> Node:
         while self.is_cast(node):
             node = read(node).input
         return node
 
-    def source(self, node: Any) -> Any:
-        """The same, but no further back than a cast to the result's dtype: that rounding counts."""
+    def source(self, node: Node) -> Node:
+        """Like `uncast`, but stops at a cast to the result's dtype, whose rounding matters."""
         while self.is_cast(node):
             earlier = read(node).input
             if value(node).dtype == self.like.dtype != value(earlier).dtype:
@@ -32,7 +32,7 @@ class Reader:
             node = earlier
         return node
 
-    def is_cast(self, node: Any) -> bool:
+    def is_cast(self, node: object) -> bool:
         if not is_tensor(node) or (call := read(node)).name not in _CASTS or call.in_place:
             return False
         return is_tensor(call.input) and self.are_precise([node, call.input])
@@ -43,13 +43,13 @@ class Reader:
         alike = all(t.dtype in dtypes and t.device == self.like.device for t in tensors)
         return alike and conditions.are_plain(nodes)
 
-    def call(self, node: Any) -> Call:
-        """What made the node, unless it did so in place."""
+    def call(self, node: object) -> Call:
+        """The call that made the node, behind any casts. An in-place call reads as none."""
         call = read(self.uncast(node)) if is_tensor(node) else Call("")
         return Call("") if call.in_place else call
 
-    def operands(self, node: Any, name: str) -> list[tuple[Any, Any]]:
-        """Each order in which the node is `name` of two operands."""
+    def operands(self, node: object, name: str) -> list[tuple[Any, Any]]:
+        """If the node is this binary operation, returns its operands in each equivalent order."""
         call = self.call(node)
         if call.name != name or not is_plain_arithmetic(call):
             return []
@@ -63,7 +63,9 @@ class Reader:
             if node not in nodes and node not in operands:
                 nodes.add(node)
                 # `type_as` reads only the dtype of its other operand.
-                inputs = [read(node).input] if carries(read(node)) else node.all_input_nodes
+                inputs = (
+                    [read(node).input] if preserves_values(read(node)) else node.all_input_nodes
+                )
                 pending += (n for n in inputs if isinstance(value(n), Tensor | list | tuple))
         return nodes
 
@@ -77,8 +79,8 @@ class Columns(NamedTuple):
     width: int
 
 
-def columns_of(part: Any) -> Columns | None:
-    """Read off the view's strides, so that its spelling is immaterial."""
+def columns_of(part: object) -> Columns | None:
+    """Reads the slice from the view's strides, so it does not matter how it is written."""
     if not is_tensor(part) or read(part).name not in ("getitem", "narrow", "slice"):
         return None
     whole = read(part).input
@@ -90,9 +92,10 @@ def columns_of(part: Any) -> Columns | None:
     if own.dim() != other.dim() or not own.dim():
         return None
     offset = own.storage_offset() - other.storage_offset()
-    numbers: Any = [fixed(n) for n in (other.stride(-1), offset, own.stride(-1), own.shape[-1])]
-    unit, offset, stride, width = numbers
-    if None in numbers or not unit or offset % unit:
+    unit, offset, stride, width = map(
+        fixed, (other.stride(-1), offset, own.stride(-1), own.shape[-1])
+    )
+    if offset is None or stride is None or width is None or not unit or offset % unit:
         return None
     leading = zip(own.shape[:-1], other.shape, own.stride(), other.stride(), strict=False)
     if not all(known(a == b) and (known(a == 1) or known(s == t)) for a, b, s, t in leading):

@@ -46,7 +46,7 @@ for _lowering in LOWERINGS.values():
 
 @torch.library.impl(_SEQUENCE.name(), "CompositeExplicitAutograd", lib=library.LIBRARY)
 def _load_and_run_sequence(read: list[Tensor], written: list[Tensor], program: str) -> None:
-    """This is reached at most once, like `Lowering._run_out` on a CPU."""
+    """Loads the CPU kernels on the first call. From then on the dispatcher prefers them."""
     if not (read or written) or not all(tensor.is_cpu for tensor in (*read, *written)):
         raise ValueError("a sequence takes tensors on the CPU")
     cpu.load()

@@ -1,4 +1,4 @@
-"""attention: our kernels, except for a prompt that torch's own kernel serves faster."""
+"""attention: our kernels, except for a prefill that torch's own kernel serves faster."""
 
 import torch
 
@@ -12,22 +12,20 @@ from fxweld.shapes import Buffer, sym_min
 from fxweld.torch_private import known
 
 # Splits of the keys that a CPU thread may get, so that an odd number of KV heads shares out evenly.
-_JOBS_A_THREAD = 8
+_JOBS_PER_THREAD = 8
 
 
 def _plan(target: Target | None, a: Arguments) -> Plan:
-    batch, heads, tokens, depth = a.query.shape
-    (kv_heads, keys), value_depth = a.key.shape[1:3], a.value.shape[3]
+    batch, heads, tokens, head_dim = a.query.shape
+    (kv_heads, keys), value_dim = a.key.shape[1:3], a.value.shape[3]
     if target is None:
         threads = torch.get_num_threads()
-        workspace = threads * cpu.attention_workspace_size(depth, value_depth)
-        jobs, row_size = _JOBS_A_THREAD * threads, cpu.attention_row_size(value_depth)
+        workspace = threads * cpu.attention_workspace_size(head_dim, value_dim)
+        jobs, row_size = _JOBS_PER_THREAD * threads, cpu.attention_row_size(value_dim)
     else:
         workspace = 0 if a.mask is None else flash_tiles.schedule_size(a.mask.shape, tokens, keys)
-        jobs = sym_min(
-            flash_tiles.most_programs(target), flash_tiles.MOST_SPLITS * batch * kv_heads
-        )
-        row_size = value_depth + 2
+        jobs = sym_min(flash_tiles.most_programs(target), flash_tiles.MAX_SPLITS * batch * kv_heads)
+        row_size = value_dim + 2
     rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)
     partials = 0 if known(tokens > DECODE_TOKENS) else jobs * rows * row_size
     scratch = {
@@ -36,29 +34,29 @@ def _plan(target: Target | None, a: Arguments) -> Plan:
     }
     results = [Buffer(a.result_shape, a.query.dtype)]
     untuned = f"untuned on {target.name}" if target else None
-    if known(tokens <= DECODE_TOKENS) or not _library_wins_prompts(a, target):
+    if known(tokens <= DECODE_TOKENS) or not _sdpa_wins_prefill(a, target):
         return Plan(scratch, results, untuned)
     # With a symbolic length, the op plans again at each call.
     note = "torch's SDPA" + (
         "" if known(tokens > DECODE_TOKENS) else f" above {DECODE_TOKENS} tokens"
     )
-    return Plan(scratch, results, note, fallback=attention.by_library)
+    return Plan(scratch, results, note, fallback=attention.fallback)
 
 
 def _forward_plan(target: Target | None, a: Arguments) -> Plan:
     return Plan(_plan(target, a).scratch, attention_forward.results(a), "torch's backward")
 
 
-def _library_wins_prompts(a: Arguments, target: Target | None) -> bool:
-    depth = a.query.shape[3]
-    # Otherwise it has no fused kernel, and takes memory that is quadratic in the length.
-    fused = a.is_sdpa and known(depth == a.value.shape[3]) and known(a.key.shape[2] > 0)
+def _sdpa_wins_prefill(a: Arguments, target: Target | None) -> bool:
+    head_dim = a.query.shape[3]
+    # Otherwise SDPA has no fused kernel, and takes memory that is quadratic in the length.
+    fused = a.is_sdpa and known(head_dim == a.value.shape[3]) and known(a.key.shape[2] > 0)
     if not fused or not all(known(t.stride(3) == 1) for t in a[:3]):
         return False
     if target is None:
         return cpu.has_matrix_unit(a.query.dtype)
-    # FlashAttention's own limits, where the templates are known to trail it.
-    flash = a.query.dtype != torch.float32 and target.has_flash_attention and known(depth <= 256)
+    # These are FlashAttention's limits. Within them, it is faster than our Triton kernel.
+    flash = a.query.dtype != torch.float32 and target.has_flash_attention and known(head_dim <= 256)
     square = not a.causal or known(a.query.shape[2] == a.key.shape[2])
     return a.mask is None and flash and square
 
@@ -68,14 +66,14 @@ def _launch(a: Arguments, call: Call) -> None:
 
     assert call.target
     (out,) = call.results
-    if a.query.shape[3] > attention.MOST_DEPTH or a.value.shape[3] > attention.MOST_VALUE_DEPTH:
+    if a.query.shape[3] > attention.MAX_HEAD_DIM or a.value.shape[3] > attention.MAX_VALUE_DIM:
         # A graph with symbolic widths was traced below the limit, and must still serve this call.
         out.copy_(attention.reference(*a))
         return
     tile = flash_tiles.AttentionTile.of(call.target, *a[:3])
     operands = flash.Operands(*a[:5], out.transpose(1, 2) if a.tokens_first else out)
-    meaning = flash.Meaning(a.factor, a.cap, a.fill, a.causal, a.empty_is_nan)
-    flash.attend(tile, operands, meaning, call.scratch["workspace"], call.scratch["partials"])
+    settings = flash.Settings(a.factor, a.cap, a.fill, a.causal, a.empty_is_nan)
+    flash.attend(tile, operands, settings, call.scratch["workspace"], call.scratch["partials"])
 
 
 LOWERING = Lowering(attention.OP, attention.OUT_OP, Arguments, attention.check, _plan, _launch)

@@ -22,14 +22,14 @@ from fxweld.torch_private import known
 
 
 def least_length(target: Target | None) -> int:
-    """The shortest chunk. With less, a matmul would wait for the sums that it adds to."""
+    """The shortest chunk. With a shorter one, a matmul is bound by the sums that it adds to."""
     return 4096 if target else 1024
 
 
 def spans(total: int, longest: int) -> Iterator[slice]:
     """Cuts a length into chunks of about one size. A length of 0 gives one empty chunk."""
     count = max(-(-total // max(longest, 1)), 1)
-    # Whole tiles of a GPU's matmul, and so aligned rows.
+    # A multiple of 128 fills the tiles of a GPU's matmul, and keeps rows aligned.
     length = min(-(-total // (count * 128)) * 128, longest) or 1
     return (slice(first, min(first + length, total)) for first in range(0, total or 1, length))
 
@@ -39,13 +39,13 @@ def matrix_in(scratch: Tensor, *shape: int) -> Tensor:
 
 
 @functools.cache
-def _library_is_faster(dtype: torch.dtype) -> bool:
-    on_arm = cpu.instruction_set().startswith("neon") and torch_private.library_is_native(dtype)
+def _aten_is_faster(dtype: torch.dtype) -> bool:
+    on_arm = cpu.instruction_set().startswith("neon") and torch_private.aten_is_vectorized(dtype)
     return dtype == torch.float32 or on_arm or cpu.has_matrix_unit(dtype)
 
 
 def _on_our_matmul(target: Target | None, dtype: torch.dtype) -> bool:
-    return target is None and not _library_is_faster(dtype)
+    return target is None and not _aten_is_faster(dtype)
 
 
 def _route(target: Target | None, x: Tensor, weight: Tensor) -> Route:
@@ -64,7 +64,7 @@ def note(target: Target | None, x: Tensor) -> str | None:
     if known(rows <= SMALL_M):
         return f"untuned on {target.name}" if target else None
     above = "" if known(rows > SMALL_M) else f" above {SMALL_M} rows"
-    return None if _on_our_matmul(target, x.dtype) else f"the library's matmul{above}"
+    return None if _on_our_matmul(target, x.dtype) else f"ATen fallback{above}"
 
 
 def steps_for(target: Target | None) -> ModuleType:

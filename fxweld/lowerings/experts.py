@@ -1,7 +1,7 @@
 """experts: gated_mlp's two passes, over the weights of those experts that have rows.
 
-On a CPU, an expert with more rows than the band goes to the library's matmul. On a GPU the offsets
-are read by the kernel, so that a replay follows the routing.
+On a CPU, an expert with more than `max_rows` rows falls back to ATen's matmul. On a GPU the kernel
+reads the offsets, so that the replay of a CUDA graph follows the routing.
 """
 
 import torch
@@ -25,7 +25,7 @@ def _plan(target: Target | None, a: Arguments) -> Plan:
     route = matmul.route(None, Matmul(a.x, first, a.gating))
     scratch["scratch"], note = Buffer((route.floats,), torch.float32), None
     if not route.max_rows or may_fall_back(a.x, route.max_rows):
-        note = f"the library's matmul for an expert with more than {route.max_rows} rows"
+        note = f"ATen fallback for an expert with more than {route.max_rows} rows"
     return Plan(scratch, [out], note, route.max_rows)
 
 

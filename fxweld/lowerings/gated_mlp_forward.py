@@ -1,4 +1,4 @@
-"""gated_mlp_forward: for each chunk of tokens, gate and up into scratch, one gating, then down."""
+"""gated_mlp_forward: each chunk of tokens computes gate and up, the gating, and then down."""
 
 from typing import Any
 
@@ -14,12 +14,12 @@ from fxweld.shapes import Buffer, row_count, sym_max, sym_min
 
 
 def chunk_length(target: Target | None, x: Tensor) -> int:
-    """In tokens. Shorter chunks would save less scratch than the weights' fp32 sums take anyway."""
+    """The tokens in a chunk. Fewer would save less scratch than the weights' fp32 sums take."""
     return sym_max(chunks.least_length(target), 2 * x.shape[-1])
 
 
 def scratch(target: Target | None, a: Arguments, matrices: int) -> dict[str, Buffer]:
-    """The workspace, so many matrices of one chunk, and one more in the adapters' dtype."""
+    """Plans the workspace, this many matrices of one chunk, and one in the adapters' dtype."""
     size = sym_min(row_count(a.x), chunk_length(target, a.x)) * a.gate_weight.shape[0]
     dtype = a.x.dtype if a.adapter is None else a.adapter.dtype
     return {
@@ -41,12 +41,8 @@ class Chunk:
     """The arguments of some of the tokens, and the steps that forward and backward share."""
 
     def __init__(self, a: Arguments, span: slice, call: Call) -> None:
-        self.a, self.span, self.multiply, self.wide = (
-            a,
-            span,
-            Multiplier(call),
-            call.scratch["wide"],
-        )
+        self.a, self.span = a, span
+        self.multiply, self.wide = Multiplier(call), call.scratch["wide"]
         self.x, self.mask = self.of(a.x), self.of(a.down_mask)
         self.shape = len(self.x), len(a.gate_weight)
         self.matrices = [matrix_in(each, *self.shape) for each in call.scratch["chunks"]]
@@ -65,7 +61,7 @@ class Chunk:
                 self.add_product(self.of(low), b.t(), out)
 
     def for_adapters(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        """In the adapters' dtype, and masked. It is valid until the next call."""
+        """Casts to the adapters' dtype, and masks. The result is valid until the next call."""
         if values.dtype == self.wide.dtype and mask is None:
             return values
         wide = matrix_in(self.wide, *self.shape).copy_(values)

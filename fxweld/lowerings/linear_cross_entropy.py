@@ -1,7 +1,7 @@
 """linear_cross_entropy: each chunk of the vocabulary is a matmul into scratch, then one launch.
 
-Chunks of the vocabulary, not of tokens: so the weight's gradient is written once, and the running
-sum in fp32 is only as large as x.
+It chunks the vocabulary and not the tokens, so the weight's gradient is written once, and the
+running sum in fp32 is only as large as x.
 """
 
 from collections.abc import Iterator
@@ -40,17 +40,17 @@ def _logits(a: Arguments, call: Call) -> Iterator[tuple[slice, Tensor, tuple[obj
     """Each span of the vocabulary, its logits, and the arguments that follow them in a step."""
     if call.target is None:
         a = a._replace(scale=float(a.scale), cap=None if a.cap is None else float(a.cap))
-    multiply, meaning = Multiplier(call), (a.target.contiguous(), a.ignore_index, a.scale, a.cap)
+    multiply, settings = Multiplier(call), (a.target.contiguous(), a.ignore_index, a.scale, a.cap)
     for span in _spans(call.target, a):
         logits = matrix_in(call.scratch["logits"], len(a.x), span.stop - span.start)
         multiply.project(a.x, a.weight[span], None if a.bias is None else a.bias[span], logits)
-        yield span, logits, (span.start, *meaning)
+        yield span, logits, (span.start, *settings)
 
 
 def _launch(a: Arguments, call: Call) -> None:
     (losses, statistics), steps = call.results, chunks.steps_for(call.target)
-    for _, logits, meaning in _logits(a, call):
-        steps.loss(logits, *meaning, len(a.weight), statistics, losses)
+    for _, logits, settings in _logits(a, call):
+        steps.loss(logits, *settings, len(a.weight), statistics, losses)
 
 
 def _backward_launch(b: BackwardArguments, call: Call) -> None:
@@ -58,9 +58,9 @@ def _backward_launch(b: BackwardArguments, call: Call) -> None:
     outs = dict(zip(b.wanted, call.results, strict=True))
     d_weight, d_bias = outs.pop("weight", None), outs.pop("bias", None)
     d_x = chunks.totals(multiply, outs, call.scratch["sums"], len(_spans(call.target, a))).get("x")
-    for span, gradient, meaning in _logits(a, call):
+    for span, gradient, settings in _logits(a, call):
         # The step overwrites the logits with their gradient.
-        steps.loss_backward(gradient, *meaning, b.statistics.contiguous(), b.grad)
+        steps.loss_backward(gradient, *settings, b.statistics.contiguous(), b.grad)
         if d_x:
             d_x.add_product(gradient, a.weight[span])
         if d_weight is not None:

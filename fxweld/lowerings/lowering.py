@@ -65,7 +65,7 @@ class Lowering(Generic[_Arguments]):
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """Of the out variant's arguments: the op's own, the scratch, `out`, and any `band`."""
+        """The out variant's argument names: the op's own, the scratch, `out`, and any `band`."""
         return [formal.name for formal in torch_private.schema_arguments(self.out_op)]
 
     @functools.cached_property
@@ -82,7 +82,7 @@ class Lowering(Generic[_Arguments]):
         return isinstance(out.type, torch.ListType)
 
     def plan(self, target: Target | None, *args: object) -> Plan:
-        """Its scratch has every name of the schema, in order. An unused buffer is empty."""
+        """Plans a call. The scratch has each name of the schema in order, empty if unused."""
         plan = self.make_plan(target, self.read(*args))
         unused = Buffer((0,), torch.float32)
         return plan._replace(scratch={n: plan.scratch.get(n, unused) for n in self.scratch_names})
@@ -102,7 +102,7 @@ class Lowering(Generic[_Arguments]):
         return flat if plan.max_rows is None else [*flat, plan.max_rows]
 
     def for_tensors(self) -> "Lowering[_Arguments]":
-        """The same for the op's `Tensor` overload."""
+        """Returns this lowering for the op's `Tensor` overload."""
         op, out_op = (each.overloadpacket.Tensor for each in (self.op, self.out_op))
         return replace(self, op=op, out_op=out_op)
 
@@ -156,7 +156,7 @@ class Lowering(Generic[_Arguments]):
         return Call(target, scratch, results, named.get("band", 0))
 
     def _check_buffers(self, plan: Plan, args: Sequence) -> None:
-        """As the C++ bindings do on the CPU, so that no launch reaches outside its tensors."""
+        """Keeps a launch from reaching outside its tensors, as the C++ bindings do on the CPU."""
         x, call = args[0], self._call(None, args)
         if plan.max_rows is not None:
             check_operand("x", x, x, "M", "K")
@@ -179,7 +179,7 @@ class Lowering(Generic[_Arguments]):
 
 
 def forget_plans() -> None:
-    """For whoever changes what plans depend on beyond their arguments, as the tuner does."""
+    """Drops the cached plans. The tuner calls this when it changes the tile tables."""
     _plans.clear()
 
 

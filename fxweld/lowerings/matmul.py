@@ -47,11 +47,11 @@ def _plan(has_note: bool, target: Target | None, m: Matmul) -> Plan:
 def _note(x: Tensor, route: Route) -> str | None:
     remarks = [route.description]
     if route.max_rows == 0 or known(row_count(x) > route.max_rows):
-        remarks.append("the library's matmul")
+        remarks.append("ATen fallback")
     else:
         remarks.append(route.untuned and f"untuned on {route.untuned}")
         if may_fall_back(x, route.max_rows):
-            remarks.append(f"the library's matmul above {route.max_rows} rows")
+            remarks.append(f"ATen fallback above {route.max_rows} rows")
     return "; ".join(filter(None, remarks)) or None
 
 

@@ -47,7 +47,7 @@ class _Run:
     plans: dict[Node, Plan] = field(default_factory=dict)
     results: dict[Node, list[_Result]] = field(default_factory=dict)
     # Each node that is a result or a view of one: which, and a fake that has the view's geometry.
-    views: dict[Node, tuple[_Result, Any]] = field(default_factory=dict)
+    views: dict[Node, tuple[_Result, Tensor]] = field(default_factory=dict)
     # The tensors from outside, by their memory.
     read: dict[int, set[Node]] = field(default_factory=lambda: defaultdict(set))
     written: dict[int, Node] = field(default_factory=dict)
@@ -85,7 +85,9 @@ class _Run:
         result.node, self.views[node] = node, (result, result.whole)
 
     def add_view(self, node: Node) -> bool:
-        source: Any = node.args[0] if node.args else None
+        source = node.args[0] if node.args else None
+        if not isinstance(source, Node):
+            return False
         if node.target is operator.getitem and source in self.plans and source not in self.views:
             result = self.results[source][node.args[1]]  # type: ignore[index]
             if result.node is None:
@@ -99,12 +101,9 @@ class _Run:
             result, fake = self.views[source]
         else:
             return False
-        # Run again, because a rewrite leaves the recorded values of the nodes that it replaced.
-        function: Any = (
-            getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
-        )
+        # The view is run again, because a rewrite keeps the recorded values of replaced nodes.
         with torch_private.fake_mode_of(result.whole):
-            viewed = function(fake, *node.args[1:], **node.kwargs)
+            viewed = editing.callable_of(node.target)(fake, *node.args[1:], **node.kwargs)
         for each in viewed if isinstance(viewed, list | tuple) else [viewed]:
             is_alias = torch_private.share_storage(each, result.whole)
             if not (is_alias and each.dtype == result.whole.dtype and each.numel()):
@@ -129,7 +128,7 @@ def _memory(node: Node) -> int:
     return torch_private.storage_id(value(node))
 
 
-def _is_static(shape: Sequence[Any]) -> bool:
+def _is_static(shape: Sequence[int]) -> bool:
     return all(isinstance(size, int) for size in shape)
 
 
@@ -139,7 +138,7 @@ def _written_by(op: Node) -> list[Node]:
 
 
 def _plan_of(node: Node) -> Plan | None:
-    """None for a node that no sequence can run."""
+    """Returns the node's plan, or None if no sequence can run it."""
     inputs = node.all_input_nodes
     if node.target not in _OPS or node.kwargs or not all(map(is_tensor, inputs)):
         return None
@@ -175,7 +174,7 @@ def _continues(run: _Run, node: Node) -> bool:
 
 
 def _spelling(node: Node) -> object:
-    """Equal for views that are written alike. The arguments are text, since True == 1."""
+    """Returns a key that views share if written alike. It is text, since True == 1."""
     return (node.target, repr((node.args, node.kwargs))) if is_view(node) else node
 
 
@@ -187,11 +186,14 @@ class _Program:
         self.written = list(run.written.values())
         unwritten = set[Node]().union(*run.read.values()).difference(self.written)
         firsts: dict[object, Node] = {}
-        self.twins = {node: firsts.setdefault(_spelling(node), node) for node in sorted(unwritten)}
-        self.read = sorted(set(self.twins.values()))
-        self.free: dict[Any, list[Node]] = defaultdict(list)
+        # Views that are written alike are passed once.
+        self.canonical = {
+            node: firsts.setdefault(_spelling(node), node) for node in sorted(unwritten)
+        }
+        self.read = sorted(set(self.canonical.values()))
+        self.free: dict[tuple[tuple[int, ...], torch.dtype], list[Node]] = defaultdict(list)
         self.homes = {result: node for node, result in run.caches.items()}
-        self.launches: list[tuple[Any, list[Any]]] = []
+        self.launches: list[tuple[torch_private.OpOverload, list[object]]] = []
 
     def take(self, buffer: Buffer, fresh: bool = False) -> Node:
         free = self.free[tuple(buffer.shape), buffer.dtype]
@@ -220,14 +222,15 @@ class _Program:
             self.release(node)
 
     def text(self) -> str:
-        indices: dict[Any, int] = {node: i for i, node in enumerate((*self.read, *self.written))}
+        indices: dict[object, int] = {node: i for i, node in enumerate((*self.read, *self.written))}
         steps = []
 
         def index_of(node: Node) -> int:
             if node not in self.run.views:
-                return indices[self.twins.get(node, node)]
+                return indices[self.canonical.get(node, node)]
             result, fake = self.run.views[node]
-            view = indices[self.homes[result]], fake.storage_offset(), fake.shape, fake.stride()
+            home, offset = indices[self.homes[result]], int(fake.storage_offset())
+            view = home, offset, fake.shape, fake.stride()
             if view not in indices:
                 indices[view] = len(indices)
                 steps.append(sequence.view_step(*view))
@@ -241,7 +244,7 @@ class _Program:
 
 def _rewrite(run: _Run) -> Node:
     ops, graph = sorted(run.plans), min(run.plans).graph
-    # Of each result that stays inside the run.
+    # This is the last op to read each result that stays inside the run.
     last_reader = {
         r: op for op in ops for r in run.results[op] if not (r.node and run.escapes(r.node))
     }
@@ -263,5 +266,5 @@ def _rewrite(run: _Run) -> Node:
         home.meta["example_value"] = value(node)
     for node in (*(n for n in named if n not in run.plans), *reversed(ops)):
         graph.erase_node(node)
-    editing.prune([*(run.views.keys() - named.keys()), *filter(is_view, program.twins)])
+    editing.prune([*(run.views.keys() - named.keys()), *filter(is_view, program.canonical)])
     return call

@@ -1,4 +1,4 @@
-"""attention: softmax(scores) @ value, with all that spellings differ in as explicit arguments.
+"""attention: softmax(scores) @ value. Each way in which models differ is an argument.
 
     scores = scale * query @ key.T          query head h reads KV head h // group
     scores = cap * tanh(scores)             if there is a cap
@@ -35,7 +35,7 @@ _TENSOR_OP, _ = library.define(
 )
 
 # The widths of absorbed multi-latent attention. A wider tile fits no GPU's registers.
-MOST_DEPTH, MOST_VALUE_DEPTH = 576, 512
+MAX_HEAD_DIM, MAX_VALUE_DIM = 576, 512
 # Up to this many query tokens, attention is bound by reading K and V.
 DECODE_TOKENS = 8
 
@@ -43,20 +43,20 @@ DECODE_TOKENS = 8
 class Arguments(NamedTuple):
     """The op's arguments, in its order."""
 
-    query: Tensor  # [batch, heads, tokens, depth]
-    key: Tensor  # [batch, KV heads, keys, depth]
-    value: Tensor  # [batch, KV heads, keys, value depth]
+    query: Tensor  # [batch, heads, tokens, head_dim]
+    key: Tensor  # [batch, KV heads, keys, head_dim]
+    value: Tensor  # [batch, KV heads, keys, value_dim]
     mask: Tensor | None = None  # four axes, which broadcast to [batch, heads, tokens, keys]
-    sinks: Tensor | None = None  # the same, to [batch, heads, tokens, 1]
-    scale: float | Tensor | None = None  # None is 1 / sqrt(depth)
+    sinks: Tensor | None = None  # four axes, which broadcast to [batch, heads, tokens, 1]
+    scale: float | Tensor | None = None  # None is 1 / sqrt(head_dim)
     cap: float | Tensor | None = None
     fill: float | None = None  # None is -inf
     causal: bool = False
     empty_is_nan: bool = False
-    tokens_first: bool = False  # the result is [batch, tokens, heads, value depth]
+    tokens_first: bool = False  # the result is [batch, tokens, heads, value_dim]
 
     @property
-    def result_shape(self) -> tuple[Any, ...]:
+    def result_shape(self) -> tuple[int, ...]:
         batch, heads, tokens, _ = self.query.shape
         middle = (tokens, heads) if self.tokens_first else (heads, tokens)
         return batch, *middle, self.value.shape[3]
@@ -67,7 +67,7 @@ class Arguments(NamedTuple):
 
     @property
     def is_sdpa(self) -> bool:
-        """Whether `scaled_dot_product_attention` means the same."""
+        """Whether `scaled_dot_product_attention` can express these arguments."""
         masked = self.mask is not None
         extras = self.sinks, self.cap, self.fill if masked else None
         differs = isinstance(self.scale, Tensor) or (masked and (self.causal or self.empty_is_nan))
@@ -104,7 +104,7 @@ def attention(
         operands, leading = _with_four_axes(dict(zip(named, operands, strict=True)))
     factor = None if scale is None else float(scale)
     args = Arguments(*operands)._replace(scale=factor, causal=is_causal)
-    for name, tensor, most in (("query", query, MOST_DEPTH), ("value", value, MOST_VALUE_DEPTH)):
+    for name, tensor, most in (("query", query, MAX_HEAD_DIM), ("value", value, MAX_VALUE_DIM)):
         if tensor.shape[-1] > most:
             raise ValueError(f"{name} is {tensor.shape[-1]} wide, and the limit is {most}")
     check(args)
@@ -113,7 +113,7 @@ def attention(
     return result if leading is None else result.reshape(*leading, *result.shape[2:])
 
 
-def _with_four_axes(named: dict[str, Any]) -> tuple[list[Any], list[Any]]:
+def _with_four_axes(named: dict[str, Any]) -> tuple[list[Tensor | None], list[int]]:
     """The operands with one batch axis, and the result's axes before its tokens."""
     mask = named.pop("attn_mask")
     for name, tensor in named.items():
@@ -124,7 +124,13 @@ def _with_four_axes(named: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         "key", key, query, *["..."] * (key.dim() - 2), "keys", query.shape[-1], beside="query"
     )
     check_operand(
-        "value", value, query, *["..."] * (value.dim() - 2), key.shape[-2], "depth", beside="query"
+        "value",
+        value,
+        query,
+        *["..."] * (value.dim() - 2),
+        key.shape[-2],
+        "value_dim",
+        beside="query",
     )
     rank = max(tensor.dim() for tensor in named.values())
     if mask is not None and mask.dim() > rank:
@@ -146,7 +152,7 @@ def _with_four_axes(named: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     return [*map(flattened, named.values()), mask], leading[len(leading) + 2 - rank :]
 
 
-def _batch_shape(tensors: dict[str, Tensor]) -> list[Any]:
+def _batch_shape(tensors: dict[str, Tensor]) -> list[int]:
     """The axes before the heads, broadcast."""
     batch = list(tensors["query"].shape[:-3])
     for name, tensor in tensors.items():
@@ -156,7 +162,7 @@ def _batch_shape(tensors: dict[str, Tensor]) -> list[Any]:
     return batch
 
 
-def _check_broadcast(name: str, tensor: Tensor, shape: tuple[Any, ...]) -> None:
+def _check_broadcast(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     sizes = zip(tensor.shape, shape, strict=False)
     if tensor.dim() != len(shape) or not all(known(a == b) or a == 1 or a == b for a, b in sizes):
         raise ValueError(f"{name} must broadcast to {list(shape)}, and is {list(tensor.shape)}")
@@ -165,10 +171,10 @@ def _check_broadcast(name: str, tensor: Tensor, shape: tuple[Any, ...]) -> None:
 def check(a: Arguments) -> None:
     check_activation(a.query, "query")
     beside_query = functools.partial(check_operand, beside="query")
-    beside_query("query", a.query, a.query, "batch", "heads", "tokens", "depth")
-    batch, heads, tokens, depth = a.query.shape
-    beside_query("key", a.key, a.query, batch, "heads", "keys", depth)
-    beside_query("value", a.value, a.query, *a.key.shape[:3], "depth")
+    beside_query("query", a.query, a.query, "batch", "heads", "tokens", "head_dim")
+    batch, heads, tokens, head_dim = a.query.shape
+    beside_query("key", a.key, a.query, batch, "heads", "keys", head_dim)
+    beside_query("value", a.value, a.query, *a.key.shape[:3], "value_dim")
     if a.key.shape[1] == 0 or heads % a.key.shape[1] != 0:
         raise ValueError(f"key has {a.key.shape[1]} heads, which do not divide query's {heads}")
     for name, tensor, columns, dtypes in (
@@ -213,8 +219,8 @@ def reference(*args: Any) -> Tensor:
     return (result.transpose(1, 2) if a.tokens_first else result).contiguous()
 
 
-def by_library(*args: Any) -> Tensor:
-    """The same by torch's own kernel, for arguments that it can express."""
+def fallback(*args: Any) -> Tensor:
+    """Computes the op with torch's SDPA, for arguments that it can express."""
     a = Arguments(*args)
     assert not isinstance(a.scale, Tensor)
     grouped = not known(a.key.shape[1] == a.query.shape[1])
@@ -225,25 +231,25 @@ def by_library(*args: Any) -> Tensor:
     return (result.transpose(1, 2) if a.tokens_first else result).contiguous()
 
 
-def _fake(*args: Any) -> Tensor:
-    check(a := Arguments(*args))
+def _fake(a: Arguments) -> Tensor:
+    check(a)
     return a.query.new_empty(a.result_shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    count = 7 if isinstance(Arguments(*inputs).scale, Tensor) else 5
+def _save(ctx: library.Context, inputs: tuple[object, ...], output: Tensor) -> None:
+    count = 7 if isinstance(Arguments._make(inputs).scale, Tensor) else 5
     ctx.save_for_backward(*inputs[:count])
-    ctx.meaning = inputs[count:]
+    ctx.constants = inputs[count:]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     """Recomputes the result by torch's own kernel, or failing that, in plain torch."""
-    a, needed = Arguments(*ctx.saved_tensors, *ctx.meaning), ctx.needs_input_grad
-    forward = by_library if a.is_sdpa and not library.needs_plain_backward(grad) else reference
+    a, needed = Arguments(*ctx.saved_tensors, *ctx.constants), ctx.needs_input_grad
+    forward = fallback if a.is_sdpa and not library.needs_plain_backward(grad) else reference
     found = library.differentiate(lambda *args: [forward(*args)], a, needed, [grad])
     return tuple(library.in_places(found, needed))
 
 
 for _op in (OP, _TENSOR_OP):
-    torch.library.register_fake(_op, _fake, lib=library.LIBRARY)
+    library.register_fake(_op, Arguments, _fake)
     library.register_autograd(_op, _save, _backward)

@@ -1,11 +1,10 @@
-"""attention_forward: SDPA in training on the CPU. Our kernel goes forward, and torch's backward.
+"""attention_forward: SDPA in training on the CPU, with our forward kernel and torch's backward.
 
 It takes attention's arguments, and returns its result and each row's logsumexp, as
 [batch, tokens, heads]. On a GPU, torch's own pair of kernels is left in place.
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +45,9 @@ def serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, group
 def check(a: Arguments) -> None:
     attention.check(a)
     if not (a.is_sdpa and a.query.device.type == "cpu" and a.query.shape[3] == a.value.shape[3]):
-        raise ValueError("attention_forward takes plain SDPA of one depth, on the CPU")
+        raise ValueError(
+            "attention_forward takes plain SDPA on the CPU, with value_dim == head_dim"
+        )
 
 
 def results(a: Arguments) -> list[Buffer]:
@@ -54,21 +55,20 @@ def results(a: Arguments) -> list[Buffer]:
     return [Buffer(a.result_shape, a.query.dtype), Buffer((batch, tokens, heads), torch.float32)]
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(*args: Any) -> list[Tensor]:
-    check(a := Arguments(*args))
+def _fake(a: Arguments) -> list[Tensor]:
+    check(a)
     return [a.query.new_empty(shape, dtype=dtype) for shape, dtype in results(a)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save(ctx: library.Context, inputs: tuple[object, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*inputs[:5], *output)
-    ctx.meaning = inputs[5:]
+    ctx.constants = inputs[5:]
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+def _backward(ctx: library.Context, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     *tensors, result, logsumexp = ctx.saved_tensors
-    a, needed, grad = Arguments(*tensors, *ctx.meaning), ctx.needs_input_grad, grads[0]
+    a, needed, grad = Arguments(*tensors, *ctx.constants), ctx.needs_input_grad, grads[0]
     if library.needs_plain_backward(grad) or needed[3]:
         found = library.differentiate(lambda *args: [attention.reference(*args)], a, needed, [grad])
         return tuple(library.in_places(found, needed))
@@ -86,4 +86,5 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     return *found, *[None] * (len(a) - 3)
 
 
+library.register_fake(OP, Arguments, _fake)
 library.register_autograd(OP, _save, _backward)

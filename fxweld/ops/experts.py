@@ -5,7 +5,7 @@ last offset give zeros. It is for inference.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,8 +45,8 @@ class Arguments(NamedTuple):
         return self.gate_weight, self.up_weight, self.down_weight
 
 
-def reference(*args: Any) -> Tensor:
-    a = Arguments(*args)
+def reference(*args: object) -> Tensor:
+    a = Arguments._make(args)
     out, first = a.x.new_zeros(len(a.x), a.down_weight.shape[1]), 0
     for *weights, end in zip(*a.weights, a.offsets.tolist(), strict=True):
         projections = [Projection(Dense(weight)) for weight in weights]
@@ -59,17 +59,17 @@ def check(a: Arguments) -> None:
     check_activation(a.x)
     check_operand("x", a.x, a.x, "rows", "hidden")
     check_operand("offsets", a.offsets, a.x, "experts", dtype=torch.int32)
-    count, depth = a.offsets.shape[0], a.x.shape[1]
-    check_operand("gate_weight", a.gate_weight, a.x, count, "intermediate", depth)
+    count, k = a.offsets.shape[0], a.x.shape[1]
+    check_operand("gate_weight", a.gate_weight, a.x, count, "intermediate", k)
     check_operand("up_weight", a.up_weight, a.x, *a.gate_weight.shape)
     check_operand("down_weight", a.down_weight, a.x, count, "N", a.up_weight.shape[1])
     matmul.check_gating(a.gating)
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(*args: Any) -> Tensor:
-    check(a := Arguments(*args))
+def _fake(a: Arguments) -> Tensor:
+    check(a)
     return a.x.new_empty((a.x.shape[0], a.down_weight.shape[1]))
 
 
+library.register_fake(OP, Arguments, _fake)
 library.forbid_gradient(OP)

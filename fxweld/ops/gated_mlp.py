@@ -1,6 +1,6 @@
 """`fxweld.gated_mlp`, and the gradients of the gated MLP's two forward ops."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -48,23 +48,25 @@ def gated_mlp(
     return GATED_MLP.op(*args)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    a = Arguments(*inputs)
-    kept: list[Any] = output[-2:] if a.keep else []
-    ctx.save_for_backward(*a[:-4], *(kept or [None, None]))
-    ctx.gating = a[-4:-1]
+def _save(ctx: library.Context, inputs: tuple[object, ...], output: list[Tensor]) -> None:
+    a = Arguments._make(inputs)
+    kept = output[-2:] if a.keep else []
+    ctx.save_for_backward(*a[:-4], *(kept or (None, None)))
+    ctx.constants = a[-4:-1]
     ctx.mark_non_differentiable(*kept)
-    ctx.set_materialize_grads(False)  # or zeros would be made for what is kept
+    ctx.set_materialize_grads(False)  # otherwise zeros are made for the kept gate and up
 
 
-def _gradients(ctx: Any, grads: list[Any], needed: list[bool]) -> list[Tensor | None]:
+def _gradients(
+    ctx: library.Context, given: Sequence[Tensor | None], needed: list[bool]
+) -> list[Tensor | None]:
     *tensors, gate, up = ctx.saved_tensors
-    a = Arguments(*tensors, *ctx.gating)
-    if all(grad is None for grad in grads):
+    a = Arguments(*tensors, *ctx.constants)
+    if all(grad is None for grad in given):
         return [None] * len(needed)
     grads = [
         a.x.new_zeros(shape, dtype=dtype) if grad is None else grad
-        for grad, (shape, dtype) in zip(grads, a.results, strict=False)
+        for grad, (shape, dtype) in zip(given, a.results, strict=False)
     ]
     if library.needs_plain_backward(*grads):
         found = library.differentiate(gated_mlp_forward.reference, a, needed, grads)
@@ -74,16 +76,16 @@ def _gradients(ctx: Any, grads: list[Any], needed: list[bool]) -> list[Tensor | 
     return library.in_places(found, needed)
 
 
-def _backward(ctx: Any, grads: list[Any]) -> tuple[Any, ...]:
+def _backward(ctx: library.Context, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     found = _gradients(ctx, grads, list(ctx.needs_input_grad[:DIFFERENTIABLE]))
     return *found, *[None] * (len(Arguments._fields) - DIFFERENTIABLE)
 
 
-def _save_plain(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_plain(ctx: library.Context, inputs: tuple[object, ...], output: Tensor) -> None:
     _save(ctx, Arguments.of(*inputs), [output])
 
 
-def _backward_plain(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+def _backward_plain(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     needed = [*ctx.needs_input_grad[:7], *[False] * (DIFFERENTIABLE - 7)]
     return *_gradients(ctx, [grad], needed)[:7], None, None, None
 

@@ -7,7 +7,6 @@ common-subexpression pass, which would undo that.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fxweld.checks import check_operand
@@ -26,14 +25,14 @@ OP, OUT_OP = library.define(
 class Arguments(NamedTuple):
     forward: gated_mlp_forward.Arguments
     grad: Tensor
-    low_grad: Tensor | None  # of the forward's second result
+    low_grad: Tensor | None  # the gradient of the forward's second result
     gate: Tensor | None
     up: Tensor | None
     needed: Sequence[bool]
 
     @classmethod
     def of(cls, *args: Any) -> "Arguments":
-        """From the op's arguments, in its order."""
+        """Groups the op's flat arguments."""
         return cls(gated_mlp_forward.Arguments(*args[:-5]), *args[-5:])
 
     @property
@@ -43,7 +42,7 @@ class Arguments(NamedTuple):
         return {name: tensor for (name, tensor), needed in named if needed}
 
 
-def reference(*args: Any) -> list[Tensor]:
+def reference(*args: object) -> list[Tensor]:
     b = Arguments.of(*args)
     grads = [b.grad] if b.low_grad is None else [b.grad, b.low_grad]
     return library.differentiate(gated_mlp_forward.reference, b.forward, b.needed, grads)
@@ -63,10 +62,10 @@ def check(b: Arguments) -> None:
     library.check_needed(b.needed, a[: gated_mlp_forward.DIFFERENTIABLE])
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(*args: Any) -> list[Tensor]:
-    check(b := Arguments.of(*args))
+def _fake(b: Arguments) -> list[Tensor]:
+    check(b)
     return [tensor.new_empty(tensor.shape) for tensor in b.wanted.values()]
 
 
+library.register_fake(OP, Arguments.of, _fake)
 library.forbid_gradient(OP)

@@ -31,7 +31,7 @@ OP, OUT_OP = library.define(
     "gated_mlp_forward", f"{INPUTS}, bool keep", ("workspace", "chunks", "wide"), (), several=True
 )
 
-# The first so many arguments may have gradients.
+# This many leading arguments may have gradients.
 DIFFERENTIABLE = 12
 
 
@@ -58,7 +58,7 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(cls, *args: Any, keep: bool = False) -> "Arguments":
-        """From the arguments of `gated_mlp`, which has no adapters."""
+        """Converts the arguments of `gated_mlp`, which has no adapters."""
         return cls(**dict(zip(GATED_MLP.names, args, strict=True)), keep=keep)
 
     @property
@@ -87,9 +87,11 @@ class Arguments(NamedTuple):
 def reference(*args: Any) -> list[Tensor]:
     a = Arguments(*args)
 
-    def project(weight: Tensor, bias: Tensor | None, low: Any, b: Tensor | None) -> Tensor:
+    def project(
+        weight: Tensor, bias: Tensor | None, low: Tensor | None, b: Tensor | None
+    ) -> Tensor:
         base = F.linear(a.x, weight, bias)
-        return base if b is None else (base + F.linear(low, b)).to(base.dtype)
+        return base if low is None or b is None else (base + F.linear(low, b)).to(base.dtype)
 
     gate = project(a.gate_weight, a.gate_bias, a.gate_low, a.gate_b)
     up = project(a.up_weight, a.up_bias, a.up_low, a.up_b)
@@ -117,7 +119,9 @@ def check(a: Arguments) -> None:
     check_operand("down_mask", a.down_mask, a.x, *leading, width, dtype=torch.bool)
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(*args: Any) -> list[Tensor]:
-    check(a := Arguments(*args))
+def _fake(a: Arguments) -> list[Tensor]:
+    check(a)
     return [a.x.new_empty(shape, dtype=dtype) for shape, dtype in a.results]
+
+
+library.register_fake(OP, Arguments, _fake)

@@ -1,7 +1,7 @@
 """What all ops share: their namespace, how they are defined, and helpers for autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,20 @@ from fxweld.checks import DEVICE_TYPES, DTYPES
 from fxweld.torch_private import OpOverload
 
 LIBRARY = torch.library.Library("fxweld", "DEF")
+
+_Arguments = TypeVar("_Arguments")
+
+
+class Context(Protocol):
+    """What autograd passes from an op's `setup_context` to its backward."""
+
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Any, ...]
+    constants: Sequence[Any]  # our own attribute, for the arguments that are not tensors
+
+    def save_for_backward(self, *tensors: object) -> None: ...
+    def mark_non_differentiable(self, *tensors: Tensor) -> None: ...
+    def set_materialize_grads(self, value: bool) -> None: ...
 
 
 def define(
@@ -24,8 +38,8 @@ def define(
 ) -> tuple[OpOverload, OpOverload]:
     """Defines a functional op and its out variant, which writes only to the buffers it is given.
 
-    An out variant with the argument `band` takes x as a matrix, and falls back to ATen's matmul
-    if it has more rows than that.
+    An out variant with the argument `band` (the plan's `max_rows`) takes x as a matrix, and falls
+    back to ATen's matmul if it has more rows than that.
     With `several`, the result and `out` are lists.
     """
     brackets = "[]" if several else ""
@@ -40,6 +54,15 @@ def define(
     return op, out_op
 
 
+def register_fake(
+    op: OpOverload, read: Callable[..., _Arguments], fake: Callable[[_Arguments], object]
+) -> None:
+    """Registers a fake kernel that takes the op's arguments as `read` collects them."""
+    torch.library.register_fake(
+        op, lambda *args, **kwargs: fake(read(*args, **kwargs)), lib=LIBRARY
+    )
+
+
 def overload_for(op: OpOverload, args: Sequence[object]) -> OpOverload:
     """The op, or its `Tensor` overload if these arguments have a tensor where it takes a float."""
     pairs = zip(torch_private.schema_arguments(op), args, strict=False)
@@ -48,7 +71,7 @@ def overload_for(op: OpOverload, args: Sequence[object]) -> OpOverload:
 
 
 def autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
-    """The casts that autocast makes for `torch.nn.functional.linear`."""
+    """Makes the casts that autocast makes for `torch.nn.functional.linear`."""
     device_type = x.device.type
     if device_type not in DEVICE_TYPES or not torch.is_autocast_enabled(device_type):
         return [x, *others]
@@ -61,7 +84,7 @@ def without_autocast(like: Tensor) -> torch.autocast:
     return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)
 
 
-def check_needed(needed: Sequence[bool], tensors: Sequence[Any]) -> None:
+def check_needed(needed: Sequence[bool], tensors: Sequence[object]) -> None:
     pairs = zip(needed, tensors, strict=False)
     if len(needed) != len(tensors) or any(need and tensor is None for need, tensor in pairs):
         raise ValueError(f"needed must have {len(tensors)} flags, and none for an absent argument")
@@ -79,12 +102,12 @@ def differentiate(
     needed: Sequence[bool],
     grads: Sequence[Tensor],
 ) -> list[Tensor]:
-    """The needed gradients, by running `forward` again. They can be differentiated in turn."""
+    """Finds the needed gradients by running `forward` again. They are differentiable too."""
     create_graph, args = torch.is_grad_enabled(), list(args)
     places = [place for place, need in enumerate(needed) if need]
     with without_autocast(grads[0]), torch.enable_grad():
         for place in places:
-            # Views, so that a tensor which is passed twice gets each part of its gradient once.
+            # With views, a tensor that is passed twice gets each part of its gradient once.
             t = args[place]
             linked = create_graph and t.requires_grad
             args[place] = t.view_as(t) if linked else t.detach().requires_grad_()
@@ -106,7 +129,7 @@ def register_autograd(
 
 
 def forbid_gradient(op: OpOverload) -> None:
-    def backward(ctx: Any, grad: Any) -> None:
+    def backward(ctx: Context, grad: object) -> None:
         raise RuntimeError(f"{op.name()} has no gradient")
 
     torch.library.register_autograd(op, backward, lib=LIBRARY)

@@ -1,7 +1,5 @@
 """`fxweld.linear`, and the gradients of one projection by a dense or a quantized weight."""
 
-from typing import Any
-
 from torch import Tensor
 
 from fxweld import torch_private
@@ -22,12 +20,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return matmul.reference(m)[0] if torch_private.in_transform() else LINEAR.op(x, weight, bias)
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+def _save(ctx: library.Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     (x, weight, _), needed = inputs, ctx.needs_input_grad
     ctx.save_for_backward(x if needed[1] else None, weight if needed[0] else None)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     rows = row_count(grad)
     flat = grad.reshape(rows, grad.shape[-1])
@@ -39,22 +37,23 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         )
 
 
-def _save_quantized(ctx: Any, inputs: tuple[object, ...], output: Tensor) -> None:
+def _save_quantized(ctx: library.Context, inputs: tuple[object, ...], output: Tensor) -> None:
     m = QUANT_LINEAR.read(*inputs)
     weight = m.projections[0].weight
     assert isinstance(weight, Quantized)
     if weight.scales.requires_grad or weight.codes.requires_grad:
         raise RuntimeError("fxweld::quant_linear has no gradient for its codes or scales")
     ctx.save_for_backward(weight.codes, weight.scales, weight.zeros, weight.order)
-    ctx.format, ctx.in_features = (weight.encoding, weight.group), m.x.shape[-1]
+    ctx.constants = weight.encoding, weight.group, m.x.shape[-1]
 
 
-def _backward_quantized(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward_quantized(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     needed, grads = dict(zip(QUANT_LINEAR.names, ctx.needs_input_grad, strict=True)), {}
     with library.without_autocast(grad):
         if needed["x"]:
-            weight = Quantized(*ctx.saved_tensors, *ctx.format)
-            grads["x"] = grad @ dequantize(weight, ctx.in_features, grad.dtype)
+            *settings, in_features = ctx.constants
+            weight = Quantized(*ctx.saved_tensors, *settings)
+            grads["x"] = grad @ dequantize(weight, in_features, grad.dtype)
         if needed["bias"]:
             grads["bias"] = grad.reshape(row_count(grad), grad.shape[-1]).sum(0)
     return tuple(map(grads.get, needed))

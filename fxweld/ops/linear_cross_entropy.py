@@ -57,7 +57,7 @@ class BackwardArguments(NamedTuple):
 
     @classmethod
     def of(cls, *args: Any) -> "BackwardArguments":
-        """From the op's arguments, in its order."""
+        """Groups the op's flat arguments."""
         return cls(Arguments(*args[:-3]), *args[-3:])
 
     @property
@@ -104,29 +104,29 @@ def results(a: Arguments) -> list[Buffer]:
     return [Buffer((a.x.shape[0], *last), torch.float32) for last in ((), (2,))]
 
 
-def _fake(*args: Any) -> list[Tensor]:
-    check(a := Arguments(*args))
+def _fake(a: Arguments) -> list[Tensor]:
+    check(a)
     return [a.x.new_empty(shape, dtype=dtype) for shape, dtype in results(a)]
 
 
-def _backward_fake(*args: object) -> list[Tensor]:
-    backward_check(b := BackwardArguments.of(*args))
+def _backward_fake(b: BackwardArguments) -> list[Tensor]:
+    backward_check(b)
     return [tensor.new_empty(tensor.shape) for tensor in b.wanted.values()]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save(ctx: library.Context, inputs: tuple[object, ...], output: list[Tensor]) -> None:
     if any(ctx.needs_input_grad[3:]):
         raise ValueError("scale and cap must need no gradient")
     ctx.save_for_backward(
         *(each if isinstance(each, Tensor) else None for each in inputs), output[1]
     )
-    ctx.numbers = [None if isinstance(each, Tensor) else each for each in inputs]
+    ctx.constants = [None if isinstance(each, Tensor) else each for each in inputs]
     ctx.mark_non_differentiable(output[1])
 
 
-def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+def _backward(ctx: library.Context, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
     *tensors, statistics = ctx.saved_tensors
-    args = [number if t is None else t for t, number in zip(tensors, ctx.numbers, strict=True)]
+    args = [number if t is None else t for t, number in zip(tensors, ctx.constants, strict=True)]
     needed, is_plain = list(ctx.needs_input_grad[:3]), library.needs_plain_backward(grads[0])
     backward = backward_reference if is_plain else library.overload_for(BACKWARD_OP, args)
     found = backward(*args, statistics, grads[0], needed)
@@ -134,7 +134,7 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 
 for _op, _backward_op in ((OP, BACKWARD_OP), (_TENSOR_OP, _TENSOR_BACKWARD_OP)):
-    torch.library.register_fake(_op, _fake, lib=library.LIBRARY)
-    torch.library.register_fake(_backward_op, _backward_fake, lib=library.LIBRARY)
+    library.register_fake(_op, Arguments, _fake)
+    library.register_fake(_backward_op, BackwardArguments.of, _backward_fake)
     library.register_autograd(_op, _save, _backward)
     library.forbid_gradient(_backward_op)

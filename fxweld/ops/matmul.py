@@ -75,7 +75,7 @@ class MatmulOp:
         if self.is_fused:
             yield f"bool invariant, {_NORM}, {_EPILOGUE}"
 
-    def read(self, *args: Any) -> Matmul[Any]:
+    def read(self, *args: object) -> Matmul[Any]:
         """The matmul that these arguments describe. They may be tensors or nodes."""
         return self.from_named(dict(zip(self.names, args, strict=True)))
 
@@ -94,7 +94,7 @@ class MatmulOp:
         return Matmul(named["x"], projections, gating, norm, epilogue, named["invariant"])
 
     def flatten(self, m: Matmul[T]) -> tuple[Any, ...]:
-        """The inverse of `read`."""
+        """Returns the op's arguments for this matmul. It is the inverse of `read`."""
         named: dict[str, object] = {"x": m.x, "invariant": m.batch_invariant}
         for prefix, p in zip(self.prefixes, m.projections, strict=False):
             fields = zip(p.weight._fields, p.weight, strict=True)
@@ -184,7 +184,7 @@ def reference(m: Matmul) -> list[Tensor]:
         results = [project(gated(m.gating, project(x, gate), project(x, up)), down)]
     else:
         results = [project(x, p) for p in m.projections]
-    return results if m.epilogue.is_empty else [_finished(y, m.epilogue) for y in results]
+    return results if m.epilogue.is_empty else [_with_epilogue(y, m.epilogue) for y in results]
 
 
 def normalized(x: Tensor, norm: Norm) -> Tensor:
@@ -203,7 +203,7 @@ def gated(gating: Gating, gate: Tensor, up: Tensor) -> Tensor:
     return activation(clamped(gate, gating.gate_clamp)) * clamped(up, gating.up_clamp)
 
 
-def _finished(y: Tensor, epilogue: Epilogue) -> Tensor:
+def _with_epilogue(y: Tensor, epilogue: Epilogue) -> Tensor:
     scale, cap, residual = epilogue
     y = y * scale if cap is None else cap * torch.tanh(y * scale)
     return y if residual is None else residual + y.reshape(residual.shape)

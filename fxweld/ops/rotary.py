@@ -1,10 +1,10 @@
 """rotary: the rotary embedding of a query and a key, with their norms and the cache's update.
 
     x = rms_norm(x) * (offset + norm)                 if x has a norm
-    x[:R] = x[:R] * cos + partners(x[:R]) * sin       R is the width of cos
+    x[:R] = x[:R] * cos + swapped(x[:R]) * sin        R is the width of cos
     keys[:, :, slots] = key, and values[:, :, slots] = value        if there are keys
 
-Of a pair (a, b), the partners are (-b, a). A pair is R / 2 apart, or adjacent if `interleaved`.
+`swapped` maps each pair (a, b) to (-b, a). A pair is R / 2 apart, or adjacent if `interleaved`.
 The slots are `positions`, or else they follow `length`, which then advances. It is for inference.
 """
 
@@ -30,30 +30,30 @@ OP, OUT_OP = library.define(
     returns="(Tensor, Tensor)",
 )
 # A row is one tile of the GPU's kernel.
-MOST_DEPTH = 1024
+MAX_HEAD_DIM = 1024
 
 
 class Arguments(NamedTuple):
     """The op's arguments, in its order."""
 
-    query: Any  # [batch, heads, tokens, depth], like the key
-    key: Any
-    cos: Any  # broadcasts to [batch, heads, tokens, R], like sin; it may be float32
-    sin: Any
+    query: Tensor  # [batch, heads, tokens, head_dim], like the key
+    key: Tensor
+    cos: Tensor  # broadcasts to [batch, heads, tokens, R], like sin; it may be float32
+    sin: Tensor
     interleaved: bool = False
-    tokens_first: bool = False  # the results are [batch, tokens, heads, depth]
-    query_norm: Any = None
-    key_norm: Any = None
+    tokens_first: bool = False  # the results are [batch, tokens, heads, head_dim]
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
     eps: float = 0.0
     offset: float = 0.0
-    value: Any = None
-    keys: Any = None  # [batch, heads, slots, depth], like the values
-    values: Any = None
-    positions: Any = None
-    length: Any = None
+    value: Tensor | None = None
+    keys: Tensor | None = None  # [batch, heads, slots, head_dim], like the values
+    values: Tensor | None = None
+    positions: Tensor | None = None
+    length: Tensor | None = None
 
     @property
-    def result_shapes(self) -> list[tuple[Any, ...]]:
+    def result_shapes(self) -> list[tuple[int, ...]]:
         order = (0, 2, 1, 3) if self.tokens_first else (0, 1, 2, 3)
         return [tuple(x.shape[axis] for axis in order) for x in (self.query, self.key)]
 
@@ -64,16 +64,19 @@ def _rotated(a: Arguments, x: Tensor, weight: Tensor | None) -> Tensor:
     axis = -1 if a.interleaved else -2
     half = part.shape[3] // 2
     first, second = part.unflatten(3, (half, 2) if a.interleaved else (2, half)).unbind(axis)
-    partners = torch.stack((-second, first), axis).flatten(3)
-    return torch.cat(((part * a.cos + partners * a.sin).to(x.dtype), rest), 3)
+    swapped = torch.stack((-second, first), axis).flatten(3)
+    return torch.cat(((part * a.cos + swapped * a.sin).to(x.dtype), rest), 3)
 
 
 def reference(*args: Any) -> list[Tensor]:
     a = Arguments(*args)
     results = [_rotated(a, a.query, a.query_norm), _rotated(a, a.key, a.key_norm)]
     if a.keys is not None:
+        assert a.value is not None
+        assert a.values is not None
         slots, tokens = a.positions, a.key.shape[2]
         if slots is None:
+            assert a.length is not None
             slots = torch.arange(tokens, device=a.key.device) + a.length
             a.length.add_(tokens)
         a.keys.index_copy_(2, slots, results[1])
@@ -84,38 +87,39 @@ def reference(*args: Any) -> list[Tensor]:
 def check(a: Arguments) -> None:
     check_activation(a.query, "query")
 
-    def operand(name: str, *shape: Any, dtype: torch.dtype | None = None) -> None:
+    def operand(name: str, *shape: int | str, dtype: torch.dtype | None = None) -> None:
         check_operand(name, getattr(a, name), a.query, *shape, beside="query", dtype=dtype)
 
     leading = "batch", "heads", "tokens"
-    operand("query", *leading, "depth")
-    depth = a.query.shape[3]
-    operand("key", *leading, depth)
+    operand("query", *leading, "head_dim")
+    head_dim = a.query.shape[3]
+    operand("key", *leading, head_dim)
     tables = torch.float32 if a.cos.dtype == torch.float32 else None
     operand("cos", *leading, "R", dtype=tables)
     operand("sin", *a.cos.shape, dtype=tables)
-    if a.cos.shape[3] % 2 or not a.cos.shape[3] <= depth <= MOST_DEPTH:
-        raise ValueError(f"cos must have an even width, within heads at most {MOST_DEPTH} wide")
+    if a.cos.shape[3] % 2 or not a.cos.shape[3] <= head_dim <= MAX_HEAD_DIM:
+        raise ValueError(f"cos must have an even width, within heads at most {MAX_HEAD_DIM} wide")
     for x in (a.query, a.key):
         if any(n != 1 and n != own for n, own in zip(a.cos.shape[:3], x.shape[:3], strict=True)):
             raise ValueError(f"cos must broadcast to {list(x.shape)}")
-    operand("query_norm", depth)
-    operand("key_norm", depth)
+    operand("query_norm", head_dim)
+    operand("key_norm", head_dim)
     if a.keys is None:
         return
     if a.value is None or a.values is None or (a.positions is None) == (a.length is None):
         raise ValueError("keys needs value, values, and either positions or length")
     batch, heads, tokens, _ = a.key.shape
     operand("value", batch, heads, tokens, "width")
-    operand("keys", batch, heads, "slots", depth)
+    operand("keys", batch, heads, "slots", head_dim)
     operand("values", *a.keys.shape[:3], a.value.shape[3])
     operand("positions", tokens, dtype=torch.int64)
     if a.length is not None:
         operand("length", *[1] * a.length.dim(), dtype=torch.int64)
 
 
-@torch.library.register_fake(OP, lib=library.LIBRARY)
-def _fake(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    a = Arguments(*args, **kwargs)
+def _fake(a: Arguments) -> tuple[Tensor, ...]:
     check(a)
     return tuple(map(a.query.new_empty, a.result_shapes))
+
+
+library.register_fake(OP, Arguments, _fake)

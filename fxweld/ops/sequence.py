@@ -1,6 +1,6 @@
 """sequence: several launches on the CPU, as one call. It writes only to the tensors in `written`.
 
-Its program is words, each of which ends in a space. A step is an out variant's name and its
+Its program is a text of words, each ended by a space. A step is an out variant's name and its
 arguments, or `view`, a tensor, an offset, sizes and strides. A tensor is its index in `read`, then
 `written`, then the views so far. None is `-`, a float is its 64 bits, and a list begins with its
 length. Every launch checks its arguments as it does in a call of its own.
@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.fx import Node
 
 from fxweld import torch_private
 from fxweld.ops.library import LIBRARY
@@ -21,7 +22,7 @@ OUT_OP = torch.ops.fxweld.sequence_out.default
 torch.library.register_fake(OUT_OP, lambda *args, **kwargs: None, lib=LIBRARY)
 
 
-def _words(arg: Any, kind: str, index_of: Callable[[Any], int]) -> Iterator[Any]:
+def _words(arg: Any, kind: str, index_of: Callable[[Node], int]) -> Iterator[int | str]:
     if arg is None:
         yield "-"
     elif isinstance(arg, list | tuple):
@@ -36,7 +37,7 @@ def _words(arg: Any, kind: str, index_of: Callable[[Any], int]) -> Iterator[Any]
         yield arg if isinstance(arg, str) else int(arg)
 
 
-def launch_step(out_op: OpOverload, args: Sequence[Any], index_of: Callable[[Any], int]) -> str:
+def launch_step(out_op: OpOverload, args: Sequence[object], index_of: Callable[[Node], int]) -> str:
     pairs = zip(args, torch_private.schema_arguments(out_op), strict=True)
     words = (word for arg, formal in pairs for word in _words(arg, str(formal.type), index_of))
     return "".join(f"{word} " for word in (out_op.name(), *words))

@@ -5,7 +5,7 @@ import random
 import torch
 import torch.nn.functional as F
 
-WIDTH, HEADS, DEPTH, SLOTS = 16, 2, 8, 48
+WIDTH, HEADS, HEAD_DIM, SLOTS = 16, 2, 8, 48
 
 
 class Program:
@@ -69,8 +69,8 @@ class Program:
         self.names.append(name)
         return name
 
-    def weight(self, features, depth):
-        return self.tensor(features, depth, scale=depth**-0.5)
+    def weight(self, features, in_features):
+        return self.tensor(features, in_features, scale=in_features**-0.5)
 
     def let(self, expression):
         name = f"v{len(self.lines)}"
@@ -99,7 +99,7 @@ class Program:
         return name
 
     def sometimes_result(self, name):
-        """For a result that a later pass could take in, which a second reader prevents."""
+        """May give a result a second reader, which stops a later pass from fusing it."""
         return self.result(name) if self.rng.random() < 0.15 else name
 
     def result(self, name):
@@ -114,13 +114,13 @@ class Program:
         return name if self.rng.random() < 0.5 else self.let(f"{name}.contiguous()")
 
 
-def project(p, x, features=WIDTH, depth=WIDTH):
-    w, b = p.weight(features, depth), p.rng.random() < 0.3 and p.tensor(features)
+def project(p, x, features=WIDTH, in_features=WIDTH):
+    w, b = p.weight(features, in_features), p.rng.random() < 0.3 and p.tensor(features)
     if p.rng.random() < 0.6:
         return p.sometimes_result(p.let(f"F.linear({x}, {w}, {b or None})"))
     product = p.either(f"{x} @ {w}.T", f"torch.einsum('...k,nk->...n', {x}, {w})")
     if p.rng.random() < 0.3:
-        product = f"torch.mm({x}.reshape(-1, {depth}), {w}.t()).view(*{x}.shape[:-1], -1)"
+        product = f"torch.mm({x}.reshape(-1, {in_features}), {w}.t()).view(*{x}.shape[:-1], -1)"
     return p.let(f"{p.let(product)} + {b}") if b else p.let(product)
 
 
@@ -140,7 +140,7 @@ def norm(p, x, width=WIDTH):
     return p.let(p.either(f"{w} * {unit}.to({x}.dtype)", f"({unit} * (1 + {w})).type_as({x})"))
 
 
-def tail(p, y, x):
+def epilogue(p, y, x):
     y = p.sometimes_result(y)
     for step in p.rng.choices(["{} * 0.5", "{} / 3", "torch.tanh({})"], k=p.either(0, 0, 1, 3)):
         y = p.let(p.nearly(step, "1 - {}", "{}.mul_(2)", "F.dropout({}, 0.5, False)").format(y))
@@ -157,7 +157,7 @@ def gating(p, gate, up):
 
 
 def projection(p, x):
-    return tail(p, project(p, norm(p, x)), x)
+    return epilogue(p, project(p, norm(p, x)), x)
 
 
 def mlp(p, x):
@@ -169,24 +169,24 @@ def mlp(p, x):
         halves = p.either((":24", "24:"), ("24:", ":24"), ("::2", "1::2"))
         halves = p.nearly(halves, (":24", "12:36"), ("::2", "24:"), (":24", ":24"))
         gate, up = (p.let(f"{both}[..., {half}]") for half in halves)
-    return tail(p, project(p, gating(p, gate, up), depth=24), x)
+    return epilogue(p, project(p, gating(p, gate, up), in_features=24), x)
 
 
 def rotate(p, x, cos, sin, width, interleaved):
-    part = x if width == DEPTH else p.let(f"{x}[..., :{width}]")
+    part = x if width == HEAD_DIM else p.let(f"{x}[..., :{width}]")
     halves = ("1::2", "::2") if interleaved else (f"{width // 2}:", f":{width // 2}")
     second, first = (p.let(f"{part}[..., {each}]") for each in p.nearly(halves, halves[::-1]))
     pair = p.nearly(f"(-{second}, {first})", f"({second}, -{first})", f"(-{second}, {second})")
     joined = f"torch.stack({pair}, {p.nearly(-1, -2)}).flatten(-2)"
-    partners = p.let(joined if interleaved else f"torch.cat({pair}, -1)")
-    turned = p.let(f"{p.let(f'{part} * {cos}')} {p.nearly('+', '-')} {partners} * {sin}")
-    rest = p.nearly(f"{width}:", f":{DEPTH - width}")
-    whole = turned if part is x else p.let(f"torch.cat(({turned}, {x}[..., {rest}]), -1)")
+    swapped = p.let(joined if interleaved else f"torch.cat({pair}, -1)")
+    rotated = p.let(f"{p.let(f'{part} * {cos}')} {p.nearly('+', '-')} {swapped} * {sin}")
+    rest = p.nearly(f"{width}:", f":{HEAD_DIM - width}")
+    whole = rotated if part is x else p.let(f"torch.cat(({rotated}, {x}[..., {rest}]), -1)")
     return p.sometimes_result(whole)
 
 
 def cached(p, key, value, heads):
-    keys, values = (p.tensor(p.batch, heads, SLOTS, DEPTH) for _ in range(2))
+    keys, values = (p.tensor(p.batch, heads, SLOTS, HEAD_DIM) for _ in range(2))
     length = p.given(torch.tensor(p.rng.randrange(20)))
     for name in (keys, values):
         p.inputs[name].requires_grad_(False)
@@ -200,13 +200,15 @@ def cached(p, key, value, heads):
 def attention(p, x):
     normed, kv_heads = norm(p, x), p.either(1, HEADS)
     q, k, v = (
-        p.let(f"{project(p, normed, n * DEPTH)}.unflatten(-1, ({n}, {DEPTH})).transpose(1, 2)")
+        p.let(
+            f"{project(p, normed, n * HEAD_DIM)}.unflatten(-1, ({n}, {HEAD_DIM})).transpose(1, 2)"
+        )
         for n in (HEADS, kv_heads, kv_heads)
     )
     keys = p.tokens
     if p.rng.random() < 0.6:
-        q, k = (norm(p, q, DEPTH), norm(p, k, DEPTH)) if p.rng.random() < 0.3 else (q, k)
-        width, interleaved = p.either(DEPTH, DEPTH, 4), p.either(False, True)
+        q, k = (norm(p, q, HEAD_DIM), norm(p, k, HEAD_DIM)) if p.rng.random() < 0.3 else (q, k)
+        width, interleaved = p.either(HEAD_DIM, HEAD_DIM, 4), p.either(False, True)
         tables = [p.tensor(p.batch, 1, p.tokens, width, scale=0.7) for _ in range(2)]
         q, k = (rotate(p, each, *tables, width, interleaved) for each in (q, k))
         if p.rng.random() < 0.5:
@@ -226,7 +228,7 @@ def attention(p, x):
             scores = p.let(f"{scores}.masked_fill(~{mask}, {p.nearly('-torch.inf', -3)})")
         mixed = p.let(f"{p.let(f'{scores}.softmax({p.nearly(-1, 1, 0)})')} @ {v}")
     heads = p.result(p.let(f"{p.sometimes_result(mixed)}.transpose(1, 2)"))
-    return tail(p, project(p, p.let(f"{heads}.flatten(2)")), x)
+    return epilogue(p, project(p, p.let(f"{heads}.flatten(2)")), x)
 
 
 def quantized(p, x):
@@ -235,8 +237,8 @@ def quantized(p, x):
     normed = norm(p, x)
     if p.rng.random() < 0.5:
         weight = p.let(f"{p.nearly(wide, f'({wide} - 3)')} * {p.nearly(scales, f'{scales}.T')}")
-        return tail(p, p.let(f"F.linear({normed}, {p.nearly(weight, f'{weight}.T')})"), x)
-    return tail(p, p.let(f"{p.let(f'F.linear({normed}, {wide})')} * {scales}[:, 0]"), x)
+        return epilogue(p, p.let(f"F.linear({normed}, {p.nearly(weight, f'{weight}.T')})"), x)
+    return epilogue(p, p.let(f"{p.let(f'F.linear({normed}, {wide})')} * {scales}[:, 0]"), x)
 
 
 def experts(p, x):

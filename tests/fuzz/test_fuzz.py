@@ -3,6 +3,7 @@ import pytest
 from fxweld.fx_passes.attention import site
 from fxweld.graph import aliasing, conditions
 from tests.fuzz import compare
+from tests.fuzz.graphs import Program
 
 KINDS = {
     *("linear", "gated_mlp", "attention", "quant_linear", "experts", "linear_cross_entropy"),
@@ -31,4 +32,4 @@ def test_a_pass_that_joins_two_copies_is_caught(monkeypatch):
 def test_a_pass_that_ignores_writes_is_caught(monkeypatch):
     monkeypatch.setattr(conditions, "first_write", lambda nodes: None)
     with pytest.raises(compare.Difference):
-        list(map(compare.check, range(1000)))
+        list(map(compare.check, (seed for seed in range(1000) if Program(seed).trouble > 0.1)))

@@ -42,6 +42,15 @@ def test_one_copy_costs_nothing(copy):
     assert (ran["fxweld::attention_out"], ran["aten::clone"]) == (1, 0)
 
 
+def test_a_copy_whose_strides_are_spelled_otherwise():
+    def function(x, k, v):
+        q = x.unflatten(1, (-1, 16))[None].transpose(1, 2)
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(x.shape)
+
+    _, k, v = qkv()
+    assert_fuses(function, torch.randn(5, 64), k[:1], v[:1], dynamic=True, attention=1)
+
+
 def test_a_copy_that_is_made_without_gradients_has_none():
     def function(q, k, v):
         y = ATTENTIONS["by hand"](q, k, v).transpose(1, 2)

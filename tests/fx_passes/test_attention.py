@@ -14,8 +14,8 @@ from tests.support import DTYPES, assert_fuses, assert_trains, reasons
 sdpa = F.scaled_dot_product_attention
 
 
-def qkv(heads=4, kv_heads=4, tokens=3, keys=9, depth=16, value_depth=16, dtype=torch.float32):
-    shapes = (heads, tokens, depth), (kv_heads, keys, depth), (kv_heads, keys, value_depth)
+def qkv(heads=4, kv_heads=4, tokens=3, keys=9, head_dim=16, value_dim=16, dtype=torch.float32):
+    shapes = (heads, tokens, head_dim), (kv_heads, keys, head_dim), (kv_heads, keys, value_dim)
     return [torch.randn(2, *shape).to(dtype) for shape in shapes]
 
 
@@ -31,9 +31,9 @@ def additive(mask, dtype, hidden=-math.inf):
 
 
 def repeat_kv(t, times):
-    batch, heads, keys, depth = t.shape
-    repeated = t[:, :, None].expand(batch, heads, times, keys, depth)
-    return repeated.reshape(batch, heads * times, keys, depth)
+    batch, heads, keys, head_dim = t.shape
+    repeated = t[:, :, None].expand(batch, heads, times, keys, head_dim)
+    return repeated.reshape(batch, heads * times, keys, head_dim)
 
 
 def op_arguments(function, *args):
@@ -132,8 +132,8 @@ def test_numbers_that_change_between_calls():
         torch.testing.assert_close(*(f(*args, *numbers, visible()) for f in (compiled, attend)))
 
 
-def test_the_default_scale_comes_from_the_depth_of_q_and_k():
-    assert_fuses(lambda *a: sdpa(*a), *qkv(depth=192, value_depth=128), attention=1)
+def test_the_default_scale_comes_from_the_head_dim_of_q_and_k():
+    assert_fuses(lambda *a: sdpa(*a), *qkv(head_dim=192, value_dim=128), attention=1)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
@@ -193,7 +193,7 @@ def test_a_static_cache_is_read_after_its_update(inner):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [2, 40])
-def test_wholly_masked_rows_keep_each_meaning(dtype, tokens):
+def test_wholly_masked_rows_keep_each_spellings_result(dtype, tokens):
     def attend(q, k, v, m, lowest):
         return (
             sdpa(q, k, v, m),
@@ -294,7 +294,7 @@ def test_a_widened_query_is_not_rounded_again(dynamic):
         after = q.to(wide) @ k.to(wide).mT / math.sqrt(q.size(-1))
         return tuple(scores.softmax(-1).to(v.dtype) @ v for scores in (before, after))
 
-    q, k, v = qkv(keys=64, depth=120, dtype=torch.bfloat16)
+    q, k, v = qkv(keys=64, head_dim=120, dtype=torch.bfloat16)
     assert_fuses(attend, 10 * q, 10 * k, v, dynamic=dynamic, attention=2)
 
 

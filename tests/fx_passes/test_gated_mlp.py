@@ -44,7 +44,7 @@ MUST_MATCH = {
     "multipliers": lambda g, u: (u * -0.3) * F.silu(g * 1.7) / 4,
     "clamps": lambda g, u: F.silu(g.clamp(max=0.7)) * u.clamp(min=-0.5, max=1.0),
     "clamp, then negated": lambda g, u: F.silu(1 - g.clamp_min(0.2)) * -u.clamp_max(0.1),
-    "stretched sigmoid, shifted up": lambda g, u: (u + 1) * (g * torch.sigmoid(g * 1.702)),
+    "scaled sigmoid, shifted up": lambda g, u: (u + 1) * (g * torch.sigmoid(g * 1.702)),
 }
 
 
@@ -87,7 +87,7 @@ MUST_NOT_MATCH = {
 
 
 @pytest.mark.parametrize("case", MUST_NOT_MATCH)
-def test_look_alikes_are_declined_and_their_projections_stream(case):
+def test_look_alikes_are_declined_and_their_projections_fuse_alone(case):
     gating, reason = MUST_NOT_MATCH[case]
     report = assert_fuses(mlp_with(gating), *inputs(), linear=3)
     (given,) = reasons(report, "gated_mlp")

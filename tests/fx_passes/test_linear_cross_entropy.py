@@ -5,7 +5,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 import fxweld
 from fxweld.bench import memory
-from fxweld.proof.training_subjects import chunking
+from fxweld.proof.training_cases import chunking
 from tests.support import DTYPES, assert_trains, reasons, weight
 
 V = 101

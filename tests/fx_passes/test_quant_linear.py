@@ -5,7 +5,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 import fxweld
-from fxweld.proof.matmul_subjects import Mlp
+from fxweld.proof.matmul_cases import Mlp
 from tests.support import assert_fuses, before_and_after, profiled, reasons
 
 N, K = 24, 128
@@ -112,7 +112,7 @@ t4 = fxweld::quant_linear(x, t0, t3, None, None, 'int8', 0, None, None)""",
     )
 
 
-def test_an_mlp_takes_in_its_quantized_projections():
+def test_an_mlp_fuses_its_quantized_projections():
     def mlp(x, merged, s, down, t):
         gate, up = scaled_after(x, merged, s).chunk(2, -1)
         return scaled_after(F.silu(gate) * up, down, t)

@@ -28,15 +28,15 @@ def interleaved(x, cos, sin):
     return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
 
 
-def partial(turn):
-    def turned(x, cos, sin):
+def partial(rotate):
+    def rotated(x, cos, sin):
         width = cos.shape[-1]
-        return torch.cat((turn(x[..., :width], cos, sin), x[..., width:]), -1)
+        return torch.cat((rotate(x[..., :width], cos, sin), x[..., width:]), -1)
 
-    return turned
+    return rotated
 
 
-TURNS = {
+ROTATIONS = {
     "halves": (halves, 16),
     "chunked": (chunked, 16),
     "interleaved": (interleaved, 16),
@@ -47,15 +47,15 @@ TURNS = {
 }
 
 
-def both(turn):
-    return lambda q, k, cos, sin: (turn(q, cos, sin), turn(k, cos, sin))
+def both(rotate):
+    return lambda q, k, cos, sin: (rotate(q, cos, sin), rotate(k, cos, sin))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", TURNS)
+@pytest.mark.parametrize("name", ROTATIONS)
 def test_spellings(name, dtype):
-    turn, width = TURNS[name]
-    assert_joins(both(turn), *operands(dtype, width), rotary=1)
+    rotate, width = ROTATIONS[name]
+    assert_joins(both(rotate), *operands(dtype, width), rotary=1)
 
 
 def test_tables_of_two_axes():
@@ -63,7 +63,7 @@ def test_tables_of_two_axes():
     assert_joins(both(halves), q.contiguous(), k.contiguous(), cos[0, 0], sin[0, 0], rotary=1)
 
 
-NOT_TURNS = {
+NOT_ROTATIONS = {
     "the other sign": lambda x, c, s: x * c + torch.cat((x[..., 8:], -x[..., :8]), -1) * s,
     "unswapped": lambda x, c, s: x * c + torch.cat((-x[..., :8], x[..., 8:]), -1) * s,
     "uneven": lambda x, c, s: x * c + torch.cat((-x[..., 6:], x[..., :6]), -1) * s,
@@ -77,9 +77,9 @@ NOT_TURNS = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_TURNS)
+@pytest.mark.parametrize("name", NOT_ROTATIONS)
 def test_what_is_no_rotation(name):
-    assert_joins(both(NOT_TURNS[name]), *operands())
+    assert_joins(both(NOT_ROTATIONS[name]), *operands())
 
 
 def test_a_key_that_is_made_from_the_query_stays():
@@ -122,7 +122,7 @@ def test_norms(key_eps, expected):
 
 
 def caches():
-    """a value, the keys, the values, and their length"""
+    """Returns a value, the keys, the values, and their length."""
     return (
         torch.randn(2, 2, 3, 8),
         torch.randn(2, 2, 9, 16),

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fxweld
 from fxweld.proof.accuracy import expect_close, in_fp64
-from fxweld.proof.matmul_subjects import Mlp
-from fxweld.proof.training_subjects import chunking
+from fxweld.proof.matmul_cases import Mlp
+from fxweld.proof.training_cases import chunking
 from tests.fx_passes.test_gated_mlp import HALVES, MUST_MATCH, merged_inputs, merged_mlp, mlp_with
 from tests.support import DTYPES, assert_trains, profiled, reasons, weight
 

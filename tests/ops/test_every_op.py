@@ -12,7 +12,7 @@ from fxweld.ops import (
     snapshot,
 )
 from fxweld.ops.matmul import FUSED, PACKED_LINEAR, QUANT_GATED_MLP
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof.op_db import OP_DB
 
 CPU = torch.device("cpu")
 WITHOUT_GRADIENT = (
@@ -26,23 +26,23 @@ WITHOUT_GRADIENT = (
 )
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", OP_DB)
 def test_opcheck(name):
-    subject = SUBJECTS[name]
-    trials = list(subject.trials(CPU))
+    info = OP_DB[name]
+    cases = list(info.cases(CPU))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    # This one compares the inputs before and after, and a twin's dtype has no comparison.
-    checks += ["test_schema"] * (subject.op is not PACKED_LINEAR.op)
+    # This one compares the inputs before and after, and a packed dtype has no comparison.
+    checks += ["test_schema"] * (info.op is not PACKED_LINEAR.op)
     # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
     frozen = {"quant_linear": range(1, 7), "linear_cross_entropy": (5, 6)}.get(name, ())
-    for trial in (trials[0], trials[3]):
+    for case in (cases[0], cases[3]):
         args = [
-            arg.detach().requires_grad_(subject.op not in WITHOUT_GRADIENT and place not in frozen)
+            arg.detach().requires_grad_(info.op not in WITHOUT_GRADIENT and place not in frozen)
             if isinstance(arg, torch.Tensor) and arg.is_floating_point()
             else arg
-            for place, arg in enumerate(subject.sample(trial.size, torch.float32, CPU))
+            for place, arg in enumerate(info.sample(case.size, torch.float32, CPU))
         ]
-        op = library.overload_for(subject.op, args)
+        op = library.overload_for(info.op, args)
         assert set(torch.library.opcheck(op, args, test_utils=checks).values()) == {"SUCCESS"}
 
 

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from fxweld.fx_passes.attention import chain, scores, sources
 from fxweld.fx_passes.attention.chain import Chain
 from fxweld.fx_passes.attention.products import Operand
-from fxweld.fx_passes.attention.site import DEPTH, KEYS, TOKENS, VALUE_DEPTH, Site
+from fxweld.fx_passes.attention.site import HEAD_DIM, KEYS, TOKENS, VALUE_DIM, Site
 from fxweld.fx_passes.factors import Factor
 from fxweld.graph import autocast, conditions, editing
 from fxweld.graph.calls import label, permutation, read, setting, value
@@ -36,7 +36,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
 
 
 def _trains_faster(node: Node) -> bool:
-    """Otherwise torch's own pair of kernels is the fastest there is, and stays."""
+    """Whether our forward beats torch's in training. If not, torch's own kernels stay."""
     call, names = read(node), ("query", "key", "value", "attn_mask")
     query, key, values, mask = (value(call.argument(*each)) for each in enumerate(names))
     grouped = call.argument(7, "enable_gqa") is True
@@ -66,11 +66,11 @@ def _rewrite_sdpa(node: Node) -> Node:
         require(number is not None, "its scale is known only at run time")
         found.scale = Factor(number or 0.0)
     operands = (
-        named(query, TOKENS, DEPTH),
-        named(key, KEYS, DEPTH),
-        named(values, KEYS, VALUE_DEPTH),
+        named(query, TOKENS, HEAD_DIM),
+        named(key, KEYS, HEAD_DIM),
+        named(values, KEYS, VALUE_DIM),
     )
-    axes = (*leading, TOKENS, KEYS), (*leading, TOKENS, VALUE_DEPTH)
+    axes = (*leading, TOKENS, KEYS), (*leading, TOKENS, VALUE_DIM)
     return Site(
         {node},
         *operands,
@@ -121,8 +121,8 @@ def _rewrite_by_hand(found: Chain) -> Node:
         and rows,
         "its products are not those of queries with keys, and of weights with values",
     )
-    roles = {_token_axis(query, rows): TOKENS, keys: KEYS, first.summed[0]: DEPTH}
-    names = {old: roles.get(new, new) for old, new in names.items()} | {own[0]: VALUE_DEPTH}
+    roles = {_token_axis(query, rows): TOKENS, keys: KEYS, first.summed[0]: HEAD_DIM}
+    names = {old: roles.get(new, new) for old, new in names.items()} | {own[0]: VALUE_DIM}
     query, key, values = query.renamed(roles), key.renamed(roles), values.renamed(names)
     _require_true_transpose(key, values)
     is_widened = value(first.node).dtype != value(second.node).dtype != torch.float32
@@ -144,7 +144,7 @@ def _rewrite_by_hand(found: Chain) -> Node:
 
 
 def _token_axis(query: Operand, axes: list[str]) -> str:
-    """Of the axes that only the query has. Any is right; the others count as heads."""
+    """Picks the tokens' axis among the query's own. Any is correct: the rest count as heads."""
     sizes = {axis: query.size(axis) for axis in reversed(axes)}
     return max(sizes, key=lambda axis: not isinstance(sizes[axis], int) or sizes[axis] <= 8)
 
@@ -152,7 +152,7 @@ def _token_axis(query: Operand, axes: list[str]) -> str:
 def _require_true_transpose(key: Operand, values: Operand) -> None:
     """With equal sizes any permutation of K multiplies, and only one of them is attention."""
     order = permutation(key.node)
-    if order is None or key.axes[-2:] != (DEPTH, KEYS):
+    if order is None or key.axes[-2:] != (HEAD_DIM, KEYS):
         return
     plain = list(range(len(order)))
     untransposed = [*order[:-2], order[-1], order[-2]]

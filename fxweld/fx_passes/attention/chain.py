@@ -1,10 +1,10 @@
 """Finds the nodes from the product of Q and K, through the softmax, to the product with V.
 
-This only nominates: any steps that keep the scores' shape will do. scores.py proves them.
+This only finds candidates: any steps that keep the scores' shape will do. scores.py checks them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
@@ -77,7 +77,7 @@ def _continues(node: Node, operand: Node) -> bool:
 
 
 def _back_to(
-    node: Node, is_start: Any, seen: set[Node], left: int
+    node: Node, is_start: Callable[[Node], object], seen: set[Node], left: int
 ) -> tuple[Node, list[Step]] | None:
     """A start that this node derives from, and the steps since."""
     if is_start(node):

@@ -1,9 +1,8 @@
-"""A product of two tensors, as matmul, bmm, baddbmm or einsum writes it, with its axes named."""
+"""Reads a matmul, bmm, baddbmm or einsum as a product of two tensors with named axes."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch.fx import Node
 
@@ -21,7 +20,7 @@ class Operand:
     node: Node
     axes: Axes
 
-    def size(self, axis: str) -> Any:
+    def size(self, axis: str) -> int:
         return value(self.node).shape[self.axes.index(axis)] if axis in self.axes else 1
 
     def spans(self, axis: str) -> bool:
@@ -30,8 +29,8 @@ class Operand:
     def renamed(self, names: dict[str, str]) -> "Operand":
         return replace(self, axes=tuple(names.get(axis, axis) for axis in self.axes))
 
-    def add_arranged(self, groups: Sequence[Axes], sizes: dict[str, Any]) -> Node:
-        """A node with one axis for each group. It keeps length 1 where it spans none of one."""
+    def add_arranged(self, groups: Sequence[Axes], sizes: dict[str, tuple[Node, int]]) -> Node:
+        """Adds a view with one axis for each group, of length 1 if it spans none of the group."""
         order = [axis for group in groups for axis in group]
         node = add_permuted(self.node, [self.axes.index(a) for a in order if a in self.axes])
         for position, group in enumerate(groups):
@@ -53,13 +52,13 @@ def add_permuted(node: Node, order: Sequence[int]) -> Node:
     return node if in_order else editing.add_call("permute", node, *order)
 
 
-def add_size(tensor: Node, axis: int) -> Any:
+def add_size(tensor: Node, axis: int) -> int | Node:
     size = value(tensor).shape[axis]
     return size if isinstance(size, int) else editing.add_call("size", tensor, axis)
 
 
 def add_expanded(node: Node, axis: int, like: Node, like_axis: int) -> Node:
-    sizes = [-1] * value(node).dim()
+    sizes: list[int | Node] = [-1] * value(node).dim()
     sizes[axis] = add_size(like, like_axis)
     return (
         node
@@ -81,7 +80,7 @@ class Product:
         return [axis for axis in both if axis not in self.axes]
 
 
-def find(node: Any) -> Product | None:
+def find(node: object) -> Product | None:
     """The product that this node is, if both its operands are at least matrices."""
     if not is_tensor(node) or read(node).in_place:
         return None

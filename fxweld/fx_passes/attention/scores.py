@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -16,11 +15,11 @@ from fxweld.fx_passes.factors import Factor
 from fxweld.graph import conditions, editing, effects
 from fxweld.graph.calls import (
     Call,
-    carries,
     constant,
     is_plain_arithmetic,
     is_tensor,
     label,
+    preserves_values,
     read,
     setting,
     value,
@@ -50,7 +49,7 @@ class Scores:
     kept: Callable[[], Node] | None = None  # the boolean mask, while that is the only one
     sinks: Node | None = None
     operands: list[Node] = field(default_factory=list)
-    inner_nodes: list[Node] = field(default_factory=list)  # of the match, beside the chain
+    inner_nodes: list[Node] = field(default_factory=list)  # matched nodes outside the chain
 
     @property
     def fill(self) -> float | None:
@@ -91,7 +90,7 @@ def recognise(chain: Chain, key_axis: int) -> Scores:
     return scores
 
 
-def number(argument: Any, reader: Node) -> float | None:
+def number(argument: object, reader: Node) -> float | None:
     """A constant, which may have been made a tensor."""
     if not is_tensor(argument):
         return constant(argument)
@@ -172,7 +171,7 @@ class _Reader:
         return True
 
     def _keeps_values(self, step: Step, call: Call) -> bool:
-        if not (carries(call) and call.input is step.operand):
+        if not (preserves_values(call) and call.input is step.operand):
             return False
         before, after = value(step.operand), value(step.node)
         if call.name in RESHAPES:
@@ -191,8 +190,8 @@ class _Reader:
             s.absorbed.append(absorbing(after))
             s.mask_steps.append(lambda mask: editing.cast(mask, after))
 
-    def _is_row_maximum(self, node: Any, scores: Node) -> bool:
-        """Subtracting that changes no softmax."""
+    def _is_row_maximum(self, node: Node, scores: Node) -> bool:
+        """Whether the node is each row's maximum, which can be subtracted before a softmax."""
         path = []
         while isinstance(node, Node) and read(node).name in ("getitem", "values", "detach"):
             call = read(node)
@@ -215,7 +214,7 @@ class _Reader:
         self.scores.inner_nodes += [node, *path, *(user for user in node.users if not user.users)]
         return True
 
-    def _scale(self, node: Node, name: str, operand: Any) -> None:
+    def _scale(self, node: Node, name: str, operand: Node) -> None:
         s, found = self.scores, number(operand, node)
         if found is None and s.mask_steps:
             found = setting(operand)
@@ -295,7 +294,7 @@ class _Reader:
         kept = chosen is step.operand
         self._fill(step.node, condition, call.argument(2, "other") if kept else chosen, kept)
 
-    def _fill(self, node: Node, condition: Node, filler: Any, kept: bool) -> None:
+    def _fill(self, node: Node, condition: Node, filler: object, kept: bool) -> None:
         self._require_fit(node, condition)
         found, dtype = number(filler, node), value(node).dtype
         if found is None and not is_tensor(filler):

@@ -1,9 +1,11 @@
-"""What both spellings come to: operands with named axes. Proves them, and builds the op."""
+"""Checks an attention whose operands have named axes, and builds its op.
+
+Both SDPA and attention that is written by hand are reduced to this form.
+"""
 
 import itertools
 import operator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -19,7 +21,7 @@ from fxweld.graph.conditions import Declined, require
 from fxweld.ops import attention, attention_forward, library, snapshot
 from fxweld.torch_private import depends_on_data, hint, known, same_size, share_storage
 
-TOKENS, KEYS, DEPTH, VALUE_DEPTH = "tokens", "keys", "depth", "value depth"
+TOKENS, KEYS, HEAD_DIM, VALUE_DIM = "tokens", "keys", "head_dim", "value_dim"
 
 
 @dataclass
@@ -67,8 +69,8 @@ class Site:
         return fused
 
     def _leading_axes(self) -> tuple[Axes, Axes]:
-        """The batch's axes; and the KV heads' axis, then those along which K and V broadcast."""
-        leading = [axis for axis in self.result_axes if axis not in (TOKENS, VALUE_DEPTH)]
+        """Returns the batch axes, and the KV heads' axis followed by the query group's axes."""
+        leading = [axis for axis in self.result_axes if axis not in (TOKENS, VALUE_DIM)]
         for axis in leading:
             require(
                 self.query.spans(axis) or not (self.key.spans(axis) or self.value.spans(axis)),
@@ -86,15 +88,15 @@ class Site:
         values = sources.sources(self.value, heads, self.nodes, scales=False)
         dtype = value(self.result).dtype
 
-        def best_first(found: list[Source], depth: str) -> list[Source]:
+        def best_first(found: list[Source], width: str) -> list[Source]:
             def merit(source: Source) -> tuple[bool, ...]:
                 tensor, axes = value(source.operand.node), source.operand.axes
-                dense = known(tensor.stride(axes.index(depth)) == 1)
-                return source.unrepeated, dense, tensor.dtype == dtype, axes[-2:] == (KEYS, depth)
+                dense = known(tensor.stride(axes.index(width)) == 1)
+                return source.unrepeated, dense, tensor.dtype == dtype, axes[-2:] == (KEYS, width)
 
             return sorted(found, key=merit, reverse=True)
 
-        pairs = itertools.product(best_first(keys, DEPTH), best_first(values, VALUE_DEPTH))
+        pairs = itertools.product(best_first(keys, HEAD_DIM), best_first(values, VALUE_DIM))
         for pair in pairs:
             if not heads or same_size(*(source.operand.size(heads) for source in pair)):
                 return pair
@@ -116,11 +118,14 @@ class Site:
             require(unread or dtype in (out.dtype, torch.float32), f"an intermediate is {dtype}")
             require(device == out.device, "an intermediate is on another device")
         require(not known(out.numel() == 0), "its result is empty")
-        require(same_size(self.query.size(DEPTH), key.size(DEPTH)), "its depth is broadcast")
+        require(
+            same_size(self.query.size(HEAD_DIM), key.size(HEAD_DIM)),
+            "its head dimension is broadcast",
+        )
         require(same_size(key.size(KEYS), values.size(KEYS)), "its keys are broadcast")
         for name, width, most in (
-            ("query", key.size(DEPTH), attention.MOST_DEPTH),
-            ("value", values.size(VALUE_DEPTH), attention.MOST_VALUE_DEPTH),
+            ("query", key.size(HEAD_DIM), attention.MAX_HEAD_DIM),
+            ("value", values.size(VALUE_DIM), attention.MAX_VALUE_DIM),
         ):
             require(hint(width) <= most, f"its {name} is wider than {most}")
 
@@ -143,7 +148,7 @@ class Site:
             return []
         holds = (
             not self.saves_result  # a copy may be overwritten, and what is saved may not
-            and self.result_axes[-2:] == (TOKENS, VALUE_DEPTH)
+            and self.result_axes[-2:] == (TOKENS, VALUE_DIM)
             and permutation(transposed) == [0, 2, 1, 3]
             and _copies(copied)
             and value(copied).requires_grad == value(self.result).requires_grad
@@ -151,15 +156,15 @@ class Site:
         )
         return [transposed, copied] if holds else []
 
-    def _sizes(self) -> dict[str, Any]:
+    def _sizes(self) -> dict[str, tuple[Node, int]]:
         return {axis: (self.query.node, i) for i, axis in enumerate(self.query.axes)}
 
-    def _add_arguments(self, batch: Axes, heads: Axes, key: Source, values: Source) -> list[Any]:
+    def _add_arguments(self, batch: Axes, heads: Axes, key: Source, values: Source) -> list[object]:
         dtype, sizes, s = value(self.result).dtype, self._sizes(), self.scores
-        query = self.query.add_arranged([batch, heads, (TOKENS,), (DEPTH,)], sizes)
+        query = self.query.add_arranged([batch, heads, (TOKENS,), (HEAD_DIM,)], sizes)
 
-        def add_cache(operand: Operand, depth: str) -> Node:
-            groups = [batch, heads[:1], (KEYS,), (depth,)]
+        def add_cache(operand: Operand, width: str) -> Node:
+            groups = [batch, heads[:1], (KEYS,), (width,)]
             for axis in heads[1:]:
                 if axis in operand.axes:
                     node = editing.add_call("select", operand.node, operand.axes.index(axis), 0)
@@ -182,16 +187,16 @@ class Site:
             allowed = value(node).dtype in (torch.bool, torch.float32, dtype)
             return node if allowed else editing.add_call("float", node)
 
-        caches = add_cache(key.operand, DEPTH), add_cache(values.operand, VALUE_DEPTH)
+        caches = add_cache(key.operand, HEAD_DIM), add_cache(values.operand, VALUE_DIM)
         scale, cap = factors.add_scale_and_cap(s.scale.after("mul", key.scale), s.cap, query)
         numbers = None if self.default_scale else scale, cap, s.fill
         extras = add_scores(s.add_mask()), add_scores(s.sinks)
         return [editing.cast(query, dtype), *caches, *extras, *numbers]
 
     def _add_restored(self, node: Node, batch: Axes, heads: Axes, tokens_first: bool) -> Node:
-        """From the op's four axes to the result's own."""
+        """Rearranges the op's four axes into those of the original result."""
         middle = [(TOKENS,), heads] if tokens_first else [heads, (TOKENS,)]
-        groups = [batch, *middle, (VALUE_DEPTH,)]
+        groups = [batch, *middle, (VALUE_DIM,)]
         for position, group in reversed(list(enumerate(groups))):
             if not group:
                 node = editing.add_call("squeeze", node, position)

@@ -6,7 +6,6 @@ Only the interleaved order of heads is undone: in it, query head i reads KV head
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -96,7 +95,7 @@ def _unrepeated(node: Node, call: Call, axis: int) -> list[Node] | None:
         return len(own) == len(shape) + count - 1 and conditions.same_shape(*rest)
 
     if call.name == "repeat_interleave":
-        along: Any = call.argument(2, "dim")
+        along = call.argument(2, "dim")
         evenly = not is_tensor(call.argument(1, "repeats")) and isinstance(along, int)
         return [call.input] if evenly and along % len(shape) == axis else None
     if call.name in _EXPANSIONS:

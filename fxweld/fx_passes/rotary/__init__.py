@@ -1,12 +1,12 @@
-"""The rotary embedding of a query and a key becomes one op, with what lies beside it.
+"""The rotary embedding of a query and a key becomes one op, with its norms and cache update.
 
     q = rotate(rms_norm(q), cos, sin)      k = rotate(rms_norm(k), cos, sin)
     keys[:, :, slots] = k                  values[:, :, slots] = v
 
         ->      q, k = fxweld.rotary(q, k, cos, sin, ...)
 
-turns.py has the rotation's spellings, and cache.py the update's. The norms and the update are each
-taken in where they can be, and otherwise stay beside the op.
+rotations.py recognises the rotation, and cache.py the update. The norms and the update are each
+fused where they can be, and otherwise stay in the graph.
 """
 
 import functools
@@ -18,8 +18,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from fxweld.fx_passes import norms
-from fxweld.fx_passes.rotary import cache, turns
-from fxweld.fx_passes.rotary.turns import Turn
+from fxweld.fx_passes.rotary import cache, rotations
+from fxweld.fx_passes.rotary.rotations import Rotation
 from fxweld.graph import conditions, editing
 from fxweld.graph.calls import is_tensor, permutation, read, value
 from fxweld.graph.conditions import Candidate, Settings
@@ -28,21 +28,21 @@ from fxweld.torch_private import known
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    waiting: dict[Any, Node] = {}
+    waiting: dict[tuple[Node, Node, bool], Node] = {}
     for node in list(module.graph.nodes):
-        second = turns.find(node)
+        second = rotations.find(node)
         if second is None:
             continue
         tables = second.cos, second.sin, second.interleaved
-        # Read again, because an earlier op may since have become its input.
-        first = turns.find(waiting.pop(tables)) if tables in waiting else None
+        # It is read again, because an earlier op may since have become its input.
+        first = rotations.find(waiting.pop(tables)) if tables in waiting else None
         if first and (tokens_first := _shared_layout(first, second)) is not None:
             yield Candidate(node, functools.partial(_rewrite, first, second, tokens_first))
         else:
             waiting[tables] = node
 
 
-def _shared_layout(a: Turn, b: Turn) -> bool | None:
+def _shared_layout(a: Rotation, b: Rotation) -> bool | None:
     """Whether both results lie tokens first. None if one op cannot make both."""
     results = value(a.result), value(b.result)
     alike = results[0].dtype == results[1].dtype and known(
@@ -56,7 +56,7 @@ def _shared_layout(a: Turn, b: Turn) -> bool | None:
 
 
 def _can_wait(nodes: Collection[Node], results: Collection[Node]) -> bool:
-    """No result is read before the match ends, or is an operand of the other's rotation."""
+    """Whether no result is read before the match ends, not even by the other rotation."""
     last, users = max(nodes), (user for result in results for user in result.users)
     return all(user > last or (user in nodes and read(user).in_place) for user in users)
 
@@ -71,38 +71,38 @@ def _norm_before(source: Node, reader: Collection[Node]) -> tuple[norms.Found, l
     return None
 
 
-def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Turn]) -> bool:
+def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Rotation]) -> bool:
     """The op writes where the match ends, and reads its other operands as it does so."""
     written = list(update.writes.values())
-    read_only = [pair[0].source, pair[1].source, pair[0].cos, pair[0].sin, update.fields["value"]]
-    read_only += filter(None, [update.fields["positions"]])
+    read_only = [pair[0].source, pair[1].source, pair[0].cos, pair[0].sin]
+    read_only += filter(None, [update.fields["value"], update.fields["positions"]])
     amid = (n for n in conditions.between(min(update.writes), max(nodes)) if n not in nodes)
     read_only += (each for node in amid for each in node.all_input_nodes if is_tensor(each))
     pairs = [*itertools.combinations(written, 2), *itertools.product(written, read_only)]
     return (
         not any(itertools.starmap(conditions.shares_memory, pairs))
         and not conditions.first_write(nodes)
-        and _can_wait(nodes, [turn.result for turn in pair])
+        and _can_wait(nodes, [each.result for each in pair])
         and not any(user in update.writes for user in pair[0].result.users)
         and update.fields["value"] not in nodes
     )
 
 
-def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
+def _rewrite(query: Rotation, key: Rotation, tokens_first: bool) -> Node:
     conditions.require_kernels_for(value(query.result))
     pair = [key, query] if cache.find(query.result) and not cache.find(key.result) else [query, key]
-    nodes, results = {*query.nodes, *key.nodes}, [turn.result for turn in pair]
+    nodes, results = {*query.nodes, *key.nodes}, [each.result for each in pair]
     conditions.require_no_writes(nodes)
     fields: dict[str, Any] = {"interleaved": query.interleaved, "tokens_first": tokens_first}
     writes, remarks = {}, []
     for update in cache.find(results[1]):
         if _can_delay(update, nodes | update.nodes, pair):
-            nodes, fields, writes = nodes | update.nodes, fields | update.fields, update.writes
+            nodes, fields, writes = nodes | update.nodes, {**fields, **update.fields}, update.writes
             remarks.append("the cache's update")
             break
 
-    sources, last = [turn.source for turn in pair], max(nodes)
-    before = [found for turn in pair if (found := _norm_before(turn.source, turn.nodes))]
+    sources, last = [each.source for each in pair], max(nodes)
+    before = [found for each in pair if (found := _norm_before(each.source, each.nodes))]
     normed = {node for found, views in before for node in (*found.nodes, *views)}
     own = [found.norm for found, _ in before]
     takes_norms = len(own) == 2 and own[0][:3] == own[1][:3]
@@ -110,7 +110,7 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
         if (
             takes_norms
             and not conditions.first_write(nodes | normed)
-            and not _meets(normed, writes)
+            and not _reads_written_memory(normed, writes)
         ):
             sources = [_viewed(found.source, views) for found, views in before]
             fields |= {"query_norm": own[0].weight, "key_norm": own[1].weight}
@@ -118,9 +118,9 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
             nodes |= normed
             remarks.insert(0, "the norms")
         cos, sin = map(_with_four_axes, (query.cos, query.sin))
-        op = editing.add_call(
-            rotary.OP, *rotary.Arguments(sources[0], sources[1], cos, sin, **fields)
-        )
+        fields |= {"query": sources[0], "key": sources[1], "cos": cos, "sin": sin}
+        args: tuple[Any, ...] = rotary.Arguments(**fields)
+        op = editing.add_call(rotary.OP, *args)
         new = [editing.add_call(operator.getitem, op, i) for i in range(2)]
         new = [editing.add_call("transpose", each, 1, 2) for each in new] if tokens_first else new
     note = f"with {' and '.join(remarks)}" if remarks else None
@@ -130,7 +130,7 @@ def _rewrite(query: Turn, key: Turn, tokens_first: bool) -> Node:
     return op
 
 
-def _meets(nodes: Collection[Node], writes: dict[Node, Node]) -> bool:
+def _reads_written_memory(nodes: Collection[Node], writes: dict[Node, Node]) -> bool:
     inputs = (each for node in nodes for each in node.all_input_nodes if is_tensor(each))
     return any(
         itertools.starmap(conditions.shares_memory, itertools.product(inputs, writes.values()))

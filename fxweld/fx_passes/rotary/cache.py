@@ -4,8 +4,8 @@ slots = arange(tokens) + length;  length.add_(tokens)          or any other slot
 keys.index_copy_(2, slots, key);  values.index_copy_(2, slots, value)
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -20,11 +20,11 @@ from fxweld.torch_private import known
 class Update:
     nodes: frozenset[Node]
     writes: dict[Node, Node]  # each writing node's tensor, which is also its result
-    fields: dict[str, Any]  # of the op
+    fields: Mapping[str, Node | None]  # the op's arguments, by name
 
 
 def _copy_along_slots(node: Node) -> tuple[Node, Node, Node] | None:
-    """(cache, slots, rows)"""
+    """Returns (cache, slots, rows) if the node is an `index_copy_` along a cache's slots."""
     call = read(node)
     if call.name != "index_copy" or not call.in_place or call.argument(1, "dim") not in (2, -2):
         return None
@@ -34,7 +34,7 @@ def _copy_along_slots(node: Node) -> tuple[Node, Node, Node] | None:
 
 
 def find(key: Node) -> list[Update]:
-    """The ways to take in the update that stores this key, the one with the most nodes first."""
+    """Returns the ways to fuse the update that stores this key, the largest match first."""
     for first in key.users:
         keys, slots, rows = _copy_along_slots(first) or (key, key, None)
         for second in slots.users if rows is key else ():
@@ -76,7 +76,7 @@ def _with_length(update: Update, slots: Node) -> list[Update]:
             advances = step.name == "add" and step.in_place and is_plain_arithmetic(step)
             by_tokens = not is_tensor(step.other) and known(value(step.other) == tokens)
             if advances and by_tokens and user > slots:
-                fields = update.fields | {"positions": None, "length": length}
+                fields = {**update.fields, "positions": None, "length": length}
                 nodes = update.nodes | {counting, slots, user}
                 writes = update.writes | {user: length}
                 return [replace(update, nodes=nodes, writes=writes, fields=fields)]

@@ -1,4 +1,4 @@
-"""Siblings, norms and epilogues: what joins an op, and what must stay beside it."""
+"""QKV fusion, prologues and epilogues: what is fused into a matmul, and what must stay apart."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("without_gradients")
 
 
 def operands(dtype=torch.float32, leading=(2, 3)):
-    """x, a residual, a norm's weight and bias, and a square weight"""
+    """Returns x, a residual, a norm's weight and bias, and a square weight."""
     rest = torch.randn(*leading, 24), 1 + torch.randn(24) / 4, torch.randn(24), weight(24, 24)
     return [each.to(dtype) for each in (3 * torch.randn(*leading, 24) + 1, *rest)]
 
@@ -112,7 +112,7 @@ def test_a_write_after_the_norm_is_a_reason():
     assert "`mul_` may write" in reason
 
 
-TAILS = {
+EPILOGUES = {
     "residual": lambda y, r: r + y,
     "scaled residual": lambda y, r: y * 0.22 + r,
     "soft cap": lambda y, r: torch.tanh(y / 3.0) * 3.0,
@@ -124,15 +124,15 @@ TAILS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", TAILS)
+@pytest.mark.parametrize("name", EPILOGUES)
 def test_epilogue(name, dtype):
     def function(x, r, g, b, w):
-        return TAILS[name](F.linear(x, w, b), r)
+        return EPILOGUES[name](F.linear(x, w, b), r)
 
     assert_joins(function, *operands(dtype), epilogue=1)
 
 
-NOT_TAILS = {
+NOT_EPILOGUES = {
     "a broadcast": lambda y, r: y + r[:, :1],
     "alpha": lambda y, r: torch.add(r, y, alpha=2),
     "a wider residual": lambda y, r: y + r.double(),
@@ -146,9 +146,9 @@ NOT_TAILS = {
 }
 
 
-@pytest.mark.parametrize("name", NOT_TAILS)
+@pytest.mark.parametrize("name", NOT_EPILOGUES)
 def test_what_is_no_epilogue(name):
-    assert_joins(lambda x, r, g, b, w: NOT_TAILS[name](F.linear(x, w), r), *operands())
+    assert_joins(lambda x, r, g, b, w: NOT_EPILOGUES[name](F.linear(x, w), r), *operands())
 
 
 def test_a_soft_cap_keeps_a_nan():
@@ -158,7 +158,7 @@ def test_a_soft_cap_keeps_a_nan():
 
 
 @pytest.mark.parametrize(("count", "launches"), [(2, 1), (3, 1), (5, 2)])
-def test_siblings(count, launches):
+def test_qkv_fusion(count, launches):
     def function(x, b, *weights):
         first, transposed, *others = weights
         return F.linear(x, first, b), x @ transposed, *(x @ w.T for w in others)
@@ -170,7 +170,7 @@ def test_siblings(count, launches):
     )
 
 
-def test_a_write_parts_siblings():
+def test_a_write_prevents_qkv_fusion():
     def function(x, r, g, b, w):
         first = F.linear(x, w)
         x += r
@@ -179,7 +179,7 @@ def test_a_write_parts_siblings():
     assert_joins(function, *operands())
 
 
-def test_a_sibling_whose_weight_is_made_later_stays():
+def test_a_projection_whose_weight_is_made_later_stays():
     def function(x, r, g, b, w):
         first = F.linear(x, w)
         return first, F.linear(x, first[0])
@@ -195,7 +195,7 @@ def block(x, r, g, b, w):
 
 
 @pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
-def test_one_graph_serves_both_sides_of_the_band(inner):
+def test_one_graph_serves_both_sides_of_the_small_m_threshold(inner):
     backend = fxweld.Backend(inner, strict=True)
     compiled = torch.compile(block, backend=backend, fullgraph=True)
     for leading in ((2, 3), (4, 25), (3, 2)):
@@ -211,7 +211,7 @@ def test_one_graph_serves_both_sides_of_the_band(inner):
     assert (report.count("siblings"), report.count("norm")) == (1, 2)
 
 
-def test_quantized_layers_join_too():
+def test_quantized_layers_fuse_too():
     class Layer(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -240,13 +240,13 @@ def test_what_needs_gradients_stays():
     assert {site.kind for site in backend.reports[0].sites} == {"linear", "gated_mlp"}
 
 
-@pytest.mark.parametrize("is_native", [False, True])
-def test_a_large_projection_fuses_where_the_library_is_scalar(is_native, monkeypatch):
+@pytest.mark.parametrize("is_vectorized", [False, True])
+def test_a_large_projection_fuses_where_aten_is_scalar(is_vectorized, monkeypatch):
     for module in (linear, torch_private):
-        monkeypatch.setattr(module, "library_is_native", lambda dtype: is_native)
+        monkeypatch.setattr(module, "aten_is_vectorized", lambda dtype: is_vectorized)
     x, _, _, _, w = operands(torch.bfloat16, (70,))
     report = assert_joins(lambda x, w: F.linear(x, w), x, w)
-    assert (report.count("large_linear"), report.count("linear")) == (not is_native, 0)
+    assert (report.count("large_linear"), report.count("linear")) == (not is_vectorized, 0)
     compiled = torch.compile(lambda x, w: F.linear(x, w), backend=fxweld.Backend("eager"))
     compiled(x, w)
-    assert profiled(compiled, x, w)[1]["aten::linear"] == is_native
+    assert profiled(compiled, x, w)[1]["aten::linear"] == is_vectorized

@@ -6,7 +6,6 @@ y = cat((rotation of x[..., :r], x[..., r:]), -1)                             pa
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -20,7 +19,7 @@ from fxweld.torch_private import fixed, known
 
 
 @dataclass(frozen=True)
-class Turn:
+class Rotation:
     source: Node
     result: Node
     cos: Node
@@ -29,31 +28,31 @@ class Turn:
     nodes: frozenset[Node] = frozenset()
 
 
-def find(addition: Node) -> Turn | None:
-    """The rotation that has this addition, if nothing else reads into it."""
+def find(addition: Node) -> Rotation | None:
+    """The rotation that has this addition, if nothing else reads its intermediates."""
     if read(addition).name != "add" or not is_tensor(addition) or value(addition).dim() != 4:
         return None
     result = _after_cast(addition)
     reader = Reader(value(result))
-    turn = _rotation(reader, addition, result)
-    if turn is None:
+    found = _rotation(reader, addition, result)
+    if found is None:
         return None
-    turn = _with_rest(reader, turn)
-    operands = turn.source, turn.cos, turn.sin
-    x, cos, sin, out = map(value, (*operands, turn.result))
-    nodes = reader.nodes_between(operands, turn.result)
+    found = _with_rest(reader, found)
+    operands = found.source, found.cos, found.sin
+    x, cos, sin, out = map(value, (*operands, found.result))
+    nodes = reader.nodes_between(operands, found.result)
     holds = (
         x.dtype == out.dtype in DTYPES
         and cos.dtype == sin.dtype in (x.dtype, torch.float32)
         and conditions.same_shape(x.shape, out.shape)
         and conditions.same_shape(cos.shape, sin.shape)
         and conditions.same_shape(cos.shape[-1:], value(addition).shape[-1:])
-        and known(x.shape[3] <= rotary.MOST_DEPTH)
+        and known(x.shape[3] <= rotary.MAX_HEAD_DIM)
         and not out.requires_grad
         and reader.are_precise([*operands, *nodes])
-        and all(user in nodes for node in nodes - {turn.result} for user in node.users)
+        and all(user in nodes for node in nodes - {found.result} for user in node.users)
     )
-    return replace(turn, nodes=frozenset(nodes)) if holds else None
+    return replace(found, nodes=frozenset(nodes)) if holds else None
 
 
 def _after_cast(node: Node) -> Node:
@@ -62,19 +61,19 @@ def _after_cast(node: Node) -> Node:
     return user if user and is_cast and len(node.users) == 1 and read(user).input is node else node
 
 
-def _rotation(reader: Reader, addition: Node, result: Node) -> Turn | None:
-    for plain, turned in reader.operands(addition, "add"):
+def _rotation(reader: Reader, addition: Node, result: Node) -> Rotation | None:
+    for plain, rotated in reader.operands(addition, "add"):
         for x, cos in reader.operands(plain, "mul"):
-            for partners, sin in reader.operands(turned, "mul"):
-                if not all(map(is_tensor, (x, cos, partners, sin))):
+            for swapped, sin in reader.operands(rotated, "mul"):
+                if not all(map(is_tensor, (x, cos, swapped, sin))):
                     continue
-                interleaved = _pairing(reader, partners, reader.source(x))
+                interleaved = _pairing(reader, swapped, reader.source(x))
                 if interleaved is not None:
-                    return Turn(reader.source(x), result, cos, sin, interleaved)
+                    return Rotation(reader.source(x), result, cos, sin, interleaved)
     return None
 
 
-def _joined(call: Call, name: str, rank: int) -> list[Any] | None:
+def _joined(call: Call, name: str, rank: int) -> list[Node] | None:
     """The two tensors that the call joins along its last axis."""
     parts = call.argument(0, "tensors")
     is_last = call.argument(1, "dim") in (-1, rank - 1)
@@ -82,10 +81,10 @@ def _joined(call: Call, name: str, rank: int) -> list[Any] | None:
     return list(parts) if call.name == name and is_last and is_pair else None
 
 
-def _pairing(reader: Reader, partners: Node, x: Node) -> bool | None:
-    """Whether the pairs are interleaved. None if these are not x's partners."""
-    shape, call = value(x).shape, reader.call(partners)
-    if not conditions.same_shape(value(partners).shape, shape) or len(shape) != 4:
+def _pairing(reader: Reader, swapped: Node, x: Node) -> bool | None:
+    """Whether the pairs are interleaved. Returns None unless `swapped` is x's `rotate_half`."""
+    shape, call = value(x).shape, reader.call(swapped)
+    if not conditions.same_shape(value(swapped).shape, shape) or len(shape) != 4:
         return None
     interleaved = call.name in ("flatten", "reshape", "view")
     parts = _joined(reader.call(call.input), "stack", 5) if interleaved else _joined(call, "cat", 4)
@@ -100,15 +99,15 @@ def _pairing(reader: Reader, partners: Node, x: Node) -> bool | None:
     return interleaved if is_of_x and [first[1:], second[1:]] == expected else None
 
 
-def _with_rest(reader: Reader, turn: Turn) -> Turn:
-    """Takes in the columns that are not turned, where they are joined on again."""
-    user = next(iter(turn.result.users), None)
-    parts = user and len(turn.result.users) == 1 and _joined(read(user), "cat", 4)
-    if not user or not parts or parts[0] is not turn.result:
-        return turn
-    part, rest = columns_of(turn.source), columns_of(parts[1])
+def _with_rest(reader: Reader, found: Rotation) -> Rotation:
+    """Extends a partial rotation over the other columns, where they are joined on again."""
+    user = next(iter(found.result.users), None)
+    parts = user and len(found.result.users) == 1 and _joined(read(user), "cat", 4)
+    if not user or not parts or parts[0] is not found.result:
+        return found
+    part, rest = columns_of(found.source), columns_of(parts[1])
     if not part or not rest or part.whole is not rest.whole:
-        return turn
+        return found
     left = (fixed(value(part.whole).shape[3]) or 0) - part.width
     is_rest = part[1:3] == (0, 1) and rest[1:] == (part.width, 1, left)
-    return replace(turn, source=part.whole, result=user) if is_rest else turn
+    return replace(found, source=part.whole, result=user) if is_rest else found

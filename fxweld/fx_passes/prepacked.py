@@ -1,8 +1,8 @@
-"""The projection of a prepacked layer takes the weight's twin as a further input of the graph.
+"""A prepacked layer's projection takes the weight's packed copy as a further graph input.
 
-    y = linear(x, w, b)      ->      y = fxweld.packed_linear(x, twin of w, w, b)
+    y = linear(x, w, b)      ->      y = fxweld.packed_linear(x, packed copy of w, w, b)
 
-Where the twin could differ from what the projection reads, it streams the row-major weight.
+Where the copy could differ from what the projection reads, the GEMV reads the row-major weight.
 """
 
 from torch.fx import Graph, GraphModule, Node
@@ -15,7 +15,7 @@ from fxweld.graph.calls import value
 from fxweld.graph.conditions import require
 from fxweld.weights.prepack import PrepackedLinear
 
-_TWIN_OF = "fxweld_twin_of"
+_COPY_OF = "fxweld_packed_copy_of"
 
 
 def is_requested(projection: Projection) -> bool:
@@ -23,15 +23,15 @@ def is_requested(projection: Projection) -> bool:
     return bool(stack) and list(stack.values())[-1][1] is PrepackedLinear
 
 
-class Twins:
-    """Adds the twins of one graph's weights as its last inputs."""
+class PackedInputs:
+    """Adds the packed copies of one graph's weights as its last inputs."""
 
     def __init__(self, graph: Graph) -> None:
         self.inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
-        self.added = {node.meta[_TWIN_OF]: node for node in self.inputs if _TWIN_OF in node.meta}
+        self.added = {node.meta[_COPY_OF]: node for node in self.inputs if _COPY_OF in node.meta}
 
     def add(self, projection: Projection) -> Node:
-        """The twin's placeholder. Raises Declined where it cannot stand in for the weight."""
+        """Returns the copy's placeholder, or declines if it cannot stand in for the weight."""
         source, weight = projection.weight, value(projection.weight)
         require(
             torch_private.input_source(source) and not projection.transposed,
@@ -46,17 +46,17 @@ class Twins:
         position = self.inputs[source]
         if position not in self.added:
             with source.graph.inserting_after(next(reversed(self.inputs))):
-                twin = source.graph.placeholder(f"{source.name}_twin")
+                packed = source.graph.placeholder(f"{source.name}_packed")
             with torch_private.fake_mode_of(weight):
                 shape = layout_for(weight).packed_shape(weight)
-                twin.meta["example_value"] = weight.new_empty(shape, dtype=PACKED_DTYPE)
-            twin.meta[_TWIN_OF] = position
-            torch_private.mark_static_input(twin)
-            self.inputs[twin], self.added[position] = len(self.inputs), twin
+                packed.meta["example_value"] = weight.new_empty(shape, dtype=PACKED_DTYPE)
+            packed.meta[_COPY_OF] = position
+            torch_private.mark_static_input(packed)
+            self.inputs[packed], self.added[position] = len(self.inputs), packed
         return self.added[position]
 
 
-def twin_inputs(module: GraphModule) -> list[tuple[int, Node]]:
-    """Each input that was added to the graph, after the position of the weight that it twins."""
+def added_inputs(module: GraphModule) -> list[tuple[int, Node]]:
+    """For each added input, returns the position of the weight that it copies, and its node."""
     inputs = module.graph.find_nodes(op="placeholder")
-    return [(node.meta[_TWIN_OF], node) for node in inputs if _TWIN_OF in node.meta]
+    return [(node.meta[_COPY_OF], node) for node in inputs if _COPY_OF in node.meta]

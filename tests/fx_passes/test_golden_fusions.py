@@ -1,4 +1,4 @@
-"""The graphs that the neighbours' passes leave. `EXPECTTEST_ACCEPT=1 pytest` rewrites them."""
+"""The graphs that the later fusions leave. `EXPECTTEST_ACCEPT=1 pytest` rewrites them."""
 # ruff: noqa: E501
 
 import torch
