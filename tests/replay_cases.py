@@ -11,7 +11,7 @@ import fxweld
 from fxweld.ops import experts, rotary
 from fxweld.proof import simulation
 from fxweld.proof.accuracy import expect_like_reference
-from fxweld.proof.training_subjects import chunking
+from fxweld.proof.training_cases import chunking
 from fxweld.weights.twins import twin_of
 
 
@@ -35,7 +35,7 @@ def new_weights_after_a_refresh(graphs, device):
     graph = graphs.capture(compiled(model, device, "linear"), x)
     old = graph.replay().clone()
     model[0].weight.copy_(other[0].weight.detach())
-    assert torch.equal(graph.replay(), old), "the graph does not read the twin"
+    assert torch.equal(graph.replay(), old), "the graph does not read the packed copy"
     model.load_state_dict(other.state_dict())
     fxweld.refresh(model)
     assert twin_of(model[0].weight).data_ptr() == address

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +15,7 @@ from fxweld.bench.results import Ratio, Row
 from fxweld.ops.attention import attention
 
 DTYPE = torch.bfloat16
-# KV heads, query heads a KV head, depth
+# Each model has (KV heads, query heads per KV head, head_dim).
 _HEADS = {"SmolLM2-135M": (3, 3, 64), "Llama-3 8B": (8, 4, 128), "Qwen2.5 3B": (2, 8, 128)}
 _CACHE_BYTES, _MOST_LAYERS = 1 << 27, 128
 _CAP = 50.0
@@ -25,9 +24,11 @@ Layer = tuple[Tensor, ...]
 
 
 def _layer(name: str, batch: int, tokens: int, keys: int, device: torch.device) -> Layer:
-    kv_heads, group, depth = _HEADS[name]
+    kv_heads, group, head_dim = _HEADS[name]
     shapes = [(kv_heads * group, tokens), (kv_heads, keys), (kv_heads, keys)]
-    return tuple(torch.randn(batch, *shape, depth, dtype=DTYPE, device=device) for shape in shapes)
+    return tuple(
+        torch.randn(batch, *shape, head_dim, dtype=DTYPE, device=device) for shape in shapes
+    )
 
 
 def _grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -49,24 +50,26 @@ def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v
 
 
-def _over(layers: list[Layer], function: Callable[..., Tensor], backend: Any = None) -> timing.Work:
+def _over(
+    layers: list[Layer], function: Callable[..., Tensor], backend: Backend | str | None = None
+) -> timing.Work:
     def run() -> list[Tensor]:
         return [function(*layer) for layer in layers]
 
     return torch.compile(run, backend=backend, dynamic=False, fullgraph=True) if backend else run
 
 
-def _stock(layers: list[Layer], *spellings: Callable[..., Tensor]) -> dict[str, timing.Work]:
-    """Each spelling; on a GPU, under each of SDPA's fused backends that takes it."""
+def _stock(layers: list[Layer], *functions: Callable[..., Tensor]) -> dict[str, timing.Work]:
+    """Makes a peer of each function, on a GPU once for each fused SDPA backend that takes it."""
     if not layers[0][0].is_cuda:
-        return {f"sdpa{f.__name__.replace('_', ' ')}": _over(layers, f) for f in spellings}
+        return {f"sdpa{f.__name__.replace('_', ' ')}": _over(layers, f) for f in functions}
     peers = {}
     backends = (
         SDPBackend.FLASH_ATTENTION,
         SDPBackend.CUDNN_ATTENTION,
         SDPBackend.EFFICIENT_ATTENTION,
     )
-    for function, backend in itertools.product(spellings, backends):
+    for function, backend in itertools.product(functions, backends):
         work = sdpa_kernel(backend)(_over(layers, function))
         try:
             work()
@@ -85,7 +88,7 @@ def _best_stock(ms: dict[str, float]) -> float:
 
 
 def _time(peers: dict[str, timing.Work], layers: list[Layer], rounds: int) -> dict[str, float]:
-    """Milliseconds a layer."""
+    """Returns each peer's milliseconds per layer."""
     ms = timing.interleaved(peers, rounds, layers[0][0].device)
     torch.compiler.reset()
     return {peer: figure / len(layers) for peer, figure in ms.items()}
@@ -148,7 +151,10 @@ def prefill(device: torch.device) -> Iterator[Row]:
         yield Row(f"{name}, {tokens:,} tokens", ms, [ratio], note=backend.reports[0].sites[0].note)
 
         layers = [(*layers[0], _additive_causal(tokens, device))]
-        backends = {"inductor": "inductor", "fxweld": Backend(strict=True)}
+        backends: dict[str, Backend | str] = {
+            "inductor": "inductor",
+            "fxweld": Backend(strict=True),
+        }
         ms = _time(
             {peer: _over(layers, _capped, b) for peer, b in backends.items()}, layers, rounds
         )
@@ -157,7 +163,7 @@ def prefill(device: torch.device) -> Iterator[Row]:
 
 
 def peak_memory(device: torch.device) -> Iterator[Row]:
-    """What a soft-capped call allocates, its result included."""
+    """Measures what a soft-capped call allocates, its result included."""
     figures = {}
     for tokens in (1024, 10_240):
         layers = [

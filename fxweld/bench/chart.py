@@ -1,4 +1,4 @@
-"""Draws each peer against the floor."""
+"""Draws each peer's speed against the floor: the time that reading the weights once takes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ _OURS, _THEIRS, _INK = "#d9480f", "#9aa4ae", "#212529"
 
 
 def draw(rows: Sequence[Row], machine: str, path: str) -> None:
-    """A panel for each row, which must have a floor."""
+    """Draws a panel for each row, which must have a floor."""
     from matplotlib.figure import Figure
 
     heights = [len(row.figures) for row in rows]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,6 +10,12 @@ from fxweld.backend import Backend
 from fxweld.bench import timing
 from fxweld.bench.results import Ratio, Row
 from fxweld.weights.traffic import bytes_a_token
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    Forward = Callable[..., CausalLMOutputWithPast]
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 128
 _WARM_UP = 4
@@ -29,7 +35,7 @@ _CPU_TARGETS: dict[int, float | None] = {1: 1.25, 8: 1.5}
 _H100_SHARES = {"Llama-3 1B": 0.65, "Llama-3 8B": 0.8}
 
 
-def build(name: str, device: torch.device, **changes: int) -> Any:
+def build(name: str, device: torch.device, **changes: int) -> "PreTrainedModel":
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(**dict(zip(_FIELDS, SHAPES[name], strict=True)) | changes)
@@ -37,17 +43,19 @@ def build(name: str, device: torch.device, **changes: int) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def compiled(model: Any, backend: Any, gpu_mode: str = "reduce-overhead") -> Any:
+def compiled(
+    model: "PreTrainedModel", backend: Backend | str, gpu_mode: str = "reduce-overhead"
+) -> "Forward":
     mode = gpu_mode if model.device.type == "cuda" else None
     return torch.compile(model, backend=backend, mode=mode, dynamic=False, fullgraph=True)
 
 
-def cache_keyword(model: Any) -> str:
-    """transformers 5.27 renamed the argument."""
+def cache_keyword(model: "PreTrainedModel") -> str:
+    """Names the forward's cache argument, which transformers 5.27 renamed."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def stepper(model: Any, forward: Callable[..., Any], batch: int) -> timing.Work:
+def stepper(model: "PreTrainedModel", forward: "Forward", batch: int) -> timing.Work:
     """Fills a cache of its own with a prompt, and returns a call that decodes one more token."""
     from transformers import StaticCache
 
@@ -75,7 +83,7 @@ def steps(device: torch.device) -> Iterator[Row]:
             yield _row(name, model, batch, device)
 
 
-def _row(name: str, model: Any, batch: int, device: torch.device) -> Row:
+def _row(name: str, model: "PreTrainedModel", batch: int, device: torch.device) -> Row:
     forwards = {
         "eager": model,
         "inductor": compiled(model, "inductor"),
@@ -100,8 +108,8 @@ def _row(name: str, model: Any, batch: int, device: torch.device) -> Row:
     return Row(f"{name}, batch {batch}", ms, ratios)
 
 
-def _with_experts(device: torch.device) -> Any:
-    """Four layers of Qwen1.5-MoE-A2.7B's width, with a quarter of its experts."""
+def _with_experts(device: torch.device) -> "PreTrainedModel":
+    """Builds four layers of Qwen1.5-MoE-A2.7B's width, with a quarter of its experts."""
     from transformers import AutoModelForCausalLM, MixtralConfig
 
     sizes = (32000, 2048, 1408, 4, 16, 16, False)
@@ -113,10 +121,10 @@ def _with_experts(device: torch.device) -> Any:
 
 
 def rewrites(device: torch.device) -> Iterator[Row]:
-    """What each rewrite gains: a step with it, and a step with it alone disabled."""
-    neighbours = "siblings", "norm", "epilogue", "rotary", *["sequence"] * (device.type == "cpu")
+    """Times what each rewrite gains: a step with it, and a step with it alone disabled."""
+    fusions = "siblings", "norm", "epilogue", "rotary", *["sequence"] * (device.type == "cpu")
     for model, kinds in (
-        (build(MODELS[device.type][0], device), neighbours),
+        (build(MODELS[device.type][0], device), fusions),
         (_with_experts(device), ("experts",)),
     ):
         torch.compiler.reset()

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -19,34 +19,40 @@ from fxweld.bench.results import Ratio, Row
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 MODEL = "SmolLM2-360M"
 LONG_PROMPT = 512
 _ROUNDS = 5
-_STOCK: dict[str, Any] = {"inductor": {}, "freezing": {"options": {"freezing": True}}}
+# Each stock peer is Inductor with these options.
+_STOCK = {"inductor": None, "freezing": {"freezing": True}}
 
 
 class _Stamps(list[float]):
     """A streamer that notes when the prompt, and then each token, arrives."""
 
-    def put(self, tokens: Any = None) -> None:
+    def put(self, tokens: object = None) -> None:
         self.append(time.perf_counter())
 
     def end(self) -> None:
         pass
 
     def milliseconds(self) -> float:
-        """To the first token if it is the only one, and otherwise between the later ones."""
+        """Returns the time to the first token if it is the only one, or else per later token."""
         stamps = self if len(self) == 2 else self[1:]
         return (stamps[-1] - stamps[0]) / (len(stamps) - 1) * 1e3
 
 
-def prompt(model: Any, batch: int = 1, tokens: int = PROMPT_TOKENS) -> torch.Tensor:
+def prompt(model: "PreTrainedModel", batch: int = 1, tokens: int = PROMPT_TOKENS) -> torch.Tensor:
     seeded = torch.Generator().manual_seed(0)
     return torch.randint(3, model.config.vocab_size, (batch, tokens), generator=seeded)
 
 
-def clock(model: Any, ids: torch.Tensor, count: int, cache: str = "static") -> timing.Clock:
-    # An end that never comes: the loop still looks for it, and makes every token.
+def clock(
+    model: "PreTrainedModel", ids: torch.Tensor, count: int, cache: str = "static"
+) -> timing.Clock:
+    # This end token never comes, so the loop pays for checking it and still makes every token.
     settings = {"max_new_tokens": count, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
 
     def run() -> float:
@@ -57,29 +63,34 @@ def clock(model: Any, ids: torch.Tensor, count: int, cache: str = "static") -> t
     return run
 
 
-def compiled(model: Any, backend: Any, dynamic: bool | None = False, **settings: Any) -> Any:
-    """Another model on the same weights."""
-    twin = copy.copy(model)
-    twin.compile(backend=backend, dynamic=dynamic, **settings)
-    return twin
+def compiled(
+    model: "PreTrainedModel",
+    backend: Backend | str,
+    dynamic: bool | None = False,
+    **settings: object,
+) -> "PreTrainedModel":
+    """Returns a compiled shallow copy of the model, which shares its weights."""
+    clone = copy.copy(model)
+    clone.compile(backend=backend, dynamic=dynamic, **settings)
+    return clone
 
 
-def _peers(model: Any, *stock: str) -> dict[str, Any]:
+def _peers(model: "PreTrainedModel", *stock: str) -> dict[str, "PreTrainedModel"]:
     torch.compiler.reset()
-    theirs = {name: compiled(model, "inductor", **_STOCK[name]) for name in stock}
+    theirs = {name: compiled(model, "inductor", options=_STOCK[name]) for name in stock}
     return {"eager": model, **theirs, "fxweld": compiled(model, Backend(strict=True))}
 
 
-def _floor(model: Any) -> timing.Clock:
+def _floor(model: "PreTrainedModel") -> timing.Clock:
     read = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
     return lambda: timing.wall_clock({"floor": read}, 15, model.device)["floor"]
 
 
 @contextlib.contextmanager
 def _llama_cpp(
-    model: Any, ids: torch.Tensor, count: int, in_q4_0: bool = False
+    model: "PreTrainedModel", ids: torch.Tensor, count: int, in_q4_0: bool = False
 ) -> Iterator[dict[str, timing.Clock]]:
-    """Its clock by its name, or nothing where it is not installed."""
+    """Yields {"llama.cpp": its clock}, or an empty dict where it is not installed."""
     if not llama_cpp.is_installed():
         yield {}
         return
@@ -160,7 +171,7 @@ def prompts(device: torch.device) -> Iterator[Row]:
 
 
 def _profile(name: str, run: timing.Clock) -> Row:
-    """Where a step goes. The profiler itself slows the parts that are in Python."""
+    """Breaks a step's time down. The profiler itself slows the parts that are in Python."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         step = run()
     events = torch_private.profiled_events(profile)

@@ -4,10 +4,14 @@ import ctypes
 import importlib.util
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 PACKAGES = "llama_cpp", "gguf"
 
@@ -17,11 +21,11 @@ def is_installed() -> bool:
 
 
 def _interleaved(weight: Tensor, heads: int) -> Tensor:
-    """llama.cpp rotates neighbouring pairs, where transformers rotates halves."""
+    """llama.cpp rotates adjacent pairs, where transformers rotates halves."""
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
-def write(model: Any, path: Path) -> Path:
+def write(model: "PreTrainedModel", path: Path) -> Path:
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -53,7 +57,7 @@ def write(model: Any, path: Path) -> Path:
     return path
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     import llama_cpp
 
     llama_cpp._logger.set_verbose(False)
@@ -62,7 +66,7 @@ def _library() -> Any:
 
 
 def in_q4_0(path: Path) -> Path:
-    """By llama.cpp's own quantizer, with its defaults."""
+    """Quantizes a GGUF file with llama.cpp's own quantizer and its defaults."""
     library, result = _library(), path.with_suffix(".q4_0.gguf")
     settings = library.llama_model_quantize_default_params()
     settings.ftype = library.LLAMA_FTYPE_MOSTLY_Q4_0
@@ -83,17 +87,17 @@ class Engine:
         settings.n_ctx = settings.n_batch = capacity
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         self.context = library.llama_init_from_model(self.model, settings)
-        self.words = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self.model))
+        self.vocab_size = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self.model))
 
     def logits(self, ids: Sequence[int]) -> Tensor:
-        """Of the last of these tokens, which follow those already seen."""
+        """Returns the logits of the last of these tokens, which follow those already seen."""
         tokens = (self.library.llama_token * len(ids))(*ids)
         if self.library.llama_decode(
             self.context, self.library.llama_batch_get_one(tokens, len(ids))
         ):
             raise RuntimeError("llama.cpp could not decode")
         first = ctypes.addressof(self.library.llama_get_logits_ith(self.context, -1).contents)
-        floats = (ctypes.c_float * self.words).from_address(first)
+        floats = (ctypes.c_float * self.vocab_size).from_address(first)
         return torch.frombuffer(floats, dtype=torch.float32)
 
     def generate(self, ids: Sequence[int], count: int, on_token: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ from fxweld.bench.results import Ratio, Row
 
 
 def allocated_by(work: timing.Work, device: torch.device) -> int:
-    """The most bytes that a call holds at once, by torch's allocator."""
+    """Returns the most bytes that a call holds at once, by torch's allocator."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -40,13 +40,13 @@ def _peak(name: str, peer: str, device: torch.device) -> float:
 
 
 def peak_resident() -> float:
-    """In MiB. Not from getrusage, whose peak a process inherits from its parent."""
+    """Returns this process's peak RSS in MiB. getrusage would include the parent's peak."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
 
 
 def peaks(device: torch.device) -> Iterator[Row]:
     name, figures = decode.MODELS[device.type][0], {}
-    # Twice each, so that both count with a warm compile cache, and the compiler's own peak is out.
+    # Each runs twice, so that the compile cache is warm and the compiler's own peak is left out.
     for peer in ("inductor", "fxweld") * 2:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh_process:
             figures[peer] = fresh_process.submit(_peak, name, peer, device).result()

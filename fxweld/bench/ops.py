@@ -18,6 +18,8 @@ from fxweld.kernels.gpu.runtime import targets
 from fxweld.shapes import SMALL_M
 from fxweld.weights.prepack import prepack
 
+Forward = Callable[[Tensor], Tensor]
+
 DTYPE = torch.bfloat16
 # Inductor's fastest code. On a GPU, the timer captures the graph itself.
 _BEST_MODE = {"cuda": "max-autotune-no-cudagraphs", "cpu": None}
@@ -33,22 +35,22 @@ class _Mlp(nn.Module):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
-def _layer(features: int, depth: int, device: torch.device) -> nn.Linear:
-    return nn.Linear(depth, features, bias=False, dtype=DTYPE, device=device)
+def _layer(out_features: int, in_features: int, device: torch.device) -> nn.Linear:
+    return nn.Linear(in_features, out_features, bias=False, dtype=DTYPE, device=device)
 
 
-def _compiled(module: nn.Module, **settings: Any) -> Callable[[Tensor], Tensor]:
+def _compiled(module: nn.Module, **settings: Any) -> Forward:
     return torch.compile(lambda x: module(x), fullgraph=True, **settings)
 
 
-def _packed(layer: nn.Linear, dynamic: bool) -> Callable[[Tensor], Tensor]:
+def _packed(layer: nn.Linear, dynamic: bool) -> Forward:
     model = nn.Sequential(copy.copy(layer))  # the same weight, in a layer of its own
     prepack(model)
     return _compiled(model, backend=Backend(strict=True), dynamic=dynamic)
 
 
-def _on_our_kernels(module: nn.Module) -> Callable[[Tensor], Tensor]:
-    """Even where the table sends the shape to the library."""
+def _on_our_kernels(module: nn.Module) -> Forward:
+    """Runs our GEMV even where the tile table would fall back to cuBLAS."""
     compiled = _compiled(module, backend=Backend("eager"), dynamic=False)
     target = targets.target_of(next(module.parameters()).device)
     forced = target and replace(target, forces_gemv=True)
@@ -60,7 +62,9 @@ def _on_our_kernels(module: nn.Module) -> Callable[[Tensor], Tensor]:
     return call
 
 
-def _time(peers: dict[str, Any], x: Tensor, rounds: int, **others: timing.Work) -> dict[str, float]:
+def _time(
+    peers: dict[str, Forward], x: Tensor, rounds: int, **others: timing.Work
+) -> dict[str, float]:
     calls = {name: functools.partial(peer, x) for name, peer in peers.items()}
     return timing.interleaved({**others, **calls}, rounds, x.device)
 
@@ -79,8 +83,11 @@ def head(device: torch.device) -> Iterator[Row]:
 def _head_on_cpu(device: torch.device) -> Iterator[Row]:
     layer, backend = _layer(151936, 1024, device), Backend(strict=True)
     # Every M above 1 runs in one compiled graph.
-    peers = {"eager": layer, "fxweld": _compiled(layer, backend=backend, dynamic=True)}
-    peers["packed"] = _packed(layer, dynamic=True)
+    peers: dict[str, Forward] = {
+        "eager": layer,
+        "fxweld": _compiled(layer, backend=backend, dynamic=True),
+        "packed": _packed(layer, dynamic=True),
+    }
     for rows in (*range(1, SMALL_M + 2), 512):
         x = torch.randn(rows, layer.in_features, dtype=DTYPE)
         ms = _time(peers, x, 41 if rows <= 4 else 9, floor=timing.reading([layer.weight]))
@@ -125,16 +132,16 @@ def mlp(device: torch.device) -> Iterator[Row]:
 
 
 def _beside_inductor(
-    module: nn.Module, rows: int, depth: int, device: torch.device
+    module: nn.Module, rows: int, in_features: int, device: torch.device
 ) -> tuple[dict[str, float], str | None]:
     torch.compiler.reset()
     backend = Backend(strict=True)
-    peers = {
+    peers: dict[str, Forward] = {
         "eager": module,
         "inductor": _compiled(module, mode=_BEST_MODE[device.type], dynamic=False),
         "fxweld": _compiled(module, backend=backend, dynamic=False),
     }
-    x = torch.randn(rows, depth, dtype=DTYPE, device=device)
+    x = torch.randn(rows, in_features, dtype=DTYPE, device=device)
     if isinstance(module, nn.Linear):
         peers["packed"] = _packed(module, dynamic=False)
     if device.type == "cuda":

@@ -5,9 +5,9 @@ import functools
 import math
 import multiprocessing
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -24,11 +24,14 @@ from fxweld.weights.layers import QuantWeight, dequantized
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _MODELS = {"cpu": "SmolLM2-360M", "cuda": "Llama-3 1B"}
 _PASSAGES, _PASSAGE_TOKENS = 16, 256
 _IN_GROUPS_OF_32 = "int4", {"group_size": 32}
-# Each with its recipes.
-TRAINED_MODELS: dict[str, Any] = {
+# Each model is listed with the (scheme, settings) that it is quantized with.
+TRAINED_MODELS: dict[str, tuple[tuple[str, dict[str, int]], ...]] = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": (
         ("int8", {}),
         ("fp8", {}),
@@ -54,8 +57,8 @@ def matmul(device: torch.device) -> Iterator[Row]:
     return _matmul_on_gpu(device) if device.type == "cuda" else _matmul_on_cpu()
 
 
-def _torch_kernels(int4: QuantWeight, int8: QuantWeight) -> dict[str, Any]:
-    """On the same codes. Its int8 kernel takes one scale a channel, which is less work."""
+def _torch_kernels(int4: QuantWeight, int8: QuantWeight) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Runs torch's kernels on our codes. Its int8 one has a scale per channel, so less work."""
     aten = torch.ops.aten
     packed = aten._convert_weight_to_int4pack_for_cpu(quantized.unpack(int4.codes).int(), 1)
     assert int4.zeros is not None
@@ -68,9 +71,9 @@ def _torch_kernels(int4: QuantWeight, int8: QuantWeight) -> dict[str, Any]:
     }
 
 
-def _dequantizing(layer: Any) -> Any:
-    """Stock Inductor on the plain-torch spelling."""
-    return torch.compile(lambda x: F.linear(x, layer.weight.dequantize()), dynamic=False)
+def _dequantizing(weight: QuantWeight) -> Callable[[Tensor], Tensor]:
+    """Compiles "dequantize, then multiply" in plain torch, with stock Inductor."""
+    return torch.compile(lambda x: F.linear(x, weight.dequantize()), dynamic=False)
 
 
 def _matmul_on_cpu() -> Iterator[Row]:
@@ -95,16 +98,16 @@ def _matmul_on_cpu() -> Iterator[Row]:
                 n: ms[n] for n in others
             }
             yield Row(f"151936 x 1024, M={rows}, {name}", figures, ratios)
-    yield from _above_the_band(ours["int4"], "151936 x 1024")
+    yield from _above_small_m(ours["int4"], "151936 x 1024")
 
 
-def _above_the_band(layer: Any, shape: str) -> Iterator[Row]:
-    peers = {"fxweld": layer, "dequantize, multiply": _dequantizing(layer)}
+def _above_small_m(layer: Any, shape: str) -> Iterator[Row]:
+    peers = {"fxweld": layer, "dequantize, multiply": _dequantizing(layer.weight)}
     for rows in (64, 512):
         x = layer.weight.scales.new_empty(rows, layer.in_features).normal_()
         ms = timing.interleaved({n: functools.partial(p, x) for n, p in peers.items()}, 7, x.device)
         ratio = Ratio("x dequantizing", ms["dequantize, multiply"] / ms["fxweld"], at_least=1)
-        yield Row(f"{shape}, M={rows}, int4", ms, [ratio], note="the library's matmul")
+        yield Row(f"{shape}, M={rows}, int4", ms, [ratio], note="ATen fallback")
 
 
 def _matmul_on_gpu(device: torch.device) -> Iterator[Row]:
@@ -114,13 +117,13 @@ def _matmul_on_gpu(device: torch.device) -> Iterator[Row]:
     for rows in (1, 4, 16, 32):
         x = torch.randn(rows, dense.in_features, dtype=torch.float16, device=device)
         calls = {name: functools.partial(peer, x) for name, peer in {"": dense, **ours}.items()}
-        ms = timing.interleaved(dict(calls), 50, device)
+        ms = timing.interleaved(calls, 50, device)
         for name in ours:
             target = 2.2 if name == "int4" and rows <= 16 else None
             ratio = Ratio("x library", ms[""] / ms[name], at_least=target)
             figures = {"library, fp16": ms[""], "fxweld": ms[name]}
             yield Row(f"8192 x 8192, M={rows}, {name}", figures, [ratio])
-    yield from _above_the_band(ours["int4"], "8192 x 8192")
+    yield from _above_small_m(ours["int4"], "8192 x 8192")
 
 
 def steps(device: torch.device) -> Iterator[Row]:
@@ -143,7 +146,7 @@ def steps(device: torch.device) -> Iterator[Row]:
 
 
 def _loaded(folder: str, warm_up: str) -> tuple[float, ...]:
-    """MiB: of the quantized layers, of them in bf16, and by which loading raised the peak."""
+    """Returns, in MiB, the quantized layers' size, their size in bf16, and loading's peak."""
     load(warm_up)  # pays for the imports
     before = memory.peak_resident()
     weights = [each for each in load(folder).modules() if isinstance(each, QuantWeight)]
@@ -169,8 +172,8 @@ def footprint(device: torch.device) -> Iterator[Row]:
         yield Row(f"{name}: {work}", {"bf16": dense, "int4": own}, [ratio], unit="MiB")
 
 
-def _perplexity(model: Any, passages: Tensor) -> float:
-    """32 tokens a call, so that every matmul runs as it does in decoding."""
+def _perplexity(model: "PreTrainedModel", passages: Tensor) -> float:
+    """Feeds 32 tokens a call, so that every matmul runs as it does in decoding."""
     from transformers import DynamicCache
 
     total = 0.0
@@ -187,7 +190,7 @@ def quality(device: torch.device) -> Iterator[Row]:
 
 
 def _quality_of(name: str, device: torch.device) -> Iterator[Row]:
-    """On Python's language reference, which every installation has."""
+    """Measures perplexity on Python's language reference, which every installation has."""
     from pydoc_data.topics import topics
 
     from transformers import AutoTokenizer

@@ -44,7 +44,7 @@ class Failure:
     """Work that raised an error where it should have given a row."""
 
     work: str
-    outcome: Outcome  # not the error itself, whose frames would keep the work's tensors alive
+    outcome: Outcome  # keeping the error itself would keep its frames' tensors alive
 
     @classmethod
     def of(cls, work: str, error: Exception) -> "Failure":

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,16 +16,19 @@ from fxweld.backend import Backend
 from fxweld.bench import decode, generate
 from fxweld.bench.results import Ratio, Row
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 _PEERS = "inductor", "fxweld"
 _PROMPTS = 20
 
 
-def _backend(peer: str) -> Any:
+def _backend(peer: str) -> Backend | str:
     return Backend() if peer == "fxweld" else peer
 
 
 def _first_tokens(peer: str, cache: str) -> float:
-    """Seconds until both the prompt's graph and the step's have run."""
+    """Returns the seconds until both the prompt's graph and the step's have run."""
     # Inductor keeps its precompiled headers under the temporary folder.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.tempdir = cache
     model = decode.build(generate.MODEL, torch.device("cpu"))
@@ -47,8 +50,8 @@ def first_tokens(device: torch.device) -> Iterator[Row]:
             yield Row(f"first tokens, {state} cache", seconds, [ratio], unit="s")
 
 
-def count_graphs(model: Any, backend: Any, cache: str) -> int:
-    """That are compiled for prompts of different lengths and batch sizes."""
+def count_graphs(model: "PreTrainedModel", backend: Backend | str, cache: str) -> int:
+    """Counts the graphs that are compiled for prompts of different lengths and batch sizes."""
     torch.compiler.reset()
     compiled, rng = generate.compiled(model, backend, dynamic=None), random.Random(0)
     before = torch_private.compiled_graph_count()
@@ -59,7 +62,7 @@ def count_graphs(model: Any, backend: Any, cache: str) -> int:
 
 
 def recompiles(device: torch.device) -> Iterator[Row]:
-    # The count does not depend on the depth.
+    # The count does not depend on the number of layers.
     model = decode.build(generate.MODEL, device, num_hidden_layers=1)
     for cache in ("static", "dynamic"):
         with torch_private.without_recompile_limit():

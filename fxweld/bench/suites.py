@@ -2,14 +2,19 @@
 
 import pkgutil
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import torch
+
+    from fxweld.bench.results import Row
 
 
 class Suite(NamedTuple):
     function: str
     needs: tuple[str, ...] = ()
 
-    def run(self, device: Any) -> Iterator[Any]:
+    def run(self, device: "torch.device") -> Iterator["Row"]:
         return pkgutil.resolve_name(f"fxweld.bench.{self.function}")(device)
 
 

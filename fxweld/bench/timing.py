@@ -2,28 +2,27 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-Work = Callable[[], Any]
+Work = Callable[[], object]
 Clock = Callable[[], float]
 
-# Several times any GPU's last-level cache.
+# This is several times any GPU's last-level cache.
 _FLUSH_BYTES = 1 << 30
 
 
-def interleaved(peers: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
-    """Each peer's median, in milliseconds. On a GPU: under graph replay, with a cold L2."""
+def interleaved(peers: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
+    """Returns each peer's median milliseconds. A GPU is timed under graph replay with a cold L2."""
     if device.type != "cuda":
         return wall_clock(peers, rounds, device)
     flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
     return medians({name: _replay_clock(work, flush) for name, work in peers.items()}, rounds)
 
 
-def wall_clock(peers: dict[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
-    """The same, as the caller sees it: Python and launches included."""
+def wall_clock(peers: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
+    """Returns each peer's median milliseconds as a caller sees them, with Python and launches."""
 
     def clock_for(work: Work) -> Clock:
         def clock() -> float:
@@ -66,13 +65,13 @@ def _replay_clock(work: Work, flush: torch.Tensor) -> Clock:
 
 
 def reading(weights: Sequence[torch.Tensor]) -> Work:
-    """The floor on a CPU: reads each weight once, with next to no arithmetic."""
+    """Returns work that only reads each weight once. Its time is the floor on a CPU."""
     words = [weight.reshape(-1).view(torch.int64) for weight in weights]
     return lambda: [each.sum() for each in words]
 
 
 def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written, a millisecond, in a large copy: a GPU's ceiling."""
+    """Measures a GPU's bandwidth with a large copy, in bytes read and written per millisecond."""
     source = torch.randn(_FLUSH_BYTES // 4, device=device)
     copy = torch.empty_like(source)
     return 2 * source.nbytes / interleaved({"copy": lambda: copy.copy_(source)}, 20, device)["copy"]

@@ -2,8 +2,8 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,7 +11,10 @@ from torch import Tensor
 from fxweld.backend import Backend
 from fxweld.bench import decode, memory, timing
 from fxweld.bench.results import Ratio, Row
-from fxweld.proof.matmul_subjects import Mlp
+from fxweld.proof.matmul_cases import Mlp
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 BATCH, LENGTH = 4, 512
 _MLPS = {"cpu": ("SmolLM2-135M",), "cuda": ("Llama-3 1B", "Llama-3 8B")}
@@ -20,18 +23,20 @@ _MIB = 2**20
 
 
 def _peers(forward: Callable[..., Tensor]) -> dict[str, Callable[..., Tensor]]:
-    backends: dict[str, Any] = {
+    backends: dict[str, Backend | str] = {
         "inductor": "inductor",
         "recomputing": Backend(strict=True),
         "keeping": Backend(strict=True, recompute=False),
     }
-    settings: dict[str, Any] = {"dynamic": False, "fullgraph": True}
-    compiled = {name: torch.compile(forward, backend=b, **settings) for name, b in backends.items()}
+    compiled = {
+        name: torch.compile(forward, backend=b, dynamic=False, fullgraph=True)
+        for name, b in backends.items()
+    }
     return {"eager": forward, **compiled}
 
 
 def _with_liger(module: Mlp) -> dict[str, Callable[..., Tensor]]:
-    """Its kernels are Triton's, so they run on a GPU alone."""
+    """Adds Liger as a peer where it is installed. Its kernels are Triton's, so it needs a GPU."""
     if not (module.gate.weight.is_cuda and importlib.util.find_spec("liger_kernel")):
         return {}
     from liger_kernel.ops.swiglu import LigerSiLUMulFunction
@@ -40,13 +45,15 @@ def _with_liger(module: Mlp) -> dict[str, Callable[..., Tensor]]:
     return {"liger": lambda x: module.down(gating(module.gate(x), module.up(x)))}
 
 
-def _step(forward: Callable[..., Tensor], x: Tensor, trained: list[Any], seed: Any = None) -> None:
+def _step(
+    forward: Callable[..., Tensor], x: Tensor, trained: Sequence[Tensor], seed: Tensor | None = None
+) -> None:
     with torch.enable_grad():
         torch.autograd.grad(forward(x), trained, seed)
 
 
 def _saved_sizes(forward: Callable[..., Tensor], x: Tensor) -> list[int]:
-    """The elements of each tensor that a call saves for backward."""
+    """Counts the elements of each tensor that a call saves for backward."""
     saved = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -64,7 +71,7 @@ def _time_ratios(ms: dict[str, float], most: tuple[float | None, ...]) -> list[R
     return [Ratio(f"{name} / best", ms[name] / best, at_most=bound) for name, bound in pairs]
 
 
-def _peaks(steps: dict[str, Any], device: torch.device) -> dict[str, float]:
+def _peaks(steps: Mapping[str, timing.Work], device: torch.device) -> dict[str, float]:
     return {name: memory.allocated_by(step, device) / _MIB for name, step in steps.items()}
 
 
@@ -82,7 +89,7 @@ def mlp(device: torch.device) -> Iterator[Row]:
 
         forwards = {n: functools.partial(torch.enable_grad()(f), x) for n, f in peers.items()}
         for part, calls in (("forward", forwards), ("forward and backward", steps)):
-            ms = timing.wall_clock(dict(calls), 21, device)
+            ms = timing.wall_clock(calls, 21, device)
             rate = Ratio("tokens/s, recomputing", tokens / ms["recomputing"] * 1e3)
             yield Row(f"{work}: {part}", ms, [*_time_ratios(ms, (None, None)), rate])
         yield Row(f"{work}: peak", _peaks(steps, device), unit="MiB")
@@ -106,14 +113,14 @@ def lora_steps(device: torch.device) -> Iterator[Row]:
     return _step_rows(f"{name}, LoRA", model, 1.25)
 
 
-def _step_rows(name: str, model: Any, most: float) -> Iterator[Row]:
+def _step_rows(name: str, model: "PreTrainedModel", most: float) -> Iterator[Row]:
     torch.compiler.reset()
     device, on_cpu = model.device, model.device.type == "cpu"
     ids = torch.randint(model.config.vocab_size, (BATCH, LENGTH), device=device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     peers = _peers(lambda ids: model(input_ids=ids, labels=ids, use_cache=False).loss)
     calls = {peer: functools.partial(_step, f, ids, trained) for peer, f in peers.items()}
-    ms = timing.wall_clock(dict(calls), 5, device)
+    ms = timing.wall_clock(calls, 5, device)
     yield Row(f"{name}: step", ms, _time_ratios(ms, (most, 1) if on_cpu else (None, None)))
     peaks = _peaks(calls, device)
     share = Ratio("/ Inductor", peaks["recomputing"] / peaks["inductor"], at_most=0.5)

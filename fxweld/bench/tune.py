@@ -16,14 +16,14 @@ from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import matmul
 from fxweld.lowerings.lowering import Call, forget_plans
 from fxweld.operands import Gating, Matmul, Projection
-from fxweld.proof import quant_subjects
-from fxweld.proof.subject import Maker
+from fxweld.proof import quant_cases
+from fxweld.proof.op_info import TensorFactory
 
 Measure = Callable[[dict[str, timing.Work]], dict[str, float]]
 
 
 def model_shapes() -> list[tiles.Shape]:
-    """Each pass over the weights in a decode step of the benchmark's models."""
+    """Lists the shape of each GEMV in a decode step of the benchmark's models."""
     passes: list[tuple[tiles.Form, int, int]] = []
     for vocabulary, hidden, intermediate, _, heads, kv_heads, _ in decode.SHAPES.values():
         passes += [
@@ -63,7 +63,7 @@ def _search(
         str(tile): tile
         for candidate in tiles.candidates(target, shape)
         for tile in (replace(candidate, splits=splits) for splits in tiles.SPLITS)
-        if (tile.splits - 1) * tile.step_bytes < shape.depth * shape.dtype.itemsize
+        if (tile.splits - 1) * tile.step_bytes < shape.in_features * shape.dtype.itemsize
     }
     peers = _peers(target, shape, choices, device)
     # Each tile first runs alone, so that one which does not build leaves the others to compete.
@@ -77,33 +77,35 @@ def _search(
         return
     ms = measure(peers)
     best = min(choices, key=ms.__getitem__)
-    entry = tiles.Entry(choices[best], library_wins=ms["library"] < ms[best])
+    entry = tiles.Entry(choices[best], fallback_wins=ms["library"] < ms[best])
     tiles.record(target, shape, entry)
     forget_plans()
     figures = {"library": ms["library"], "our kernel": ms[best]}
-    note = f"{best}; sent to the library" if entry.library_wins else best
+    note = f"{best}; ATen fallback" if entry.fallback_wins else best
     yield Row(shape.key, figures, [Ratio("x library", ms["library"] / ms[best])], note=note)
 
 
 def _peers(
     target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
 ) -> dict[str, timing.Work]:
-    make, rows = Maker(shape.dtype, device, "plain"), shape.block_m // 2 + 1
-    size = quant_subjects.Size(rows, shape.features, shape.depth)
+    make, rows = TensorFactory(shape.dtype, device, "plain"), shape.block_m // 2 + 1
+    size = quant_cases.Size(rows, shape.out_features, shape.in_features)
 
     def projection() -> Projection:
         if shape.is_quantized:
             encoding = "uint4" if shape.form.endswith("4-bit") else "uint8"
-            return quant_subjects.random_projection(size._replace(encoding=encoding), make)
+            return quant_cases.random_projection(size._replace(encoding=encoding), make)
         own = FORMATS["prepacked" if shape.form == "packed" else "dense"]
-        return Projection(own.pack(make.weight(shape.features, shape.depth)))
+        return Projection(own.pack(make.weight(shape.out_features, shape.in_features)))
 
     projections = [projection() for _ in range(shape.weight_count)]
-    m = Matmul(make.matrix(rows, shape.depth), projections, Gating() if projections[1:] else None)
-    own, outs = format_of(projections[0].weight), [make.matrix(rows, shape.features)]
+    m = Matmul(
+        make.matrix(rows, shape.in_features), projections, Gating() if projections[1:] else None
+    )
+    own, outs = format_of(projections[0].weight), [make.matrix(rows, shape.out_features)]
     floats = max(tiles.partials_size(tile, shape) for tile in choices.values())
     # The scratch serves every tile, and the fallback too.
-    route = Route(floats + 2 * tiles.prepared_size(rows, shape.depth), max_rows=0)
+    route = Route(floats + 2 * tiles.prepared_size(rows, shape.in_features), max_rows=0)
     buffers = own.scratch(target, m._replace(gating=None), route)
     scratch = {name: m.x.new_empty(each.shape, dtype=each.dtype) for name, each in buffers.items()}
     call = Call(target, scratch | {"spare": torch.empty_like(outs[0])}, outs, max_rows=0)

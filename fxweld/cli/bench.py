@@ -22,8 +22,8 @@ from fxweld.kernels.gpu.runtime import targets
 _Suite = Callable[[], Iterator[results.Row | results.Failure]]
 
 
-def _lack(name: str, device: torch.device) -> str | None:
-    """What a suite needs that a machine with transformers may still not have."""
+def _missing(name: str, device: torch.device) -> str | None:
+    """Names what the suite needs and this machine lacks, apart from transformers."""
     needs = SUITES[name].needs
     if "cpu" in needs and device.type != "cpu":
         return "--device cpu"
@@ -56,10 +56,10 @@ def run(args: argparse.Namespace) -> int:
     if any("transformers" in SUITES[name].needs for name in names):
         loading.require_transformers()
     for name in list(names):
-        if lack := _lack(name, device):
+        if missing := _missing(name, device):
             if args.only:
-                raise UsageError(f"{name} needs {lack}.")
-            print(f"{name} is left out: it needs {lack}.")
+                raise UsageError(f"{name} needs {missing}.")
+            print(f"{name} is left out: it needs {missing}.")
             names.remove(name)
     for output in filter(None, (args.json, args.chart)):
         loading.require_writable(output)
@@ -96,7 +96,7 @@ def _run_suites(suites: dict[str, _Suite], machine: str, args: argparse.Namespac
             console.print(results.table(name, rows))
         elif len(failures) == known and not interrupted:
             console.print(f"{name}: nothing is left to do.")
-        # After each suite, so that a run that is cut short keeps what it measured.
+        # Files are written after each suite, so that an interrupted run keeps its figures.
         _write(args, machine, measured, failures)
         if interrupted:
             console.print(f"Interrupted in {name}.")

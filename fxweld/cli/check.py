@@ -15,8 +15,8 @@ from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import levels, outcomes
+from fxweld.proof.op_db import OP_DB
 from fxweld.proof.outcomes import Check, Outcome
-from fxweld.proof.subjects import SUBJECTS
 
 _REPLAYS_IN_A_CHECK = 2_000
 _MOST_WORKERS = 8
@@ -68,7 +68,7 @@ def _outcomes(
 
 
 def _on_this_device(device: torch.device) -> Iterator[Check]:
-    for op in SUBJECTS:
+    for op in OP_DB:
         yield Check(op, f"reference, {device.type}", partial(levels.reference, op, device))
         if device.type == "cpu":
             yield Check(op, "simulated replay, cpu", partial(levels.replayed_on_cpu, op))
@@ -79,7 +79,7 @@ def _on_this_device(device: torch.device) -> Iterator[Check]:
 
 
 def _interpreted() -> Iterator[Check]:
-    for op in SUBJECTS:
+    for op in OP_DB:
         for target in levels.INTERPRETED_TARGETS:
             yield Check(op, f"interpreter, {target}", partial(levels.interpreted, op, target))
         yield Check(op, "generated code, sm_90", partial(levels.wrapper_inspected, op))
@@ -89,6 +89,6 @@ def _interpreted() -> Iterator[Check]:
 
 
 def _cross_compiled() -> Iterator[Check]:
-    for op in SUBJECTS:
+    for op in OP_DB:
         for target in TARGETS:
             yield Check(op, f"cross-compile, {target}", partial(levels.cross_compiled, op, target))

@@ -3,7 +3,7 @@
 import argparse
 import functools
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.fx import GraphModule
@@ -12,6 +12,9 @@ from fxweld import tracing
 from fxweld.cli import loading, page
 from fxweld.cli.graph_view import GraphView
 from fxweld.report import Report
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 def run(args: argparse.Namespace) -> int:
@@ -40,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _explain_generate(
-    model: Any, options: argparse.Namespace, views: list[list[GraphView]] | None
+    model: "PreTrainedModel", options: argparse.Namespace, views: list[list[GraphView]] | None
 ) -> list[Report]:
     """Explains the first two calls that `generate` itself makes, with its own arguments."""
     reports: list[Report] = []
@@ -51,7 +54,7 @@ def _explain_generate(
             views[len(reports)].append(GraphView.of(module))
 
     @functools.wraps(forward)
-    def explained(*args: Any, **kwargs: Any) -> Any:
+    def explained(*args: object, **kwargs: object) -> object:
         result, report = tracing.run_and_explain(forward, args, kwargs, on_graph)
         reports.append(report)
         return result

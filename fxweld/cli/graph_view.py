@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from fxweld import pipeline, sites, torch_private
 from fxweld.graph.calls import is_tensor, read, value
@@ -37,8 +36,8 @@ class GraphView(NamedTuple):
         for weight in rewritten.graph.find_nodes(op="placeholder"):
             names = [read(reader).name for reader in _readers(weight)]
             is_matrix = is_tensor(weight) and value(weight).dim() > 1
-            is_streamed = any(name not in _LOOKUPS for name in names)
-            if is_matrix and is_streamed and _WEIGHT.search(torch_private.input_source(weight)):
+            is_read_whole = any(name not in _LOOKUPS for name in names)
+            if is_matrix and is_read_whole and _WEIGHT.search(torch_private.input_source(weight)):
                 total += value(weight).nbytes
                 ours += value(weight).nbytes * any(name.startswith("fxweld::") for name in names)
         return cls(layer, _listing(module, layer), _listing(rewritten, layer), total, ours)
@@ -50,7 +49,7 @@ def _layer_of(node: Node) -> str:
 
 
 def _readers(node: Node) -> Iterator[Node]:
-    """Through views and casts."""
+    """Yields the nodes that read this one, looking through views and casts."""
     for user in node.users:
         name = read(user).name
         passes_on = name in ("t", "T", "mT", "transpose", "chunk", "getitem", "view", "to")
@@ -73,11 +72,11 @@ def _line(node: Node, layer: str) -> Line:
         source = sites.dotted(torch_private.input_source(arg))
         return _Name(source.removeprefix(f"{layer}.") or arg.name)
 
-    args: Any = torch.fx.node.map_arg((node.args, node.kwargs), spelled)
+    args, kwargs = map_arg((node.args, node.kwargs), spelled)
     name = read(node).name or getattr(node.target, "__name__", str(node.target))
     is_ours = name.startswith("fxweld::")
-    # Our ops have many settings, most of them at rest.
-    shown = [repr(arg) for arg in args[0] if not is_ours or isinstance(arg, str)]
-    shown += (f"{key}={arg!r}" for key, arg in args[1].items())
+    # Our ops have many settings, most of them at their defaults, so only names are shown.
+    shown = [repr(arg) for arg in args if not is_ours or isinstance(arg, str)]
+    shown += (f"{key}={arg!r}" for key, arg in kwargs.items())
     text = f"{node.name} = {name.replace('::', '.')}({', '.join(shown)})"
     return Line(text.replace("slice(None, None, None)", ":"), is_ours)

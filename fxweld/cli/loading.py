@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from rich.console import Console
@@ -16,7 +16,7 @@ from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.rounding import quantize
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 
 def device(args: argparse.Namespace) -> torch.device:
@@ -54,13 +54,13 @@ def _require_known(name: str) -> None:
         ) from error
 
 
-def model(args: argparse.Namespace) -> Any:
+def model(args: argparse.Namespace) -> "PreTrainedModel":
     target = device(args)
     with _opening(args.model, "model"):
         _require_known(args.model)
-        rounding = {"auto": None, "none": None}.get(args.activations, args.activations)
+        activations = {"auto": None, "none": None}.get(args.activations, args.activations)
         loaded = load(
-            args.model, dtype=args.dtype or "auto", activations=rounding, adapter=args.adapter
+            args.model, dtype=args.dtype or "auto", activations=activations, adapter=args.adapter
         )
     if not loaded.can_generate() or loaded.config.is_encoder_decoder:
         raise UsageError(
@@ -68,13 +68,18 @@ def model(args: argparse.Namespace) -> Any:
         )
     if not args.quantize:
         return loaded.to(target).eval()
-    rounding = "auto" if (args.activations, target.type) == ("auto", "cpu") else rounding
+    activations = "auto" if (args.activations, target.type) == ("auto", "cpu") else activations
     with Console(stderr=True).status("Quantizing"):
-        return _quantized(loaded, args, rounding, target)
+        return _quantized(loaded, args, activations, target)
 
 
-def _quantized(dense: Any, args: argparse.Namespace, rounding: Any, target: torch.device) -> Any:
-    settings = {"group_size": args.group_size, "activations": rounding, "skip": args.skip}
+def _quantized(
+    dense: "PreTrainedModel",
+    args: argparse.Namespace,
+    activations: str | None,
+    target: torch.device,
+) -> "PreTrainedModel":
+    settings = {"group_size": args.group_size, "activations": activations, "skip": args.skip}
     try:
         quantize(dense, args.quantize, **settings)
     except ValueError as error:
@@ -82,14 +87,14 @@ def _quantized(dense: Any, args: argparse.Namespace, rounding: Any, target: torc
     return dense.to(target).eval()
 
 
-def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> Any:
+def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
     with _opening(args.model, "tokenizer of"):
         from transformers import AutoTokenizer
 
         return AutoTokenizer.from_pretrained(args.model, config=config, trust_remote_code=False)
 
 
-def require_room(model: Any, tokens: int) -> None:
+def require_room(model: "PreTrainedModel", tokens: int) -> None:
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is not None and tokens > limit:
         raise UsageError(
@@ -98,7 +103,7 @@ def require_room(model: Any, tokens: int) -> None:
 
 
 def require_writable(name: str) -> None:
-    """Before the long work whose result goes there."""
+    """Refuses an unwritable path now, and not after the long work whose result goes there."""
     path = Path(name)
     writable = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
     if os.path.isdir(path) or not os.path.isdir(path.parent) or not writable:

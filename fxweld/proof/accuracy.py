@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.node import map_aggregate
+from torch.fx.node import Argument, map_aggregate
 
 
 class Mismatch(AssertionError):
     """Something that fxweld promises does not hold."""
 
 
-def expect(condition: Any, failure: str) -> None:
+def expect(condition: object, failure: str) -> None:
     if not condition:
         raise Mismatch(failure)
 
@@ -30,8 +30,8 @@ def naming(case: str) -> Iterator[None]:
         raise
 
 
-def in_fp64(args: Sequence[Any]) -> Any:
-    def widen(arg: Any) -> Any:
+def in_fp64(args: Sequence[Argument]) -> tuple[Argument, ...]:
+    def widen(arg: Argument) -> Argument:
         return arg.double() if isinstance(arg, Tensor) and arg.is_floating_point() else arg
 
     return map_aggregate(tuple(args), widen)
@@ -40,7 +40,7 @@ def in_fp64(args: Sequence[Any]) -> Any:
 def expect_close(
     actual: Tensor, eager: Tensor, oracle: Tensor, computed_in: torch.dtype | None = None
 ) -> None:
-    """`computed_in` is for a wide result, such as a loss, of narrow operands."""
+    """Pass the operands' dtype as `computed_in` where the result, such as a loss, is wider."""
     found, wanted = ((t.shape, t.dtype, t.device) for t in (actual, eager))
     expect(found == wanted, f"the result is {found}, and eager's is {wanted}")
     if not actual.numel():
@@ -59,7 +59,9 @@ def expect_close(
     )
 
 
-def expect_like_reference(actual: Any, reference: Callable[..., Any], *args: Any) -> None:
+def expect_like_reference(
+    actual: Tensor | Sequence[Tensor], reference: Callable[..., Any], *args: Any
+) -> None:
     with torch.no_grad():
         eager, oracle = reference(*args), reference(*in_fp64(args))
     if isinstance(actual, Tensor):

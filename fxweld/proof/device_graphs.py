@@ -54,7 +54,7 @@ class UserGraphs(_OnDevice):
         self.pool = torch.cuda.graph_pool_handle()
 
     def capture(self, forward: Forward, x: Tensor, *, own_pool: bool = False) -> DeviceGraph:
-        # The library's matmul keeps a workspace for each stream, so concurrent graphs need two.
+        # cuBLAS keeps a workspace for each stream, so concurrent graphs need two.
         stream = torch.cuda.Stream() if own_pool else self.streams[0]
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):

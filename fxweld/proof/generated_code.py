@@ -10,7 +10,7 @@ from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.lowerings import LOWERINGS
 from fxweld.proof import simulation, torch_private
 from fxweld.proof.accuracy import expect, expect_close, naming
-from fxweld.proof.subject import Subject
+from fxweld.proof.op_info import OpInfo
 from fxweld.proof.torch_private import Wrapper
 from fxweld.weights.layers import dequantized
 
@@ -20,12 +20,12 @@ _LIST_OF_RESULTS = re.compile(r"\[(?:buf|reinterpret).*\](?:, \d+)?\)")
 _ASSIGNMENT = re.compile(r"\s*(buf\d+) = (.*)")
 
 
-def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
-    out_op, scratch_names = LOWERINGS[subject.op].out_op, LOWERINGS[subject.op].scratch_names
+def inspect(wrapper: Wrapper, info: OpInfo, layers: int) -> None:
+    out_op, scratch_names = LOWERINGS[info.op].out_op, LOWERINGS[info.op].scratch_names
     body = re.sub(r"#.*", "", wrapper.source[wrapper.source.index("def call(") :])
     body = body[: body.rindex("\n", 0, body.index("aten.topk"))]
 
-    allocation: dict[str, str] = {}  # of each buffer: the buffer as which it was first allocated
+    allocation: dict[str, str] = {}  # maps each buffer to the first one that had its memory
     launches, scratches, kernels = [], [], []
     for line in body.splitlines():
         if assigned := _ASSIGNMENT.match(line):
@@ -48,7 +48,7 @@ def inspect(wrapper: Wrapper, subject: Subject, layers: int) -> None:
     )
     touched = {buffer for line in kernels for buffer in _BUFFER.findall(line)}
     expect(
-        not re.search(r"clone|\.copy_|contiguous", body) and len(kernels) == subject.stock_kernels,
+        not re.search(r"clone|\.copy_|contiguous", body) and len(kernels) == info.stock_kernels,
         "the wrapper copies something: a layer has a kernel that it does not need",
     )
     expect(not touched & {b for scratch in scratches for b in scratch}, "a kernel touches scratch")
@@ -68,24 +68,24 @@ def _with_logits(model: torch.nn.Module, x: Tensor) -> Tensor:
     return hidden + hidden.repeat(1, 128).topk(1).values
 
 
-def check(subject: Subject, target: str = "sm_90") -> str:
+def check(info: OpInfo, target: str = "sm_90") -> str:
     torch.manual_seed(0)
     with (
         simulation.simulating(target),
-        subject.splitting(),
+        info.splitting(),
         torch_private.generating_cuda_wrappers(TARGETS[target]) as wrappers,
     ):
-        model = subject.model(WIDTH, INNER, torch.bfloat16, simulation.CPU)
+        model = info.model(WIDTH, INNER, torch.bfloat16, simulation.CPU)
         eager, oracle = dequantized(model), dequantized(model, torch.float64)
         for dynamic, batches in ((False, [4]), (True, [5, 20, 40])):
             torch.compiler.reset()
-            backend = Backend(strict=True, disable=subject.disable)
+            backend = Backend(strict=True, disable=info.disable)
             compiled = torch.compile(_with_logits, backend=backend, dynamic=dynamic, fullgraph=True)
             for rows in batches:
                 with naming(f"dynamic={dynamic}, {rows} rows"):
                     x = torch.randn(rows, WIDTH, dtype=torch.bfloat16)
                     expected = _with_logits(eager, x), _with_logits(oracle, x.double())
                     expect_close(compiled(model, x), *expected)
-                    inspect(wrappers[-1], subject, len(model.layers))
+                    inspect(wrappers[-1], info, len(model.layers))
     expect(len(wrappers) == 2, "a change of batch size recompiled")
     return "static and dynamic shapes"

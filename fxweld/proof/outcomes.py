@@ -26,7 +26,7 @@ class Check(NamedTuple):
 class Outcome(NamedTuple):
     passed: bool
     summary: str  # one line
-    traceback: str = ""  # of an error other than a mismatch, whose summary says it all
+    traceback: str = ""  # is empty for a mismatch, whose summary says it all
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":
@@ -104,10 +104,10 @@ class _Worker:
         how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
         return Outcome(False, f"FAILED: its process died ({how})")
 
-    def end(self, patience: float) -> None:
-        """Given so many seconds, it exits by itself and removes its temporary files."""
+    def end(self, timeout: float) -> None:
+        """Kills the process unless it exits in time, which lets it remove its temporary files."""
         self.pipe.close()
-        self.process.join(patience)
+        self.process.join(timeout)
         self.process.kill()
         self.process.join()
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,8 @@ from fxweld.weights.prepack import refresh
 
 Forward = Callable[[Tensor], Tensor]
 
-# On both sides of the band and of each tile height. Rising, so that a cached buffer would regrow.
+# These lie on both sides of the small-M threshold and of each tile height. They rise, so that a
+# cached buffer would be reallocated.
 BATCH_SIZES = (1, 4, 8, 17, 32, 33, 48)
 _UNCAPTURED_BATCH = 96
 
@@ -40,7 +41,7 @@ def stress(
     model: nn.Module,
     forward: Forward,
     width: int,
-    graphs: Graphs[Any],
+    graphs: Graphs[G],
     replays: int,
     sizes: tuple[int, ...] = BATCH_SIZES,
 ) -> None:
@@ -63,7 +64,7 @@ def stress(
     for step in range(replays):
         rows = order.pop()
         order = order or rng.sample(sizes, len(sizes))
-        # Early on, and then rarely, so that a long run is not all repacking and churn.
+        # Disturbances are frequent early and rare later, or a long run would be all repacking.
         eventful = step < 2 * len(sizes) or step % 50 == 0
         if eventful and step % 3 == 1:
             _update_weights(model)

@@ -8,7 +8,7 @@ graph's, and is poisoned before each replay. Memory that was freed since belongs
 import contextlib
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from fxweld.proof import simulation, torch_private, triton_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
 from fxweld.proof.torch_private import POISON, poison
+from fxweld.torch_private import OpOverload
 
 _NEEDS_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -28,10 +29,13 @@ _NEEDS_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class _Address:
     storage: torch.UntypedStorage
     dtype: torch.dtype
-    geometry: tuple[Any, ...]
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
 
     def tensor(self) -> Tensor:
-        return torch.empty(0, dtype=self.dtype).set_(self.storage, *self.geometry)
+        empty = torch.empty(0, dtype=self.dtype)
+        return empty.set_(self.storage, self.offset, self.shape, self.strides)
 
 
 class SimulatedGraph(torch_private.TransparentMode):
@@ -50,8 +54,12 @@ class SimulatedGraph(torch_private.TransparentMode):
         self.pool = {key for key, each in self.storages.items() if torch_private.is_freed(each)}
 
     def __torch_dispatch__(
-        self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         is_cpp_kernel = not simulation.is_active() and torch_private.has_cpu_kernel(op)
         if op.namespace == "fxweld" and not is_cpp_kernel:
@@ -63,12 +71,12 @@ class SimulatedGraph(torch_private.TransparentMode):
             self._record(op, args, kwargs, result)
         return result
 
-    def _launch_triton(self, run: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _launch_triton(self, run: Callable[..., None], *args: object, **kwargs: object) -> None:
         with torch_private.outside_modes():
             run(*args, **kwargs)
             self._record(run, args, kwargs, None)
 
-    def _record(self, run: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> None:
+    def _record(self, run: Callable[..., object], args: Any, kwargs: Any, result: Any) -> None:
         frozen = map_aggregate((args, kwargs, result), self._address)
 
         def launch() -> None:
@@ -80,11 +88,11 @@ class SimulatedGraph(torch_private.TransparentMode):
 
         self.launches.append(launch)
 
-    def _address(self, arg: Any) -> Any:
+    def _address(self, arg: object) -> Any:
         if not isinstance(arg, Tensor):
             return arg
         storage = self.storages.setdefault(id(arg.untyped_storage()), arg.untyped_storage())
-        return _Address(storage, arg.dtype, (arg.storage_offset(), arg.shape, arg.stride()))
+        return _Address(storage, arg.dtype, int(arg.storage_offset()), arg.shape, arg.stride())
 
     def poison_pool(self) -> None:
         for key in self.pool:
@@ -101,11 +109,11 @@ class SimulatedGraph(torch_private.TransparentMode):
         return self.output
 
 
-def _dereferenced(arg: Any) -> Any:
+def _dereferenced(arg: object) -> Any:
     return arg.tensor() if isinstance(arg, _Address) else arg
 
 
-def _tensors(result: Any) -> list[Tensor]:
+def _tensors(result: object) -> list[Tensor]:
     results = result if isinstance(result, list | tuple) else [result]
     return [each for each in results if isinstance(each, Tensor)]
 

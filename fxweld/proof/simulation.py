@@ -1,6 +1,6 @@
 """Fresh processes, in which CPU tensors stand in for a GPU's.
 
-Triton chooses between compiling and interpreting when it is imported, hence a process for each.
+Triton chooses between compiling and interpreting when it is imported, so each needs a process.
 """
 
 import contextlib
@@ -8,7 +8,6 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from typing import Any
 from unittest import mock
 
 import numpy
@@ -33,8 +32,8 @@ def processes(count: int = 1, *, interpret: bool) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(count, context, prepare_process, (interpret,))
 
 
-def simulating(target: str) -> contextlib.AbstractContextManager[Any]:
-    """Ops on CPU tensors take this target's route: its tiles, layouts and templates."""
+def simulating(target: str) -> contextlib.AbstractContextManager[object]:
+    """Makes ops on CPU tensors take this target's route: its tiles, layouts and templates."""
     # torch's own attention would run on the CPU, and prove nothing.
     simulated = replace(targets.TARGETS[target], has_flash_attention=False)
     return mock.patch.object(targets, "target_of", return_value=simulated)

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from fxweld import torch_private
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.proof import triton_private
+from fxweld.torch_private import OpOverload
 
 # Capture
 
@@ -34,11 +35,11 @@ class TransparentMode(TorchDispatchMode):
         return True
 
 
-def has_cpu_kernel(op: Any) -> bool:
+def has_cpu_kernel(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
 
 
-def call_python_kernel(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_python_kernel(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
 
@@ -53,7 +54,7 @@ def is_freed(storage: torch.UntypedStorage) -> bool:
 
 
 def free_device_blocks() -> Iterator[Tensor]:
-    """The bytes that the caching allocator holds and no tensor owns, graph pools included."""
+    """Yields the caching allocator's blocks that no tensor owns, graph pools included."""
     for segment in torch.cuda.memory_snapshot():
         address, device = segment["address"], torch.device("cuda", segment["device"])
         for block in segment["blocks"]:
@@ -125,7 +126,7 @@ def _pretending_cuda(target: Target) -> Iterator[None]:
 
 @contextlib.contextmanager
 def generating_cuda_wrappers(target: Target) -> Iterator[list[Wrapper]]:
-    """The backend's graphs go to Inductor as if their CPU tensors were on a GPU.
+    """Sends the backend's graphs to Inductor as if their CPU tensors were on a GPU.
 
     What comes back runs Inductor's CUDA wrapper on the CPU tensors, under Triton's interpreter.
     """
@@ -134,12 +135,12 @@ def generating_cuda_wrappers(target: Target) -> Iterator[list[Wrapper]]:
     compile_with_inductor = torch_private.compile_with_inductor
     wrappers: list[Wrapper] = []
 
-    def stop_at_source(graph: Any) -> None:
+    def stop_at_source(graph: GraphLowering) -> None:
         static = torch._guards.TracingContext.get().fw_metadata.static_input_indices  # type: ignore[union-attr]
         wrappers.append(Wrapper(graph.codegen()[0].value, list(static)))
         raise _Generated
 
-    def compile_for_cuda(module: GraphModule, inputs: Sequence[Any], *rest: Any) -> Any:
+    def compile_for_cuda(module: GraphModule, inputs: object, *rest: Any) -> Callable[..., object]:
         examples = [n.meta["example_value"] for n in module.graph.find_nodes(op="placeholder")]
         with (
             _pretending_cuda(target),
@@ -154,7 +155,7 @@ def generating_cuda_wrappers(target: Target) -> Iterator[list[Wrapper]]:
         yield wrappers
 
 
-def _as_cuda(example: Any) -> Any:
+def _as_cuda(example: object) -> object:
     if not isinstance(example, Tensor):
         return example
     with torch._guards.TracingContext.get().fake_mode or contextlib.nullcontext():
@@ -171,7 +172,7 @@ _HOST_SPELLINGS = {
 }
 
 
-def _load_wrapper(source: str) -> Callable[[list[Any]], Any]:
+def _load_wrapper(source: str) -> Callable[[list[object]], object]:
     for pattern, replacement in _HOST_SPELLINGS.items():
         source = re.sub(pattern, replacement, source, flags=re.MULTILINE)
     compiler = SimpleNamespace(triton=_interpreted_pointwise, wait=lambda scope: None)
@@ -193,14 +194,16 @@ def _kernel_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory()
 
 
-def _interpreted_pointwise(name: str, source: str, device_str: str) -> Any:
-    """One of Inductor's own elementwise kernels, without the decorator that would tune it."""
+def _interpreted_pointwise(name: str, source: str, device_str: str) -> SimpleNamespace:
+    """Loads one of Inductor's elementwise kernels, without the decorator that would tune it."""
     source = re.sub(r"@triton_heuristics\.pointwise\(.*?(?=@triton\.jit)", "", source, flags=re.S)
     source = source.replace("triton_helpers.set_driver_to_gpu()", "")
     # Triton reads a kernel's source from its file.
     path = Path(tempfile.mkdtemp(dir=_kernel_folder().name)) / "kernel.py"
     path.write_text(source)
-    spec: Any = importlib.util.spec_from_file_location(name, path)
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     kernel, block = getattr(module, name), 4096

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 from unittest import mock
 
 import numpy as np
@@ -14,37 +14,46 @@ import torch
 
 from fxweld.kernels.gpu.runtime.targets import TARGETS, Target
 
+if TYPE_CHECKING:
+    from triton.compiler import CompiledKernel
+
 
 def mend_interpreter() -> None:
-    """The interpreter keeps bf16 as bare bits: it multiplies them as integers, and truncates to
-    them. On Triton 3.6 it also fails on a loop bound that is a run-time value."""
+    """Patches the faults of Triton's interpreter that our kernels would meet.
+
+    It keeps bf16 as bare bits, which it multiplies as integers and truncates to. On Triton 3.6 it
+    also fails on a loop bound that is a run-time value.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
+    from triton.runtime.interpreter import TensorHandle
 
     builder = interpreter.InterpreterBuilder
     cast, dot, patch_tensor = builder.cast_impl, builder.create_dot, interpreter._patch_lang_tensor
 
-    def widened(handle: Any) -> Any:
+    def widened(handle: TensorHandle) -> TensorHandle:
         if handle.dtype.scalar == tl.float8e4nv:
             floats = torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy()
-            return interpreter.TensorHandle(floats, tl.float32)
+            return TensorHandle(floats, tl.float32)
         if handle.dtype.scalar != tl.bfloat16:
             return handle
         floats = (handle.data.astype(np.uint32) << 16).view(np.float32)
-        return interpreter.TensorHandle(floats, tl.float32)
+        return TensorHandle(floats, tl.float32)
 
-    def cast_impl(self: Any, source: Any, to: Any) -> Any:
+    def cast_impl(self: object, source: TensorHandle, to: tl.dtype) -> TensorHandle:
         if to.scalar != tl.bfloat16:
             return cast(self, widened(source), to)
         rounded = torch.from_numpy(widened(source).data.astype(np.float32)).bfloat16()
-        return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
-    def binary_op(self: Any, left: Any, right: Any, op: Any) -> Any:
+    def binary_op(
+        self: object, left: TensorHandle, right: TensorHandle, op: object
+    ) -> TensorHandle:
         result = binary(self, widened(left), widened(right), op)
         rounds = left.dtype.scalar == tl.bfloat16 and result.data.dtype == np.float32
         return cast_impl(self, result, tl.bfloat16) if rounds else result
 
-    def patch_lang_tensor(tensor: Any, scope: Any) -> None:
+    def patch_lang_tensor(tensor: type, scope: "interpreter._LangPatchScope") -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
@@ -54,20 +63,20 @@ def mend_interpreter() -> None:
     interpreter._patch_lang_tensor = patch_lang_tensor
 
 
-def intercepting_launches(launch: Callable[..., None]) -> contextlib.AbstractContextManager[Any]:
+def intercepting_launches(launch: Callable[..., None]) -> contextlib.AbstractContextManager[object]:
     """Each interpreted launch becomes `launch(run, *args, **kwargs)`."""
     from triton.runtime.interpreter import InterpretedFunction
 
     run = InterpretedFunction.run
 
-    def intercepted(kernel: Any, *args: Any, **kwargs: Any) -> None:
+    def intercepted(kernel: InterpretedFunction, *args: object, **kwargs: object) -> None:
         launch(lambda *a, **k: run(kernel, *a, **k), *args, **kwargs)
 
     return mock.patch.object(InterpretedFunction, "run", intercepted)
 
 
-def pretending_driver(target: Target) -> contextlib.AbstractContextManager[Any]:
-    """Triton believes that the current device is of this target."""
+def pretending_driver(target: Target) -> contextlib.AbstractContextManager[object]:
+    """Makes Triton believe that the current device is of this target."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
@@ -85,14 +94,14 @@ def pretending_driver(target: Target) -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def compiling_for(target: Target) -> Iterator[list[Any]]:
+def compiling_for(target: Target) -> Iterator[list["CompiledKernel"]]:
     """Each launch is specialised and compiled as a real one would be, collected, and not run."""
     from triton.runtime.jit import JITFunction
 
     run = JITFunction.run
-    kernels: list[Any] = []
+    kernels: list[CompiledKernel] = []
 
-    def compile_only(function: Any, *args: Any, **kwargs: Any) -> None:
+    def compile_only(function: JITFunction, *args: object, **kwargs: object) -> None:
         kernel = run(function, *args, **{**kwargs, "warmup": True})
         if kernel not in kernels:
             kernels.append(kernel)
@@ -101,8 +110,8 @@ def compiling_for(target: Target) -> Iterator[list[Any]]:
         yield kernels
 
 
-def spilled_bytes(kernel: Any) -> int:
-    """Bytes a thread that the kernel keeps in local memory."""
+def spilled_bytes(kernel: "CompiledKernel") -> int:
+    """Returns the bytes that each thread of the kernel keeps in local memory."""
     from triton import knobs
 
     if "amdgcn" in kernel.asm:

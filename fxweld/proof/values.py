@@ -1,4 +1,4 @@
-"""An op against its reference, on a real device or under the interpreter."""
+"""Compares an op with its reference, on a real device or under the interpreter."""
 
 import functools
 import math
@@ -6,27 +6,30 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.ops import library
 from fxweld.proof.accuracy import expect, expect_like_reference, naming
-from fxweld.proof.subject import Sample, Subject
+from fxweld.proof.op_info import OpInfo, Sample
 from fxweld.proof.torch_private import POISON
 from fxweld.torch_private import OpOverload
 
 _FENCE = 64
 
 
-def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -> Any:
+def run_poisoned(
+    op: OpOverload, args: Sequence[Any], max_rows: int | None = None
+) -> Tensor | list[Tensor]:
     """Runs the out variant in buffers that start as NaN, between fences that must survive."""
     lowering = LOWERINGS[library.overload_for(op, args)]
     plan = lowering.plan(targets.target_of(args[0].device), *args)
-    plan = plan if band is None else plan._replace(max_rows=band)
+    plan = plan if max_rows is None else plan._replace(max_rows=max_rows)
     wholes = []
 
-    def poisoned(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def poisoned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         size = (math.prod(shape) + 2 * _FENCE) * dtype.itemsize
         wholes.append(args[0].new_full((size,), POISON, dtype=torch.uint8).view(dtype))
         return wholes[-1][_FENCE:-_FENCE].view(shape)
@@ -40,8 +43,10 @@ def run_poisoned(op: OpOverload, args: Sequence[Any], band: int | None = None) -
     return results if lowering.returns_several else results[0]
 
 
-def _with_writes(op: OpOverload, function: Callable[..., Any], *args: Any) -> Any:
-    """The results, and then copies of the arguments that the op writes to, as it leaves them."""
+def _with_writes(
+    op: OpOverload, function: Callable[..., Tensor | Sequence[Tensor]], *args: Any
+) -> Tensor | Sequence[Tensor]:
+    """Returns the results, followed by copies of the arguments that the op has mutated."""
     formals = torch_private.schema_arguments(op)
     places = [i for i, formal in enumerate(formals) if formal.is_write and args[i] is not None]
     own = [arg.clone() if i in places else arg for i, arg in enumerate(args)]
@@ -49,13 +54,13 @@ def _with_writes(op: OpOverload, function: Callable[..., Any], *args: Any) -> An
     return [*result, *(own[i] for i in places)] if places else result
 
 
-def check(subject: Subject, device: torch.device, sample: Sample = list) -> str:
+def check(info: OpInfo, device: torch.device, sample: Sample = list) -> str:
     torch.manual_seed(0)
-    trials = sample(subject.trials(device))
-    for size, dtype, choice, _ in trials:
-        args = subject.sample(size, dtype, device)
+    cases = sample(info.cases(device))
+    for size, dtype, choice, _ in cases:
+        args = info.sample(size, dtype, device)
         with choice(), naming(f"{dtype}, {size}"):
-            actual = _with_writes(subject.op, lambda *own: run_poisoned(subject.op, own), *args)
-            reference = functools.partial(_with_writes, subject.op, subject.reference)
+            actual = _with_writes(info.op, lambda *own: run_poisoned(info.op, own), *args)
+            reference = functools.partial(_with_writes, info.op, info.reference)
             expect_like_reference(actual, reference, *args)
-    return f"{len(trials)} cases"
+    return f"{len(cases)} cases"

@@ -12,7 +12,7 @@ from fxweld import tracing
 from fxweld.bench import decode, generate
 from fxweld.cli import main, page
 from fxweld.cli.graph_view import GraphView
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof.op_db import OP_DB
 from tests import zoo
 from tests.support import python
 
@@ -135,13 +135,13 @@ def test_check_needs_no_test_package():
     script = f"""if True:
         import sys; sys.modules.update({absent})
         from fxweld import cli
-        from fxweld.proof.subjects import SUBJECTS
-        for name in list(SUBJECTS)[2:]:  # tests/proof runs them all
-            del SUBJECTS[name]
+        from fxweld.proof.op_db import OP_DB
+        for name in list(OP_DB)[2:]:  # tests/proof runs them all
+            del OP_DB[name]
         sys.exit(cli.main())
     """
     table = python("-c", script, "check", "--device", "cpu", COLUMNS="120").stdout
-    for name in list(SUBJECTS)[:2]:
+    for name in list(OP_DB)[:2]:
         for level in ("reference", "simulated replay"):
             assert re.search(rf"\b{name} +{level}, \w+ +ok", table)
     assert "Nothing ran on a GPU" in table

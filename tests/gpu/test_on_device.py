@@ -8,19 +8,19 @@ import fxweld
 from fxweld.proof import levels
 from fxweld.proof.accuracy import Mismatch, expect_like_reference
 from fxweld.proof.device_graphs import UserGraphs
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof.op_db import OP_DB
 from tests import planted, replay_cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", OP_DB)
 def test_reference(name):
     assert levels.reference(name, CUDA).endswith("cases")
 
 
-@pytest.mark.parametrize("name", SUBJECTS)
+@pytest.mark.parametrize("name", OP_DB)
 @pytest.mark.parametrize("by_inductor", [False, True])
 def test_replay(name, by_inductor):
     assert levels.replayed_on_gpu(name, by_inductor) == "10,000 replays"

@@ -57,19 +57,20 @@ void expect(const char* name, const Owned<T>& out, const Exact& exact, double sl
 }
 
 template <typename T>
-void check_dense(Dtype dtype, int64_t rows, int64_t depth, bool transposed) {
-  const Owned<T> x(rows, depth), gate(37, depth, 0.1, transposed), up(37, depth, 0.1, transposed);
+void check_dense(Dtype dtype, int64_t rows, int64_t in_features, bool transposed) {
+  const Owned<T> x(rows, in_features), gate(37, in_features, 0.1, transposed);
+  const Owned<T> up(37, in_features, 0.1, transposed);
   const Owned<T> bias(1, 37), residual(rows, 37), first(rows, 37), second(rows, 37);
   const auto times = [&](const Owned<T>& w, int64_t m, int64_t n) {
-    return sum_over(depth, [&](int64_t k) { return x(m, k) * w(n, k); });
+    return sum_over(in_features, [&](int64_t k) { return x(m, k) * w(n, k); });
   };
   const Layer layers[] = {{gate, bias}, {up}};
   const Destination outs[] = {{first}, {second, {0.5, 3, residual}}};
   project(dtype, x, layers, nullptr, scratch.data(), outs);
-  expect("sibling", first, [&](auto m, auto n) { return times(gate, m, n) + bias(0, n); });
-  expect("tail", second, [&](auto m, auto n) { return residual(m, n) + 3 * tanh(times(up, m, n) / 2); });
+  expect("shared input", first, [&](auto m, auto n) { return times(gate, m, n) + bias(0, n); });
+  expect("epilogue", second, [&](auto m, auto n) { return residual(m, n) + 3 * tanh(times(up, m, n) / 2); });
 
-  const Ramp none{1, 0, -INFINITY, INFINITY};
+  const AffineClamp none{1, 0, -INFINITY, INFINITY};
   const Gating gating{find_activation("silu"), none, none};
   project(dtype, x, layers, &gating, scratch.data(), outs);
   expect("gated", first, [&](auto m, auto n) {
@@ -77,17 +78,17 @@ void check_dense(Dtype dtype, int64_t rows, int64_t depth, bool transposed) {
     return v / (1 + exp(-v)) * times(up, m, n);
   });
   if (dtype == Dtype::Float32) return;
-  multiply(dtype, x, {up.data, depth, 37, up.column_stride, up.row_stride}, {}, {first}, scratch);
+  multiply(dtype, x, {up.data, in_features, 37, up.column_stride, up.row_stride}, {}, {first}, scratch);
   expect("multiply", first, [&](auto m, auto n) { return times(up, m, n); });
 }
 
 template <typename T>
-void check_quantized(Dtype dtype, int64_t rows, std::string_view encoding, bool rounds) {
-  constexpr int64_t kDepth = 200, kFeatures = 35;
+void check_quantized(Dtype dtype, int64_t rows, std::string_view encoding, bool int8_x) {
+  constexpr int64_t kColumns = 200, kFeatures = 35;
   const bool nibbles = encoding == "uint4";
-  const Owned<T> x(rows, kDepth), out(rows, kFeatures);
+  const Owned<T> x(rows, kColumns), out(rows, kFeatures);
   const Owned<float> scales(kFeatures, 7, nibbles ? 0.01 : 0.0005);
-  Owned<uint8_t> codes(kFeatures, nibbles ? kDepth / 2 : kDepth, 0);
+  Owned<uint8_t> codes(kFeatures, nibbles ? kColumns / 2 : kColumns, 0);
   for (uint8_t& code : codes.values) code = generator() % 127 | (generator() & 128);
   const auto weight = [&](int64_t n, int64_t k) {
     const uint8_t byte = codes(n, nibbles ? k / 2 : k);
@@ -96,36 +97,37 @@ void check_quantized(Dtype dtype, int64_t rows, std::string_view encoding, bool 
                                                      : float(std::bit_cast<c10::Float8_e4m3fn>(byte));
     return code * scales(n, k / 32);
   };
-  const QuantLayer layer{codes, scales, {}, {}, nullptr, find_encoding(encoding), Dtype::Float32, 5, kDepth, rounds};
+  const QuantLayer layer{codes, scales, {}, {}, nullptr, find_encoding(encoding),
+                         Dtype::Float32, 5, kColumns, int8_x};
   const Destination destination{out};
   project_quantized(dtype, x, {&layer, 1}, nullptr, scratch.data(), &destination);
   const auto exact = [&](int64_t m, int64_t n) {
-    return sum_over(kDepth, [&](int64_t k) { return x(m, k) * weight(n, k); });
+    return sum_over(kColumns, [&](int64_t k) { return x(m, k) * weight(n, k); });
   };
-  expect("quantized", out, exact, rounds ? 0.02 : 0);
+  expect("quantized", out, exact, int8_x ? 0.02 : 0);
 }
 
 template <typename T>
 void check_attention(Dtype dtype, int64_t tokens, int64_t keys) {
-  constexpr int64_t kDepth = 24;
-  const Owned<T> q(tokens, kDepth), k(keys, kDepth), v(keys, kDepth), out(tokens, kDepth);
+  constexpr int64_t kHeadDim = 24;
+  const Owned<T> q(tokens, kHeadDim), k(keys, kHeadDim), v(keys, kHeadDim), out(tokens, kHeadDim);
   const Attention a{dtype, tokens > 1, false, q.as_array(), k.as_array(), v.as_array(),
                     out.as_array(), {}, {}, 0.2, -INFINITY};
   const std::span<float> floats(scratch);
   attend(a, floats.first(kProductWorkspace), floats.last(kProductWorkspace));
   expect("attention", out, [&](int64_t m, int64_t n) {
     const auto weight = [&](int64_t j) {
-      return exp(0.2 * sum_over(kDepth, [&](int64_t d) { return q(m, d) * k(j, d); }));
+      return exp(0.2 * sum_over(kHeadDim, [&](int64_t d) { return q(m, d) * k(j, d); }));
     };
     const int64_t seen = a.causal ? m + 1 : keys;
     return sum_over(seen, [&](int64_t j) { return weight(j) * v(j, n); }) / sum_over(seen, weight);
   });
 
-  const Owned<T> scale(1, kDepth, 0.5);
+  const Owned<T> scale(1, kHeadDim, 0.5);
   const Norm norm{scale, {}, 0.1, 0, false};
   const auto normed = [&](int64_t m, int64_t n) {
-    const double squares = sum_over(kDepth, [&](int64_t d) { return q(m, d) * q(m, d); });
-    return q(m, n) / sqrt(squares / kDepth + 0.1) * scale(0, n);
+    const double squares = sum_over(kHeadDim, [&](int64_t d) { return q(m, d) * q(m, d); });
+    return q(m, n) / sqrt(squares / kHeadDim + 0.1) * scale(0, n);
   };
   normalize(dtype, q, norm, out);
   expect("norm", out, normed);

@@ -13,9 +13,9 @@ from fxweld.kernels import cpu
 from fxweld.kernels.cpu.training import steps
 from fxweld.ops import attention
 from fxweld.ops.matmul import GATED_MLP, LINEAR, PACKED_LINEAR
-from fxweld.proof import training_subjects
+from fxweld.proof import training_cases
 from fxweld.proof.accuracy import expect_like_reference
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof.op_db import OP_DB
 from fxweld.proof.values import run_poisoned
 from tests.support import DTYPES, examples, python, weight
 
@@ -37,9 +37,9 @@ def laid_out(draw, values):
 
 
 @st.composite
-def layers(draw, features, depth, dtype):
-    bias = draw(st.none() | laid_out(torch.randn(features).to(dtype)))
-    return draw(laid_out(weight(features, depth, dtype))), bias
+def layers(draw, out_features, in_features, dtype):
+    bias = draw(st.none() | laid_out(torch.randn(out_features).to(dtype)))
+    return draw(laid_out(weight(out_features, in_features, dtype))), bias
 
 
 @st.composite
@@ -60,9 +60,9 @@ def mlp_arguments(draw):
     x, width = draw(activations()), draw(sizes)
     shapes = (width, x.shape[1]), (width, x.shape[1]), (draw(sizes), width)
     weights, biases = zip(*(draw(layers(*shape, x.dtype)) for shape in shapes), strict=True)
-    ramps = st.sampled_from([None, [1.5, 0.0, -math.inf, 1.0], [-1.0, 0.5, -0.5, 2.0]])
+    clamps = st.sampled_from([None, [1.5, 0.0, -math.inf, 1.0], [-1.0, 0.5, -0.5, 2.0]])
     activation = draw(st.sampled_from(list(ACTIVATIONS)))
-    return x, *weights, *biases, activation, draw(ramps), draw(ramps)
+    return x, *weights, *biases, activation, draw(clamps), draw(clamps)
 
 
 @st.composite
@@ -87,9 +87,9 @@ def attention_arguments(draw):
     batch, kv_heads, group = (draw(st.integers(1, most)) for most in (2, 3, 7))
     tokens = draw(st.integers(0, 9) | st.sampled_from([33, 70]))
     keys = draw(st.integers(0, 20) | st.sampled_from([64, 193, 700]))
-    depth, value_depth = (draw(st.integers(1, 40) | st.sampled_from([64, 136])) for _ in range(2))
+    head_dim, value_dim = (draw(st.integers(1, 40) | st.sampled_from([64, 136])) for _ in range(2))
     heads = kv_heads * group
-    shapes = (heads, tokens, depth), (kv_heads, keys, depth), (kv_heads, keys, value_depth)
+    shapes = (heads, tokens, head_dim), (kv_heads, keys, head_dim), (kv_heads, keys, value_dim)
     operands = [draw(laid_out(torch.randn(batch, *shape).to(dtype))) for shape in shapes]
     mask, fill = draw(st.just((None, None)) | masks((batch, heads, tokens, keys), dtype))
     sinks = draw(st.none() | st.just(torch.randn(1, heads, 1, 1).to(dtype)))
@@ -105,22 +105,22 @@ def test_attention(args):
 
 @seeded
 @given(linear_arguments(), st.sampled_from([32, 1000]))
-def test_linear(args, band):
-    expect_like_reference(run_poisoned(LINEAR.op, args, band), LINEAR.reference, *args)
+def test_linear(args, max_rows):
+    expect_like_reference(run_poisoned(LINEAR.op, args, max_rows), LINEAR.reference, *args)
 
 
 @seeded
 @given(linear_arguments(), st.sampled_from([32, 1000]))
-def test_packed_linear(args, band):
+def test_packed_linear(args, max_rows):
     x, w, bias = args
-    actual = run_poisoned(PACKED_LINEAR.op, (x, layout_for(w).pack(w), w, bias), band)
+    actual = run_poisoned(PACKED_LINEAR.op, (x, layout_for(w).pack(w), w, bias), max_rows)
     expect_like_reference(actual, LINEAR.reference, *args)
 
 
 @seeded
 @given(mlp_arguments(), st.sampled_from([0, 32, 1000]))
-def test_gated_mlp(args, band):
-    actual = run_poisoned(GATED_MLP.op, args, band)
+def test_gated_mlp(args, max_rows):
+    actual = run_poisoned(GATED_MLP.op, args, max_rows)
     expect_like_reference(actual, GATED_MLP.reference, *args)
 
 
@@ -142,11 +142,11 @@ def test_matmul_for_many_rows(data, dtype, wide, threads):
     torch.testing.assert_close(out, exact.to(out.dtype))
 
 
-@pytest.mark.parametrize("name", [n for n in SUBJECTS if "ward" in n or "entropy" in n])
+@pytest.mark.parametrize("name", [n for n in OP_DB if "ward" in n or "entropy" in n])
 @settings(seeded, max_examples=examples(60))
 @given(
     st.builds(
-        training_subjects.Size,
+        training_cases.Size,
         st.integers(0, 100),
         st.integers(8, 100),
         st.integers(8, 40),
@@ -158,18 +158,22 @@ def test_matmul_for_many_rows(data, dtype, wide, threads):
 )
 def test_chunked_ops(name, size, dtype, chunk):
     torch.manual_seed(0)
-    subject = SUBJECTS[name]
-    args = subject.sample(size, dtype, torch.device("cpu"))
-    with training_subjects.chunking(chunk):
-        expect_like_reference(run_poisoned(subject.op, args), subject.reference, *args)
+    info = OP_DB[name]
+    args = info.sample(size, dtype, torch.device("cpu"))
+    with training_cases.chunking(chunk):
+        expect_like_reference(run_poisoned(info.op, args), info.reference, *args)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_long_sums_and_wide_layers(dtype, transposed):
-    for features, depth in ((40, 14336), (9001, 40)):
-        w = weight(features, depth, dtype)
-        args = torch.randn(3, depth).to(dtype), w.t().contiguous().t() if transposed else w, None
+    for out_features, in_features in ((40, 14336), (9001, 40)):
+        w = weight(out_features, in_features, dtype)
+        args = (
+            torch.randn(3, in_features).to(dtype),
+            w.t().contiguous().t() if transposed else w,
+            None,
+        )
         expect_like_reference(LINEAR.op(*args), LINEAR.reference, *args)
 
 
@@ -202,6 +206,7 @@ def test_result_does_not_depend_on_the_thread_count():
 
 @pytest.mark.parametrize("capability", ["default", "avx2"])
 @pytest.mark.slow
+@pytest.mark.sampled(count=0)
 def test_lower_instruction_sets(capability):
     if not cpu.instruction_set().startswith({"default": "avx", "avx2": "avx512"}[capability]):
         pytest.skip("this is not below the processor's own instruction set")

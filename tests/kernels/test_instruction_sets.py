@@ -14,7 +14,7 @@ from fxweld.kernels import cpu
 pytestmark = pytest.mark.slow
 
 KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp", "matmul/quant.cpp"
-# Of each instruction set: its float multiply-add, and its integer one.
+# The assembly for each instruction set must have this float multiply-add, and this integer one.
 INSTRUCTIONS = {
     "avx512": ("%zmm", "vpmaddubsw"),
     "avx512_bf16": ("vdpbf16ps", "vpdpbusd"),

@@ -12,8 +12,8 @@ from fxweld.formats.encodings import ENCODINGS
 from fxweld.kernels import cpu
 from fxweld.ops.matmul import QUANT_LINEAR as OP
 from fxweld.proof.accuracy import expect_like_reference
-from fxweld.proof.quant_subjects import QUANT_GATED_MLP, QUANT_LINEAR, Size
-from fxweld.proof.subject import Maker
+from fxweld.proof.op_info import TensorFactory
+from fxweld.proof.quant_cases import QUANT_GATED_MLP, QUANT_LINEAR, Size
 from fxweld.proof.values import run_poisoned
 from tests.support import DTYPES, examples, python
 
@@ -32,20 +32,20 @@ def random_layer(size, make):
 def sizes(draw):
     encoding, activations = draw(st.sampled_from(FORMS))
     shape = [draw(st.integers(0, most)) for most in (40, 100)]
-    depth = draw(st.integers(0, 300) | st.sampled_from([512, 513, 2048, 2177]))
+    in_features = draw(st.integers(0, 300) | st.sampled_from([512, 513, 2048, 2177]))
     group, layout = map(
         draw, map(st.sampled_from, ([0, 32, 64, 128], ["plain", "sliced", "transposed"]))
     )
-    return Size(*shape, depth, encoding, group, activations, layout)
+    return Size(*shape, in_features, encoding, group, activations, layout)
 
 
-@pytest.mark.parametrize("subject", [QUANT_LINEAR, QUANT_GATED_MLP], ids=["linear", "mlp"])
+@pytest.mark.parametrize("info", [QUANT_LINEAR, QUANT_GATED_MLP], ids=["linear", "mlp"])
 @settings(max_examples=examples(250), derandomize=True, deadline=None, database=None)
 @given(size=sizes(), dtype=st.sampled_from(DTYPES))
-def test_any_size(subject, size, dtype):
+def test_any_size(info, size, dtype):
     torch.manual_seed(0)
-    args = subject.sample(size, dtype, CPU)
-    expect_like_reference(run_poisoned(subject.op, args), subject.reference, *args)
+    args = info.sample(size, dtype, CPU)
+    expect_like_reference(run_poisoned(info.op, args), info.reference, *args)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -53,16 +53,16 @@ def test_any_size(subject, size, dtype):
 def test_every_code_is_exact(encoding, rows):
     codes = torch.arange(256, dtype=torch.uint8)[:, None]
     layer = Layer(codes, torch.ones(256, 1), None, None, encoding, 0, None, None)
-    depth = 2 if encoding == "uint4" else 1
-    x = torch.eye(depth).repeat(rows // depth, 1)
-    meaning = {
+    in_features = 2 if encoding == "uint4" else 1
+    x = torch.eye(in_features).repeat(rows // in_features, 1)
+    decoded = {
         "uint4": torch.cat([codes % 16, codes // 16], 1) - 8.0,
         "uint8": codes - 128.0,
         "int8": codes.view(torch.int8).float(),
         "fp8": codes.view(torch.float8_e4m3fn).float(),
     }
-    found = QUANT_LINEAR.op(x, *layer)[:depth].t()
-    torch.testing.assert_close(found, meaning[encoding], atol=0, rtol=0, equal_nan=True)
+    found = QUANT_LINEAR.op(x, *layer)[:in_features].t()
+    torch.testing.assert_close(found, decoded[encoding], atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("activations", [None, "int8"])
@@ -75,9 +75,9 @@ def test_a_ragged_last_group(activations):
 
 @pytest.mark.parametrize("encoding", INTEGERS)
 def test_activations_are_rounded_only_on_request_and_finely(encoding):
-    layer = random_layer(Size(4, 64, 512, encoding, 64), Maker(torch.float32, CPU, "plain"))
+    layer = random_layer(Size(4, 64, 512, encoding, 64), TensorFactory(torch.float32, CPU, "plain"))
     x = torch.randn(4, 512)
-    x[:, 7] = 1000  # an outlier, which costs only its neighbours their precision
+    x[:, 7] = 1000  # an outlier, which costs only the rest of its block their precision
     exact = QUANT_LINEAR.reference(x.double(), *layer)
     errors = [
         (QUANT_LINEAR.op(x, *layer._replace(activations=each)) - exact).abs().max()
@@ -106,7 +106,7 @@ def test_many_rows_go_through_chunks_of_dense_scratch():
 
 
 def test_gate_and_up_may_differ_in_everything():
-    make = Maker(torch.float32, CPU, "transposed")
+    make = TensorFactory(torch.float32, CPU, "transposed")
     gate = random_layer(Size(2, 40, 144, "uint4", 32, layout="transposed"), make)
     up = random_layer(Size(2, 40, 144, "fp8", 64, layout="transposed"), make)
     down = random_layer(Size(2, 9, 40, "int8", 0), make)
@@ -135,6 +135,7 @@ def test_a_bad_argument_is_named(change, message):
 
 @pytest.mark.parametrize("name", ["generic", "avx2", "avx512", "avx512_vnni"])
 @pytest.mark.slow
+@pytest.mark.sampled(count=0)
 def test_lower_instruction_sets(name):
     names = list(cpu.INSTRUCTION_SETS)
     if "neon" in cpu.instruction_set() or names.index(name) >= names.index(cpu.instruction_set()):

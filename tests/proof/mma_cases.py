@@ -5,22 +5,22 @@ import torch
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp8": torch.float8_e4m3fn}
 
 
-def launch(target, operands, depth, sums=None):
+def launch(target, operands, k, sums=None):
     from fxweld.kernels.gpu.runtime import mma
     from tests.proof import mma_kernels
 
     torch.manual_seed(0)
     if operands == "int8":
-        a, b = torch.randint(-128, 128, (2, 64, depth), dtype=torch.int8)
+        a, b = torch.randint(-128, 128, (2, 64, k), dtype=torch.int8)
     else:
-        a, b = torch.randn(2, 64, depth).to(DTYPES.get(operands, torch.float32))
+        a, b = torch.randn(2, 64, k).to(DTYPES.get(operands, torch.float32))
     out = torch.empty(
         2, 64, 64, dtype=sums or (torch.int32 if operands == "int8" else torch.float32)
     )
     form = mma.form(target, operands) if a.itemsize == 1 else operands
     form = form if form != "tf32" or mma.is_native(target, form) else "fp32"
     given = (each.view(torch.uint8) if operands == "fp8" else each for each in (a, b))
-    mma_kernels.both_ways[(1,)](*given, out, depth, form)
+    mma_kernels.both_ways[(1,)](*given, out, k, form)
     return a, b, out
 
 

@@ -10,20 +10,20 @@ from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.ops import attention
 from fxweld.proof import simulation, triton_private
 
-# A field, another value for it, and the tokens and depth of a call in which it counts.
+# Each row has a field, another value for it, and the tokens and head_dim of a call that it affects.
 FIELDS = [
     ("mma_shape", (16, 16, 32), 64, 128),
-    ("heads_a_tile", 2, 1, 128),
+    ("heads_per_tile", 2, 1, 128),
     ("shared_kv", False, 1, 320),
     ("full_kv", False, 1, 128),
-    ("depth_padded", True, 1, 96),
+    ("head_dim_padded", True, 1, 96),
     ("double_buffer", False, 64, 128),
     ("double_buffer_k_only", False, 1, 128),
 ]
 
 
-def _operands(tokens, depth, group=4, batch=1):
-    shapes = (2 * group, tokens, depth), (2, 64, depth), (2, 64, min(depth, 256))
+def _operands(tokens, head_dim, group=4, batch=1):
+    shapes = (2 * group, tokens, head_dim), (2, 64, head_dim), (2, 64, min(head_dim, 256))
     return [torch.randn(batch, *shape).bfloat16() for shape in shapes]
 
 
@@ -33,17 +33,17 @@ def _built(target, *operands):
     return kernels[0]
 
 
-def _differs(field, other, tokens, depth):
-    operands = _operands(tokens, depth)
+def _differs(field, other, tokens, head_dim):
+    operands = _operands(tokens, head_dim)
     assert getattr(AttentionTile.of(TARGETS["gfx950"], *operands), field) != other
     own = _built("gfx950", *operands)
     with mock.patch.object(AttentionTile, field, other):
         return own.asm["amdgcn"] != _built("gfx950", *operands).asm["amdgcn"]
 
 
-@pytest.mark.parametrize(("field", "other", "tokens", "depth"), FIELDS)
-def test_each_field_changes_the_kernel(compiler, field, other, tokens, depth):
-    assert compiler(_differs, field, other, tokens, depth)
+@pytest.mark.parametrize(("field", "other", "tokens", "head_dim"), FIELDS)
+def test_each_field_changes_the_kernel(compiler, field, other, tokens, head_dim):
+    assert compiler(_differs, field, other, tokens, head_dim)
 
 
 def _loads(shared):
@@ -56,8 +56,8 @@ def test_latent_values_are_not_loaded_again(compiler):
     assert compiler(_loads, True) == compiler(_loads, False) - 1
 
 
-def _instruction_and_memory(target, tokens, depth):
-    operands = _operands(tokens, depth)
+def _instruction_and_memory(target, tokens, head_dim):
+    operands = _operands(tokens, head_dim)
     kernel, tile = _built(target, *operands), AttentionTile.of(TARGETS[target], *operands)
     # AMD's are v_mfma and v_wmma.
     spelling = "ma_f32_{}x{}x{}" if tile.target.is_amd else "m{}n{}k{}"
@@ -66,9 +66,9 @@ def _instruction_and_memory(target, tokens, depth):
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942", "gfx950", "gfx1201"])
-@pytest.mark.parametrize(("tokens", "depth"), [(1, 128), (200, 64)])
-def test_the_kernel_has_the_tiles_instruction_and_memory(compiler, target, tokens, depth):
-    has_instruction, share_of_memory = compiler(_instruction_and_memory, target, tokens, depth)
+@pytest.mark.parametrize(("tokens", "head_dim"), [(1, 128), (200, 64)])
+def test_the_kernel_has_the_tiles_instruction_and_memory(compiler, target, tokens, head_dim):
+    has_instruction, share_of_memory = compiler(_instruction_and_memory, target, tokens, head_dim)
     assert has_instruction
     assert share_of_memory <= 1
 

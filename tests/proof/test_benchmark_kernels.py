@@ -12,7 +12,7 @@ from fxweld.bench import decode, quant
 from fxweld.formats import FORMATS
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import cross_compile, simulation, triton_private
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof.op_db import OP_DB
 from fxweld.weights import layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.oldest]
@@ -35,14 +35,14 @@ def _to_int4(model):
     weights = {}
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
-            (features, depth), dtype = layer.weight.shape, layer.weight.dtype
-            row = FORMATS["uint4"].pack(torch.zeros(1, depth, dtype=dtype), 128)
+            (out_features, in_features), dtype = layer.weight.shape, layer.weight.dtype
+            row = FORMATS["uint4"].pack(torch.zeros(1, in_features, dtype=dtype), 128)
             parts = {
-                name: part.new_empty(features, part.shape[1])
+                name: part.new_empty(out_features, part.shape[1])
                 for name, part in row._asdict().items()
                 if isinstance(part, torch.Tensor)
             }
-            weights[layer] = layers.QuantWeight(row._replace(**parts), depth, dtype)
+            weights[layer] = layers.QuantWeight(row._replace(**parts), in_features, dtype)
     layers.install(model, weights, None)
 
 
@@ -78,13 +78,13 @@ def test_a_decode_step_in_int4(compiler):
     assert kernels >= {"quant_gemv", "add_partials"}
 
 
-def _split_with_neighbours(name):
-    subject = SUBJECTS[name]
-    size, dtype, choice, _ = list(subject.builds(TARGET))[-1]
+def _split_with_fusions(name):
+    info = OP_DB[name]
+    size, dtype, choice, _ = list(info.compile_cases(TARGET))[-1]
     with choice():
-        return _built(lambda: subject.op(*subject.sample(size, dtype, simulation.CPU)))
+        return _built(lambda: info.op(*info.sample(size, dtype, simulation.CPU)))
 
 
-@pytest.mark.parametrize("name", [name for name in SUBJECTS if name.endswith("_fused")])
+@pytest.mark.parametrize("name", [name for name in OP_DB if name.endswith("_fused")])
 def test_split_k_with_a_norm_a_bias_and_a_residual(compiler, name):
-    assert compiler(_split_with_neighbours, name) >= {"normalize", "add_partials"}
+    assert compiler(_split_with_fusions, name) >= {"normalize", "add_partials"}

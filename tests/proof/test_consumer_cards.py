@@ -5,21 +5,21 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fxweld.proof import attention_subject, cross_compile, matmul_subjects, quant_subjects
-from fxweld.proof.subject import Trial
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof import attention_cases, cross_compile, matmul_cases, quant_cases
+from fxweld.proof.op_db import OP_DB
+from fxweld.proof.op_info import Case
 
 CASES = [
-    ("gfx1201", "attention", attention_subject.MASKED_PROMPT),
-    ("gfx1100", "attention", attention_subject.Size(1, 64, 128, 128, group=4, kind="by hand")),
-    ("gfx1100", "gated_mlp", matmul_subjects.Size(32, 256, 512)),
-    ("gfx1100", "quant_linear", quant_subjects.Size(32, 256, 512, "uint4", 32, None, "sliced")),
+    ("gfx1201", "attention", attention_cases.MASKED_PROMPT),
+    ("gfx1100", "attention", attention_cases.Size(1, 64, 128, 128, group=4, kind="by hand")),
+    ("gfx1100", "gated_mlp", matmul_cases.Size(32, 256, 512)),
+    ("gfx1100", "quant_linear", quant_cases.Size(32, 256, 512, "uint4", 32, None, "sliced")),
 ]
 
 
 def _build(target, name, size):
-    subject = replace(SUBJECTS[name], builds=lambda target: [Trial(size, torch.bfloat16)])
-    return cross_compile.check(subject, target)
+    info = replace(OP_DB[name], compile_cases=lambda target: [Case(size, torch.bfloat16)])
+    return cross_compile.check(info, target)
 
 
 @pytest.mark.slow

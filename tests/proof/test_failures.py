@@ -22,8 +22,8 @@ from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import levels, outcomes, simulation
 from fxweld.proof.accuracy import naming
+from fxweld.proof.op_db import OP_DB
 from fxweld.proof.outcomes import Check
-from fxweld.proof.subjects import SUBJECTS
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def run_check(monkeypatch):
     """Checks two ops, with this function as their reference level."""
 
     def run(reference):
-        monkeypatch.setattr(check, "SUBJECTS", list(SUBJECTS)[:2])
+        monkeypatch.setattr(check, "OP_DB", list(OP_DB)[:2])
         monkeypatch.setattr(levels, "reference", reference)
         monkeypatch.setattr(levels, "replayed_on_cpu", lambda name: "replayed")
         return main(["check", "--device", "cpu"])

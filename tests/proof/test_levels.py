@@ -8,20 +8,20 @@ import torch
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.lowerings import LOWERINGS
 from fxweld.proof import levels
-from fxweld.proof.subjects import SUBJECTS
+from fxweld.proof.op_db import OP_DB
 from tests.support import ROOT
 
-every_op = pytest.mark.parametrize("name", SUBJECTS)
+every_op = pytest.mark.parametrize("name", OP_DB)
 
 
 def test_every_op_with_gpu_kernels_is_listed():
-    listed = {subject.op.overloadpacket for subject in SUBJECTS.values()}
+    listed = {info.op.overloadpacket for info in OP_DB.values()}
     assert listed == {op.overloadpacket for op, lowering in LOWERINGS.items() if lowering.launch}
 
 
 def test_the_docs_have_every_op_and_target():
     (table,) = re.findall(r"^\| op \|.*?\n\n", (ROOT / "docs/proof.md").read_text(), re.S | re.M)
-    assert all(f"`{name}`" in table for name in SUBJECTS)
+    assert all(f"`{name}`" in table for name in OP_DB)
     assert all(target in table for target in TARGETS)
 
 

@@ -21,13 +21,13 @@ NAMES = {
 }
 
 
-def _multiply(operands, depth, target, sums):
-    a, b, out = mma_cases.launch(TARGETS[target], operands, depth, sums)
+def _multiply(operands, k, target, sums):
+    a, b, out = mma_cases.launch(TARGETS[target], operands, k, sums)
     return out, a.double() @ b.double().t()
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])
-@pytest.mark.parametrize("depth", [16, 32])
+@pytest.mark.parametrize("k", [16, 32])
 @pytest.mark.parametrize(
     ("operands", "sums", "tolerance"),
     [
@@ -38,8 +38,8 @@ def _multiply(operands, depth, target, sums):
         ("int8", torch.int32, 0),
     ],
 )
-def test_values(interpreter, operands, sums, tolerance, depth, target):
-    (plain, transposed), expected = interpreter(_multiply, operands, depth, target, sums)
+def test_values(interpreter, operands, sums, tolerance, k, target):
+    (plain, transposed), expected = interpreter(_multiply, operands, k, target, sums)
     for found in (plain, transposed.t()):
         torch.testing.assert_close(found.double(), expected, atol=tolerance, rtol=0)
 
@@ -61,10 +61,10 @@ def _emitted(target):
     found = {}
     with triton_private.compiling_for(TARGETS[target]) as kernels:
         for operands in NAMES:
-            for depth in (16, 32):
+            for k in (16, 32):
                 kernels.clear()
-                mma_cases.launch(TARGETS[target], operands, depth)
-                found[operands, depth] = cross_compile.tensor_core_instructions(kernels[-1])
+                mma_cases.launch(TARGETS[target], operands, k)
+                found[operands, k] = cross_compile.tensor_core_instructions(kernels[-1])
         mma_cases.launch(TARGETS[target], "fp16", 16, torch.float16)
         return mma.NATIVE[target], found, cross_compile.tensor_core_instructions(kernels[-1])
 
@@ -87,11 +87,12 @@ def test_the_docs_have_the_table_of_native_operands(compiler):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.sampled(count=4)
 def test_the_table_of_native_operands(compiler, target):
     native, emitted, in_halves = compiler(_emitted, target)
-    for (operands, depth), instructions in emitted.items():
+    for (operands, k), instructions in emitted.items():
         own = any(re.search(NAMES[operands], each) for each in instructions)
-        assert own == (operands in native), (operands, depth, instructions)
+        assert own == (operands in native), (operands, k, instructions)
         if operands in ("int8", "fp8") and not own and native:
             assert any(re.search(NAMES["fp16"], each) for each in instructions)
     for operands, dtype in (("fp16", torch.float16), ("fp32", torch.float32)):

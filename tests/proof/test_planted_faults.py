@@ -17,9 +17,9 @@ from fxweld.proof import (
     triton_private,
 )
 from fxweld.proof.accuracy import Mismatch
-from fxweld.proof.matmul_subjects import Size, forcing
+from fxweld.proof.matmul_cases import Size, forcing
+from fxweld.proof.op_db import OP_DB
 from fxweld.proof.simulated_graphs import SimulatedGraphs
-from fxweld.proof.subjects import SUBJECTS
 from tests import planted
 
 
@@ -84,14 +84,14 @@ def test_a_fault_in_the_wrapper_is_caught(interpreter, fault, symptom):
 
 
 def _inspect_tile(target_name, tile, dtype):
-    target, subject = TARGETS[target_name], SUBJECTS["linear"]
+    target, info = TARGETS[target_name], OP_DB["linear"]
     with (
         simulation.simulating(target_name),
         triton_private.compiling_for(target) as kernels,
         mock.patch.object(tiles, "candidates", return_value=[tile]),
         forcing(0, splits=1),
     ):
-        subject.op(*subject.sample(Size(32, 1024, 1024), dtype, simulation.CPU))
+        info.op(*info.sample(Size(32, 1024, 1024), dtype, simulation.CPU))
     cross_compile.inspect(kernels[0], target, needs_tensor_cores=True)
 
 
@@ -109,8 +109,8 @@ def test_a_bad_tile_is_caught(compiler, target, tile, dtype, symptom):
 
 
 def test_check_exits_non_zero_on_a_mismatch(capsys):
-    linear = SUBJECTS["linear"]
+    linear = OP_DB["linear"]
     wrong = replace(linear, reference=lambda *args: linear.reference(*args) + 1)
-    with mock.patch.dict(SUBJECTS, {"linear": wrong}, clear=True):
+    with mock.patch.dict(OP_DB, {"linear": wrong}, clear=True):
         assert main(["check", "--device", "cpu"]) == 1
     assert "MISMATCH" in capsys.readouterr().out

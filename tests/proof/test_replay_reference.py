@@ -5,16 +5,16 @@ import torch
 
 from fxweld.backend import Backend
 from fxweld.proof import device_graphs, levels, replay, simulation
-from fxweld.proof.subject import Subject
+from fxweld.proof.op_info import OpInfo
 
 
 # The first leaves its residual to Inductor, and the second takes it as an epilogue.
 @pytest.mark.parametrize("name", ["linear", "linear_fused"])
 def test_reduce_overhead_and_its_reference_run_the_same_passes(monkeypatch, name):
-    build, graphs = Subject.model, {}
+    build, graphs = OpInfo.model, {}
 
-    def small_model(subject, width, inner, dtype, device):
-        return build(subject, 32, 16, dtype, simulation.CPU)
+    def small_model(info, width, inner, dtype, device):
+        return build(info, 32, 16, dtype, simulation.CPU)
 
     def record(backend, module, inputs, mode, options):
         graphs[mode] = backend.inner, module.code
@@ -24,7 +24,7 @@ def test_reduce_overhead_and_its_reference_run_the_same_passes(monkeypatch, name
         for each in (forward, captured.compiled):
             each(torch.zeros(4, 32, dtype=torch.bfloat16))
 
-    monkeypatch.setattr(Subject, "model", small_model)
+    monkeypatch.setattr(OpInfo, "model", small_model)
     monkeypatch.setattr(Backend, "_compile", record)
     monkeypatch.setattr(replay, "stress", call_both)
     monkeypatch.setattr(device_graphs._OnDevice, "__init__", lambda self: None)

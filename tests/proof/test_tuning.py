@@ -26,8 +26,8 @@ def _tune_in_two_runs(folder):
     def measure(peers):
         peers["library"]()  # the tuner has run each tile
         measured.append(len(peers))
-        library = 0.5 if len(measured) == 2 else 2.0
-        return dict.fromkeys(peers, 3.0) | {str(WINNER): 1.0, "library": library}
+        fallback = 0.5 if len(measured) == 2 else 2.0
+        return dict.fromkeys(peers, 3.0) | {str(WINNER): 1.0, "library": fallback}
 
     def note(rows):
         args = torch.randn(rows, 96).bfloat16(), torch.randn(48, 96).bfloat16(), None
@@ -42,7 +42,7 @@ def _tune_in_two_runs(folder):
             assert [row.work for row in interrupted] == [shape.key for shape in SHAPES[:2]]
             resumed = tune.tune(target, SHAPES, simulation.CPU, measure)
             assert [row.work for row in resumed] == [shape.key for shape in SHAPES[2:]]
-            assert (note(4), note(20)) == (None, "the library's matmul")
+            assert (note(4), note(20)) == (None, "ATen fallback")
             return [tiles.choose(target, shape) for shape in SHAPES]
     finally:
         tiles.table.cache_clear()
@@ -51,5 +51,5 @@ def _tune_in_two_runs(folder):
 
 def test_tuning_resumes_and_its_table_routes_each_shape(interpreter, tmp_path):
     entries = interpreter(_tune_in_two_runs, tmp_path)
-    assert entries == [(WINNER, library_wins) for library_wins in (False, True, False, False)]
+    assert entries == [(WINNER, fallback_wins) for fallback_wins in (False, True, False, False)]
     assert [path.name for path in tmp_path.iterdir()] == ["sm_90.json"]

@@ -16,7 +16,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
@@ -28,11 +27,11 @@ log = logging.getLogger(__name__)
 
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
-# kBand and kDepthPadding of kernels.h. The bindings refuse a scratch that is too small.
-_BAND, DEPTH_PADDING = 32, 32
+# These mirror constants of the C++ headers. The bindings refuse a scratch buffer that is too small.
+_SMALL_M, PADDING = 32, 32  # kSmallM and kPadding of runtime.h
 QUANT_PADDING = 128  # kQuantPadding of quant.h
-_TILE_ROWS, _KEY_BLOCK = 192, 192
-# Floats of scratch for one thread's matmul: kProductWorkspace of training.h.
+_TILE_ROWS, _KEY_BLOCK = 192, 192  # kTileRows and kKeyBlock of attention.h
+# One thread's GEMM needs this many floats of scratch: kProductWorkspace of training.h.
 PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
 
 
@@ -58,7 +57,7 @@ INSTRUCTION_SETS = {
 
 @functools.cache
 def instruction_set() -> str:
-    """The best one that this processor has, and that ATEN_CPU_CAPABILITY allows."""
+    """Names the best instruction set that this processor has and ATEN_CPU_CAPABILITY allows."""
     features = torch.cpu.get_capabilities()
     if platform.machine() in ("aarch64", "arm64"):
         return "neon_bf16" if features.get("bf16") else "neon"
@@ -72,29 +71,29 @@ def instruction_set() -> str:
 
 @functools.cache
 def has_matrix_unit(dtype: torch.dtype) -> bool:
-    """Intel's AMX, which torch uses and our kernels do not."""
+    """Says whether the processor has Intel's AMX, which torch uses and our kernels do not."""
     name = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
     return bool(name and torch.cpu.get_capabilities().get(name))
 
 
-def staging_size(rows: Any, depth: Any, padding: int = DEPTH_PADDING) -> Any:
-    """Floats of scratch for x [rows, depth]. A symbolic row count gets the whole band's."""
-    staged_rows = min(rows, _BAND) if isinstance(rows, int) else _BAND
-    return staged_rows * _padded(depth, padding)
+def staging_size(rows: int, k: int, padding: int = PADDING) -> int:
+    """Returns the floats of scratch for x [rows, k]. A symbolic row count gets the maximum."""
+    staged_rows = min(rows, _SMALL_M) if isinstance(rows, int) else _SMALL_M
+    return staged_rows * _padded(k, padding)
 
 
-def attention_row_size(value_depth: Any) -> Any:
-    """Floats of one query row's running result. As in attention.h, like the next."""
-    return _padded(value_depth) + DEPTH_PADDING
+def attention_row_size(value_dim: int) -> int:
+    """Returns the floats in one query row's running result, as `row_size` of attention.h does."""
+    return _padded(value_dim) + PADDING
 
 
-def attention_workspace_size(depth: Any, value_depth: Any) -> Any:
-    """Floats of scratch for one thread."""
-    staged_keys = _KEY_BLOCK * (_padded(depth) + _padded(value_depth, 64))
-    return staged_keys + _TILE_ROWS * (_padded(depth) + attention_row_size(value_depth))
+def attention_workspace_size(head_dim: int, value_dim: int) -> int:
+    """Returns one thread's floats of scratch, as `workspace_size` of attention.h does."""
+    staged_keys = _KEY_BLOCK * (_padded(head_dim) + _padded(value_dim, 64))
+    return staged_keys + _TILE_ROWS * (_padded(head_dim) + attention_row_size(value_dim))
 
 
-def _padded(size: Any, multiple: int = DEPTH_PADDING) -> Any:
+def _padded(size: int, multiple: int = PADDING) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
@@ -131,7 +130,7 @@ def _run(command: list[str]) -> None:
 
 
 def build(name: str) -> Path:
-    """The shared library for this instruction set, from the cache or newly built."""
+    """Returns the shared library for this instruction set, and builds it unless it is cached."""
     flags = compile_flags(name)
     digest = hashlib.sha256(repr((torch.__version__, flags)).encode())
     for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
@@ -139,11 +138,11 @@ def build(name: str) -> Path:
     try:
         folder = Path(torch_private.compile_cache_folder()) / "fxweld"
         library = folder / f"{name}-{digest.hexdigest()[:16]}.so"
-        if not _is_whole(library):
+        if not _is_intact(library):
             folder.mkdir(exist_ok=True)
             # The system releases the lock of a process that is killed.
             with FileLock(library.with_suffix(".lock")):
-                if not _is_whole(library):
+                if not _is_intact(library):
                     _compile(flags, library)
     except OSError as error:
         raise BuildError(
@@ -153,7 +152,7 @@ def build(name: str) -> Path:
     return library
 
 
-def _is_whole(library: Path) -> bool:
+def _is_intact(library: Path) -> bool:
     """A library ends with its checksum, since loading a truncated one kills the process."""
     if not library.exists():
         return False
@@ -167,7 +166,7 @@ def _compile(flags: list[str], library: Path) -> None:
     log.info("building the kernels into %s", library)
     for abandoned in library.parent.glob(f"{prefix}*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    # Built aside and renamed, so that no process ever sees half a library.
+    # It is built in a temporary folder and renamed, so that no process sees half a library.
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
         objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.rglob("*.cpp")}
         with ThreadPoolExecutor() as pool:

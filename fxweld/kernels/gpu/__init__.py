@@ -1,1 +1,1 @@
-"""The Triton templates, for CUDA and HIP. Only `targets` and `tiles` import without Triton."""
+"""The Triton templates, for CUDA and HIP. Only targets and tile choices import without Triton."""

@@ -8,7 +8,7 @@
 //                                           \ split 0 /\ split 1 /
 //
 // Threads take tiles from a counter. Where there are too few, each tile's visible keys are split,
-// and the splits' running results meet in scratch, where they are merged in order.
+// and the splits' running results are written to scratch and merged in order (split-KV).
 #include <atomic>
 #include <numeric>
 
@@ -27,46 +27,48 @@ constexpr int64_t kKeyUnit = 64;
 // A query row's running result.
 struct Running {
   float* values;
-  int64_t depth;  // padded
+  int64_t padded_dim;
 
-  float* sums() const { return values + depth; }  // a vector, whose lanes add up to the weight
-  float& most() const { return values[depth + kLanes]; }
+  float* sums() const { return values + padded_dim; }  // a vector, whose lanes add up to the weight
+  float& row_max() const { return values[padded_dim + kLanes]; }
 };
 
 // Writes one row of the result from its `count` consecutive running results.
 template <typename T>
 void finish(const Attention& a, float* parts, int64_t count, int64_t batch, int64_t head,
             int64_t token) {
-  const int64_t depth = a.value.size[3];
-  const auto part = [&](int64_t i) { return Running{parts + i * row_size(depth), padded_depth(depth)}; };
+  const int64_t value_dim = a.value.size[3];
+  const auto part = [&](int64_t i) {
+    return Running{parts + i * row_size(value_dim), padded_size(value_dim)};
+  };
   float sink = -kInfinity;
   if (a.sinks.type != Scores::Absent) {
     const int64_t offset = a.sinks.offset(batch, head, token);
     sink = with_rows<T>(a.sinks, 0, [&](auto row) { return row(offset).at(0, 1)[0]; });
   }
-  float most = std::max(std::numeric_limits<float>::lowest(), sink);
-  for (int64_t i = 0; i < count; ++i) most = std::max(most, part(i).most());
+  float row_max = std::max(std::numeric_limits<float>::lowest(), sink);
+  for (int64_t i = 0; i < count; ++i) row_max = std::max(row_max, part(i).row_max());
   Floats sums = {};
   for (int64_t i = 0; i < count; ++i) {
-    float& share = part(i).most();
-    share = share == most ? 1.f : decay(splat(share - most))[0];
+    float& share = part(i).row_max();
+    share = share == row_max ? 1.f : exp_nonpositive(splat(share - row_max))[0];
     sums += share * load_as<Floats>(part(i).sums());
   }
   float weight = fold(sums, std::plus(), kEachLane)[0];
-  if (sink != -kInfinity) weight += decay(splat(sink - most))[0];
+  if (sink != -kInfinity) weight += exp_nonpositive(splat(sink - row_max))[0];
   const bool is_zero = weight == 0 && !(a.empty_is_nan && a.key.size[2] > 0);
   const float inverse = is_zero ? 0.f : 1 / weight;
   if (a.logsumexp) {
     const int64_t row = (batch * a.query.size[2] + token) * a.query.size[1] + head;
-    a.logsumexp[row] = is_zero ? 0.f : most + std::log(weight);
+    a.logsumexp[row] = is_zero ? 0.f : row_max + std::log(weight);
   }
 
   T* out = a.out.at<T>(batch, head, token);
-  for (int64_t d = 0; d < depth; d += kLanes) {
+  for (int64_t d = 0; d < value_dim; d += kLanes) {
     Floats total = {};
-    for (int64_t i = 0; i < count; ++i) total += part(i).most() * load_as<Floats>(part(i).values + d);
+    for (int64_t i = 0; i < count; ++i) total += part(i).row_max() * load_as<Floats>(part(i).values + d);
     total *= inverse;
-    narrow(Vec::loadu(&total), out + d, std::min<int64_t>(kLanes, depth - d));
+    narrow(Vec::loadu(&total), out + d, std::min<int64_t>(kLanes, value_dim - d));
   }
 }
 
@@ -79,12 +81,12 @@ class Tile {
         batch(batch),
         kv_head(kv_head),
         rows(rows),
-        depth(padded_depth(a.key.size[3])),
-        value_depth(a.value.size[3]),
+        head_dim(padded_size(a.key.size[3])),
+        value_dim(a.value.size[3]),
         queries(workspace),
-        results(queries + rows * depth),
-        keys(results + rows * row_size(value_depth)),
-        values(keys + kKeyBlock * depth) {
+        results(queries + rows * head_dim),
+        keys(results + rows * row_size(value_dim)),
+        values(keys + kKeyBlock * head_dim) {
     const int64_t group = a.query.size[1] / a.key.size[1];
     int64_t token = first_row / group, member = first_row % group;
     for (int64_t r = 0; r < rows; ++r) {
@@ -97,10 +99,10 @@ class Tile {
 
   // With several splits, running results go to `partials`, [batch][heads][tokens][splits].
   void run(int64_t split, int64_t splits, float* partials) {
-    std::fill_n(results, rows * row_size(value_depth), 0.f);
+    std::fill_n(results, rows * row_size(value_dim), 0.f);
     for (int64_t r = 0; r < rows; ++r) {
-      running(r).most() = -kInfinity;
-      stage_query(a.query.at<T>(batch, row[r].head, row[r].token), a.query, queries + r * depth);
+      running(r).row_max() = -kInfinity;
+      stage_query(a.query.at<T>(batch, row[r].head, row[r].token), a.query, queries + r * head_dim);
     }
     int64_t begin = 0, end = row[rows - 1].limit;
     const bool skips = a.mask.type != Scores::Absent && hidden_keys_weigh_nothing();
@@ -119,25 +121,25 @@ class Tile {
         continue;
       }
       const int64_t index = (batch * a.query.size[1] + row[r].head) * a.query.size[2] + row[r].token;
-      const int64_t size = row_size(value_depth);
+      const int64_t size = row_size(value_dim);
       std::copy_n(running(r).values, size, partials + (index * splits + split) * size);
     }
   }
 
  private:
-  static constexpr bool kRough = !std::is_same_v<T, float>;
+  static constexpr bool kApproximate = !std::is_same_v<T, float>;
 
   struct Row {
     int64_t head, token, limit, mask_offset;  // keys from `limit` on lie right of the diagonal
   };
 
   const Attention& a;
-  const int64_t batch, kv_head, rows, depth, value_depth;
+  const int64_t batch, kv_head, rows, head_dim, value_dim;
   float *const queries, *const results, *const keys, *const values;
   Row row[kTileRows];
 
   Running running(int64_t r) const {
-    return {results + r * row_size(value_depth), padded_depth(value_depth)};
+    return {results + r * row_size(value_dim), padded_size(value_dim)};
   }
 
   bool repeats_the_next(int64_t r, int64_t last) const {
@@ -145,7 +147,7 @@ class Tile {
            row[r].limit == row[r + 1].limit;
   }
 
-  // Not so in a row that is masked throughout with a finite value: its result is V's mean.
+  // Masked keys do count in a row that is masked throughout with a finite value: its result is V's mean.
   bool hidden_keys_weigh_nothing() const {
     if (a.mask.type == Scores::Boolean && a.fill == -kInfinity) return true;
     return with_rows<T>(a.mask, a.fill, [&](auto mask) {
@@ -157,7 +159,7 @@ class Tile {
     });
   }
 
-  // Whether any of the rows [first, last) sees any of the keys [begin, end).
+  // Says whether any of the rows [first, last) sees any of the keys [begin, end).
   bool sees(int64_t first, int64_t last, int64_t begin, int64_t end) const {
     return with_rows<T>(a.mask, a.fill, [&](auto mask) {
       for (int64_t r = first; r < last; ++r) {
@@ -197,7 +199,7 @@ class Tile {
     Prefetcher ahead = prefetcher(end, std::min(end + kKeyBlock, last_key));
     stage_keys(a.key.at<T>(batch, kv_head, begin), end - begin, a.key, keys, ahead);
     stage_values(a.value.at<T>(batch, kv_head, begin), end - begin, a.value, values, ahead);
-    // Even strips, since a short last one would run far below the others' rate.
+    // The strips are of equal height, since a short last one would run far below the others' rate.
     const int64_t strips = ceil_div(rows, kRows), height = ceil_div(rows, strips);
     for (int64_t first = 0; first < rows; first += height) {
       const int64_t last = std::min(first + height, rows);
@@ -215,17 +217,17 @@ class Tile {
     alignas(kCacheLine) float scores[kRows][kKeyBlock];
     const int64_t steps = ceil_div(a.key.size[3], kPacked<T>);
     for (int64_t k = 0; k < count; k += kPanel) {
-      const Product product{queries + first * depth, depth, keys + k * depth / kPacked<T>, steps,
+      const Product product{queries + first * head_dim, head_dim, keys + k * head_dim / kPacked<T>, steps,
                             scores[0] + k, kKeyBlock, nullptr};
       multiply<Staged<T>>(height, ceil_div(std::min<int64_t>(kPanel, count - k), kLanes), product, ahead);
     }
 
-    float most[kRows], kept[kRows];
+    float row_max[kRows], kept[kRows];
     const auto adjust_all = [&](auto masked) {
       for (int64_t r = 0; r < height; ++r) {
         const Row& own = row[first + r];
         const int64_t seen = std::clamp<int64_t>(own.limit - begin, 0, count);
-        most[r] = adjust(scores[r], seen, count, [&](Floats s, int64_t k, int64_t lanes) {
+        row_max[r] = adjust(scores[r], seen, count, [&](Floats s, int64_t k, int64_t lanes) {
           return masked(own, s, begin + k, lanes);
         });
       }
@@ -240,13 +242,13 @@ class Tile {
         });
       });
     }
-    for (int64_t r = 0; r < height; ++r) kept[r] = weigh(scores[r], count, most[r], running(first + r));
+    for (int64_t r = 0; r < height; ++r) kept[r] = weigh(scores[r], count, row_max[r], running(first + r));
 
-    for (int64_t d = 0; d < value_depth; d += kPanel) {
+    for (int64_t d = 0; d < value_dim; d += kPanel) {
       const Product product{scores[0], kKeyBlock, values + d * kKeyBlock / kPacked<T>,
                             ceil_div(count, kPacked<T>), running(first).values + d,
-                            row_size(value_depth), kept};
-      const int64_t vectors = ceil_div(std::min<int64_t>(kPanel, value_depth - d), kLanes);
+                            row_size(value_dim), kept};
+      const int64_t vectors = ceil_div(std::min<int64_t>(kPanel, value_dim - d), kLanes);
       multiply<Staged<T>>(height, vectors, product, ahead);
     }
   }
@@ -257,15 +259,15 @@ class Tile {
     float factor = a.scale;
     if (a.cap) {
       for (int64_t k = 0; k < seen; k += kLanes) {
-        store(hyperbolic_tangent<kRough>(load_as<Floats>(scores + k) * factor), scores + k);
+        store(hyperbolic_tangent<kApproximate>(load_as<Floats>(scores + k) * factor), scores + k);
       }
       factor = *a.cap;
     }
-    Floats most = splat(-kInfinity);
+    Floats row_max = splat(-kInfinity);
     int64_t k = 0;
     const auto keep = [&](Floats s) {
       store(s, scores + k);
-      most = larger(most, s);
+      row_max = larger(row_max, s);
       k += kLanes;
     };
     while (k + kLanes <= seen) keep(masked(load_as<Floats>(scores + k) * factor, k, kLanes));
@@ -274,19 +276,19 @@ class Tile {
       keep(numbered(kEachLane) < int32_t(seen - k) ? s : splat(-kInfinity));
     }
     while (k < ceil_div(count, 2 * kLanes) * 2 * kLanes) keep(splat(-kInfinity));
-    return fold(most, larger, kEachLane)[0];
+    return fold(row_max, larger, kEachLane)[0];
   }
 
   // Turns scores into staged weights in place. Returns the share of the running result to keep.
-  C10_ALWAYS_INLINE float weigh(float* scores, int64_t count, float most, Running result) const {
-    const float before = result.most();
-    // Never -inf, which less itself is NaN.
-    most = result.most() = std::max({before, most, std::numeric_limits<float>::lowest()});
-    const Floats kept = decay(splat(before - most));
+  C10_ALWAYS_INLINE float weigh(float* scores, int64_t count, float row_max, Running result) const {
+    const float before = result.row_max();
+    // The maximum is kept finite, because -inf - -inf is NaN.
+    row_max = result.row_max() = std::max({before, row_max, std::numeric_limits<float>::lowest()});
+    const Floats kept = exp_nonpositive(splat(before - row_max));
     Floats sums = load_as<Floats>(result.sums()) * kept;
     for (int64_t k = 0; k < count; k += 2 * kLanes) {
-      const Floats low = decay<kRough>(load_as<Floats>(scores + k) - most);
-      const Floats high = decay<kRough>(load_as<Floats>(scores + k + kLanes) - most);
+      const Floats low = exp_nonpositive<kApproximate>(load_as<Floats>(scores + k) - row_max);
+      const Floats high = exp_nonpositive<kApproximate>(load_as<Floats>(scores + k + kLanes) - row_max);
       sums += low + high;
       if constexpr (kPacked<T> == 2) {
         store(Dot<T>::rounded(low, high), scores + k / 2);
@@ -304,34 +306,34 @@ template <typename T>
 void run(const Attention& a, std::span<float> workspaces, std::span<float> partials) {
   const int64_t batch = a.query.size[0], heads = a.query.size[1], tokens = a.query.size[2];
   const int64_t kv_heads = a.key.size[1], keys = a.key.size[2];
-  const int64_t depth = a.key.size[3], value_depth = a.value.size[3];
+  const int64_t head_dim = a.key.size[3], value_dim = a.value.size[3];
   const int64_t all_rows = batch * heads * tokens, rows = heads / kv_heads * tokens;
-  if (all_rows == 0 || value_depth == 0) return;
+  if (all_rows == 0 || value_dim == 0) return;
 
-  const int64_t space = workspace_size(depth, value_depth);
-  const int64_t worth = ceil_div(all_rows * (keys + 1) * (depth + value_depth), kGrain);
+  const int64_t space = workspace_size(head_dim, value_dim);
+  const int64_t worth = ceil_div(all_rows * (keys + 1) * (head_dim + value_dim), kGrain);
   const int64_t workers = std::min({thread_count(), int64_t(workspaces.size()) / space, worth});
   const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));
-  const int64_t tiles_a_head = ceil_div(rows, height), tiles = batch * kv_heads * tiles_a_head;
+  const int64_t tiles_per_head = ceil_div(rows, height), tiles = batch * kv_heads * tiles_per_head;
   const int64_t even = tiles < 8 * workers ? workers / std::gcd(tiles, workers) : 1;
-  const int64_t room = partials.size() / (all_rows * row_size(value_depth));
+  const int64_t room = partials.size() / (all_rows * row_size(value_dim));
   const int64_t splits = std::max<int64_t>(std::min({even, room, keys / kKeyUnit}), 1);
 
   std::atomic<int64_t> taken = 0;
   parallel_for(workers, 1, [&](int64_t worker, int64_t) {
     for (int64_t job; (job = taken.fetch_add(1, std::memory_order_relaxed)) < tiles * splits;) {
-      const int64_t tile = job / splits, head = tile / tiles_a_head;
-      // The last tokens first: under a causal mask, they take longest.
-      const int64_t first = (tiles_a_head - 1 - tile % tiles_a_head) * height;
+      const int64_t tile = job / splits, head = tile / tiles_per_head;
+      // The last tokens go first, because under a causal mask they take longest.
+      const int64_t first = (tiles_per_head - 1 - tile % tiles_per_head) * height;
       Tile<T>(a, workspaces.data() + worker * space, head / kv_heads, head % kv_heads, first,
               std::min(height, rows - first))
           .run(job % splits, splits, partials.data());
     }
   });
   if (splits == 1) return;
-  parallel_for(all_rows, ceil_div(kGrain, splits * value_depth), [&](int64_t begin, int64_t end) {
+  parallel_for(all_rows, ceil_div(kGrain, splits * value_dim), [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) {
-      float* parts = partials.data() + r * splits * row_size(value_depth);
+      float* parts = partials.data() + r * splits * row_size(value_dim);
       finish<T>(a, parts, splits, r / tokens / heads, r / tokens % heads, r % tokens);
     }
   });

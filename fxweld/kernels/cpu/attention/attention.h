@@ -1,4 +1,4 @@
-// What the attention and rotary kernels offer to the bindings. Their files in ops/ give the meaning.
+// What the attention and rotary kernels offer to the bindings. Their files in ops/ define the results.
 #pragma once
 
 #include <array>
@@ -9,7 +9,7 @@
 
 namespace fxweld {
 
-// Query rows that share one staging of a block of keys.
+// This many query rows share one staged block of keys.
 constexpr int64_t kTileRows = 192;
 constexpr int64_t kKeyBlock = 192;
 
@@ -42,25 +42,25 @@ struct Attention {
   float* logsumexp = nullptr;  // [batch, tokens, heads], if it is wanted; 0 for an empty row
 };
 
-// Floats of one query row's running result: its values, then its sums and its maximum.
-inline int64_t row_size(int64_t value_depth) { return padded_depth(value_depth) + kDepthPadding; }
+// Returns the floats in a query row's running result: its values, then its sums and its maximum.
+inline int64_t row_size(int64_t value_dim) { return padded_size(value_dim) + kPadding; }
 
 // V is staged in whole panels, which have at most 64 columns.
-inline int64_t staged_value_depth(int64_t value_depth) { return (value_depth + 63) / 64 * 64; }
+inline int64_t staged_value_dim(int64_t value_dim) { return (value_dim + 63) / 64 * 64; }
 
-// Floats of scratch for one thread.
-inline int64_t workspace_size(int64_t depth, int64_t value_depth) {
-  return kKeyBlock * (padded_depth(depth) + staged_value_depth(value_depth)) +
-         kTileRows * (padded_depth(depth) + row_size(value_depth));
+// Returns the floats of scratch that one thread needs.
+inline int64_t workspace_size(int64_t head_dim, int64_t value_dim) {
+  return kKeyBlock * (padded_size(head_dim) + staged_value_dim(value_dim)) +
+         kTileRows * (padded_size(head_dim) + row_size(value_dim));
 }
 
-// The angles of rotary embedding. They broadcast to the rows that they turn.
+// The angles of rotary embedding. They broadcast to the rows that they rotate.
 struct Rotation {
   Array cos, sin;
   bool wide_tables, interleaved;
 };
 
-// `out` has contiguous rows. The norm may be absent.
+// Writes RoPE(norm(x)) to `out`, which has contiguous rows. The norm may be null.
 void rotate(Dtype, const Rotation&, const Array& x, const Norm*, const Array& out);
 
 // cache[:, :, slots[token]] = x[:, :, token]

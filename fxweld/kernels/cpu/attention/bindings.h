@@ -38,12 +38,12 @@ void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
   const ScalarType type = query.scalar_type();
   Attention a{.dtype = dtype_of(query, "query"), .causal = causal, .empty_is_nan = empty_is_nan};
   a.query = array_of(query, "query", type, {kAny, kAny, kAny, kAny});
-  const auto [batch, heads, tokens, depth] = a.query.size;
-  a.key = array_of(key, "key", type, {batch, kAny, kAny, depth});
+  const auto [batch, heads, tokens, head_dim] = a.query.size;
+  a.key = array_of(key, "key", type, {batch, kAny, kAny, head_dim});
   const int64_t kv_heads = a.key.size[1], keys = a.key.size[2];
   require(kv_heads > 0 && heads % kv_heads == 0, "key", "has heads that do not divide query's");
   a.value = array_of(value, "value", type, {batch, kv_heads, keys, kAny});
-  const int64_t width = a.value.size[3];
+  const int64_t value_dim = a.value.size[3];
 
   const auto scores = [&](const Tensor& tensor, const char* name, int64_t columns, bool may_select) {
     const ScalarType own = tensor.scalar_type();
@@ -54,7 +54,7 @@ void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
   };
   if (mask) a.mask = scores(*mask, "mask", keys, true);
   if (sinks) a.sinks = scores(*sinks, "sinks", 1, false);
-  a.scale = scale.value_or(1 / std::sqrt(std::max<double>(depth, 1)));
+  a.scale = scale.value_or(1 / std::sqrt(std::max<double>(head_dim, 1)));
   a.cap = cap;
   a.fill = fill.value_or(-std::numeric_limits<double>::infinity());
   require(!fill || *fill < 0, "fill", "must be negative");
@@ -72,13 +72,13 @@ void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
     a.logsumexp = static_cast<float*>(rows.mutable_data_ptr());
   }
   const Tensor& out = *first;
-  a.out = array_of(out, "out", type, tokens_first ? Shape{batch, tokens, heads, width}
-                                                  : Shape{batch, heads, tokens, width});
+  a.out = array_of(out, "out", type, tokens_first ? Shape{batch, tokens, heads, value_dim}
+                                                  : Shape{batch, heads, tokens, value_dim});
   require(out.is_contiguous(), "out", "must be contiguous");
   a.out.data = out.mutable_data_ptr();
   if (tokens_first) std::swap(a.out.stride[1], a.out.stride[2]);
   const std::span<float> spaces = floats_in(workspace, "workspace");
-  require(std::ssize(spaces) >= workspace_size(depth, width), "workspace", "is too small");
+  require(std::ssize(spaces) >= workspace_size(head_dim, value_dim), "workspace", "is too small");
   attend(a, spaces, floats_in(partials, "partials"));
 }
 
@@ -98,7 +98,7 @@ inline void attention_tensor_out(const Tensor& query, const Tensor& key, const T
                 tokens_first, workspace, partials, out);
 }
 
-// The slot of each token, which must lie in the caches. Advances `length`.
+// Returns the slot of each token, which must lie in the caches. Advances `length`.
 inline std::vector<int64_t> slots_of(const MaybeTensor& positions, const MaybeTensor& length,
                                      int64_t tokens, int64_t capacity) {
   require(positions.has_value() != length.has_value(), "positions", "or length must be given");
@@ -134,18 +134,18 @@ inline void rotary_out(const Tensor& query, const Tensor& key, const Tensor& cos
   require(results.size() == 2, "out", "must have two tensors");
   const auto rotated = [&](const Tensor& tensor, const MaybeTensor& weight, const Tensor& result) {
     const Array x = array_of(tensor, "query or key", type, {kAny, kAny, kAny, kAny});
-    const auto [batch, heads, tokens, depth] = x.size;
+    const auto [batch, heads, tokens, head_dim] = x.size;
     const int64_t width = cos.dim() ? cos.size(cos.dim() - 1) : 0;
-    require(width % 2 == 0 && width <= depth, "cos", "must have an even width, at most the heads'");
+    require(width % 2 == 0 && width <= head_dim, "cos", "must have an even width, at most the heads'");
     const auto table = [&](const Tensor& t, const char* name) {
       return array_of(t, name, wide ? ScalarType::Float : type, {batch, heads, tokens, width}, true);
     };
-    Array out = array_of(result, "out", type, tokens_first ? Shape{batch, tokens, heads, depth} : x.size);
+    Array out = array_of(result, "out", type, tokens_first ? Shape{batch, tokens, heads, head_dim} : x.size);
     require(result.is_contiguous(), "out", "must be contiguous");
     out.data = result.mutable_data_ptr(), out.size = x.size, out.stride[3] = 1;
     if (tokens_first) std::swap(out.stride[1], out.stride[2]);
     Norm norm{.eps = float(eps), .offset = float(offset)};
-    if (weight) norm.weight = Operand(*weight, "norm", type, 1, depth, 1);
+    if (weight) norm.weight = Operand(*weight, "norm", type, 1, head_dim, 1);
     rotate(dtype, {table(cos, "cos"), table(sin, "sin"), wide, interleaved}, x, weight ? &norm : nullptr, out);
     return out;
   };
@@ -154,9 +154,9 @@ inline void rotary_out(const Tensor& query, const Tensor& key, const Tensor& cos
   if (!keys) return;
 
   require(value && values, "value", "and values must be given with keys");
-  const auto [batch, heads, tokens, depth] = new_keys.size;
+  const auto [batch, heads, tokens, head_dim] = new_keys.size;
   const Array new_values = array_of(*value, "value", type, {batch, heads, tokens, kAny});
-  Array key_cache = array_of(*keys, "keys", type, {batch, heads, kAny, depth});
+  Array key_cache = array_of(*keys, "keys", type, {batch, heads, kAny, head_dim});
   Array value_cache = array_of(*values, "values", type, {batch, heads, key_cache.size[2], new_values.size[3]});
   key_cache.data = keys->mutable_data_ptr(), value_cache.data = values->mutable_data_ptr();
   const std::vector<int64_t> slots = slots_of(positions, length, tokens, key_cache.size[2]);

@@ -1,4 +1,4 @@
-// Reads a row of a mask, and says which keys can be passed over.
+// Reads a row of a mask, and says which keys can be skipped.
 #pragma once
 
 #include "attention/attention.h"
@@ -13,7 +13,7 @@ constexpr float kHidden = std::is_same_v<T, Half> ? -65504.f : -536870912.f;
 
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
-// Any mask as an additive one: a boolean is 0 or the fill.
+// Reads any mask as an additive one: a boolean becomes 0 or the fill.
 template <typename Element>
 struct MaskRow {
   const Element* data;
@@ -42,7 +42,7 @@ struct MaskRow {
     }
   }
 
-  // Whether any entry in [begin, end) is above the threshold, or NaN.
+  // Says whether any entry in [begin, end) is above the threshold, or NaN.
   bool exceeds(float threshold, int64_t begin, int64_t end) const {
     if constexpr (std::is_same_v<Element, bool>) {
       if (fill > threshold) return begin < end;

@@ -1,8 +1,8 @@
 // Both products of attention on one register tile, and the staging of K and V that allows it.
 //
 //                        a panel: [step][kVectors vectors]
-//     row 0  broadcast  [ acc acc acc acc ]      Q times K: steps along the depth, keys in lanes
-//     row 1  broadcast  [ acc acc acc acc ]      P times V: steps along the keys, depth in lanes
+//     row 0  broadcast  [ acc acc acc acc ]      Q times K: steps along head_dim, keys in lanes
+//     row 1  broadcast  [ acc acc acc acc ]      P times V: steps along the keys, value_dim in lanes
 //
 // A step is one fp32, or a pair of bf16 where the processor multiplies pairs. No lanes are summed.
 // Transposing K costs less than waiting for it, so decode takes the same path as prefill.
@@ -81,7 +81,7 @@ void multiply(int64_t height, int64_t vectors, const Product& product, Prefetche
   tiles[(height - 1) * kVectors + vectors - 1](product, ahead);
 }
 
-// One vector's worth of a row, from `column` on, as it lies in memory; zeros past the row's end.
+// Loads one vector of a row from `column` on, in memory order. Lanes past the row's end are zero.
 template <typename T>
 C10_NOINLINE Floats gathered_words(const T* row, int64_t column, const Array& array) {
   T elements[Dot<T>::kStep] = {};
@@ -94,7 +94,7 @@ C10_NOINLINE Floats gathered_words(const T* row, int64_t column, const Array& ar
   return Dot<T>::kStep == kLanes ? unwrap(widen(elements)) : load_as<Floats>(elements);
 }
 
-// The same, widened where a word is one element.
+// Loads one whole, contiguous vector. It is widened to fp32 where a word holds one element.
 template <typename T>
 C10_ALWAYS_INLINE Floats words(const T* from) {
   return Dot<T>::kStep == kLanes ? unwrap(widen(from)) : load_as<Floats>(from);
@@ -102,37 +102,37 @@ C10_ALWAYS_INLINE Floats words(const T* from) {
 
 template <typename T>
 void stage_query(const T* row, const Array& query, float* staged) {
-  const int64_t depth = query.size[3], stride = query.stride[3];
-  for (int64_t d = 0; d < depth; d += kLanes * kPacked<T>, staged += kLanes) {
+  const int64_t head_dim = query.size[3], stride = query.stride[3];
+  for (int64_t d = 0; d < head_dim; d += kLanes * kPacked<T>, staged += kLanes) {
     if constexpr (kPacked<T> == 2) {
-      const bool whole = stride == 1 && d + 2 * kLanes <= depth;
+      const bool whole = stride == 1 && d + 2 * kLanes <= head_dim;
       store(whole ? words(row + d) : gathered_words(row, d, query), staged);
     } else {
-      widen(row + d * stride, std::min<int64_t>(kLanes, depth - d), stride).store(staged);
+      widen(row + d * stride, std::min<int64_t>(kLanes, head_dim - d), stride).store(staged);
     }
   }
 }
 
-// Stages `count` keys as panels of [padded depth / kPacked] steps. The last key fills its vector.
+// Stages `count` keys as panels of [padded head_dim / kPacked] steps. The last key fills its vector.
 template <typename T>
 void stage_keys(const T* first, int64_t count, const Array& key, float* staged,
                 Prefetcher& prefetcher) {
   using D = Dot<T>;
-  const int64_t depth = key.size[3], stride = key.stride[2];
-  const int64_t panel_size = padded_depth(depth) / kPacked<T> * kPanel;
+  const int64_t head_dim = key.size[3], stride = key.stride[2];
+  const int64_t panel_size = padded_size(head_dim) / kPacked<T> * kPanel;
   Prefetcher ahead = prefetcher;
   for (int64_t k = 0; k < count; k += kLanes) {
     float* to = staged + k / kPanel * panel_size + k % kPanel;
-    for (int64_t d = 0; d < depth; d += D::kStep) {
+    for (int64_t d = 0; d < head_dim; d += D::kStep) {
       Floats rows[kLanes];
-      if (key.stride[3] == 1 && d + D::kStep <= depth && k + kLanes <= count) {
+      if (key.stride[3] == 1 && d + D::kStep <= head_dim && k + kLanes <= count) {
         FXWELD_UNROLL
         for (int i = 0; i < kLanes; ++i) rows[i] = words(first + (k + i) * stride + d);
       } else {
         Floats ragged[kLanes];
         for (int i = 0; i < kLanes; ++i) {
           const T* row = first + std::min(k + i, count - 1) * stride;
-          const bool whole = key.stride[3] == 1 && d + D::kStep <= depth;
+          const bool whole = key.stride[3] == 1 && d + D::kStep <= head_dim;
           ragged[i] = whole ? words(row + d) : gathered_words(row, d, key);
         }
         FXWELD_UNROLL
@@ -159,7 +159,7 @@ void stage_keys(const T* first, int64_t count, const Array& key, float* staged,
 template <typename T>
 void stage_values(const T* first, int64_t count, const Array& value, float* staged,
                   Prefetcher& prefetcher) {
-  const int64_t depth = value.size[3], stride = value.stride[2], column_stride = value.stride[3];
+  const int64_t value_dim = value.size[3], stride = value.stride[2], column_stride = value.stride[3];
   Prefetcher ahead = prefetcher;
   for (int64_t k = 0; k < count; k += kPacked<T>, staged += kPanel) {
     const T* row = first + k * stride;
@@ -174,15 +174,15 @@ void stage_values(const T* first, int64_t count, const Array& value, float* stag
       store(step, staged + d / kPanel * (kKeyBlock / kPacked<T> * kPanel) + d % kPanel);
     };
     int64_t d = 0;
-    for (; column_stride == 1 && d + kPanel <= depth; d += kPanel) {
+    for (; column_stride == 1 && d + kPanel <= value_dim; d += kPanel) {
       ahead.tick();
       FXWELD_UNROLL
       for (int v = 0; v < kPanel; v += kLanes) {
         stage(d + v, [&](const T* from) { return widen(from + d + v); });
       }
     }
-    for (; d < depth; d += kLanes) {
-      const int64_t lanes = std::min<int64_t>(kLanes, depth - d);
+    for (; d < value_dim; d += kLanes) {
+      const int64_t lanes = std::min<int64_t>(kLanes, value_dim - d);
       stage(d, [&](const T* from) { return widen(from + d * column_stride, lanes, column_stride); });
     }
   }

@@ -1,4 +1,4 @@
-// Rotates the rows of Q or K, and stores rows in a cache. ops/rotary.py gives the meaning.
+// Rotates the rows of Q or K, and stores rows in a cache. ops/rotary.py defines the results.
 #pragma once
 
 #include "attention/attention.h"
@@ -11,8 +11,8 @@ constexpr int64_t kGrain = 16384;
 
 template <typename Body>
 void for_each_row(const Array& x, Body body) {
-  const auto [batch, heads, tokens, depth] = x.size;
-  parallel_for(batch * heads * tokens, ceil_div(kGrain, depth + 1), [&](int64_t begin, int64_t end) {
+  const auto [batch, heads, tokens, head_dim] = x.size;
+  parallel_for(batch * heads * tokens, ceil_div(kGrain, head_dim + 1), [&](int64_t begin, int64_t end) {
     for (int64_t r = begin; r < end; ++r) body(r / heads / tokens, r % heads, r / heads % tokens);
   });
 }
@@ -24,7 +24,7 @@ void copy_row(const T* from, int64_t from_stride, T* to, int64_t to_stride, int6
 }
 
 template <typename T>
-C10_NOINLINE void turn(const Rotation& r, T* row, int64_t batch, int64_t head, int64_t token) {
+C10_NOINLINE void rotate_row(const Rotation& r, T* row, int64_t batch, int64_t head, int64_t token) {
   const int64_t pairs = r.cos.size[3] / 2, step = r.interleaved ? 2 : 1;
   for (int64_t pair = 0; pair < pairs; pair += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, pairs - pair);
@@ -36,9 +36,10 @@ C10_NOINLINE void turn(const Rotation& r, T* row, int64_t batch, int64_t head, i
     };
     const Vec x[] = {widen(row + places[0], lanes, step), widen(row + places[1], lanes, step)};
     for (int i = 0; i < 2; ++i) {
-      T turned[kLanes];
-      narrow(x[i] * table(r.cos, places[i]) + (i ? x[0] : x[1].neg()) * table(r.sin, places[i]), turned, lanes);
-      copy_row(turned, 1, row + places[i], step, lanes);
+      T rotated[kLanes];
+      narrow(x[i] * table(r.cos, places[i]) + (i ? x[0] : x[1].neg()) * table(r.sin, places[i]), rotated,
+             lanes);
+      copy_row(rotated, 1, row + places[i], step, lanes);
     }
   }
 }
@@ -53,7 +54,7 @@ void rotate(const Rotation& r, const Array& x, const Norm* norm, const Array& ou
     } else {
       copy_row(from, x.stride[3], row, 1, x.size[3]);
     }
-    turn(r, row, batch, head, token);
+    rotate_row(r, row, batch, head, token);
   });
 }
 

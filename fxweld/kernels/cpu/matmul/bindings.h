@@ -1,20 +1,20 @@
-// The out variants of the ops that stream weights. Each is written once, for dense and quantized
-// layers: a Projection is a layer that has passed its checks, and knows the kernels that run it.
+// The out variants of the matmul ops. Each is written once for every weight format: a Projection is
+// a layer that has passed its checks, and that knows its GEMV kernel and its ATen fallback.
 #pragma once
 
 #include "runtime/arguments.h"
 
 namespace fxweld {
 
-// What a pass may use. More rows than `band` go to the library's matmul.
-struct Means {
+// The buffers and settings of one call. Inputs with more than `max_rows` rows go to ATen's matmul.
+struct Context {
   Dtype dtype;
   std::span<float> scratch;
   const Tensor* extra;  // the format's own buffer: `dense` or `shuffled`
-  int64_t band;
+  int64_t max_rows;
 
-  Means(const Tensor& x, const Tensor& floats, const Tensor* extra, int64_t band)
-      : dtype(dtype_of(x)), scratch(floats_in(floats, "scratch")), extra(extra), band(band) {}
+  Context(const Tensor& x, const Tensor& floats, const Tensor* extra, int64_t max_rows)
+      : dtype(dtype_of(x)), scratch(floats_in(floats, "scratch")), extra(extra), max_rows(max_rows) {}
 
   float* staging(int64_t size) const {
     require(std::ssize(scratch) >= size, "scratch", "is too small");
@@ -33,72 +33,72 @@ struct DenseArguments {
 };
 
 struct DenseProjection : Layer {
-  using Given = DenseArguments;
+  using Args = DenseArguments;
   using Kernels = Layer;
-  const Given* given;
+  const Args* given;
 
-  DenseProjection(const Given& own, ScalarType type, int64_t features, int64_t depth) : given(&own) {
-    require(own.is_given(), "weight", "is missing");
-    weight = Operand(*own.weight, "weight", type, features, depth);
-    if (own.bias) bias = Operand(*own.bias, "bias", type, 1, weight.rows, 1);
+  DenseProjection(const Args& args, ScalarType type, int64_t features, int64_t in_features) : given(&args) {
+    require(args.is_given(), "weight", "is missing");
+    weight = Operand(*args.weight, "weight", type, features, in_features);
+    if (args.bias) bias = Operand(*args.bias, "bias", type, 1, weight.rows, 1);
   }
 
   int64_t features() const { return weight.rows; }
-  bool streams_with(const Layer& other) const {
+  bool shares_gemv_with(const Layer& other) const {
     return (weight.row_major() && other.weight.row_major()) ||
            (weight.column_major() && other.weight.column_major());
   }
 
-  static void stream(const Means& means, const Matrix& x, std::span<const Layer> layers,
+  static void gemv(const Context& context, const Matrix& x, std::span<const Layer> layers,
                      const Gating* gating, const Destination* outs) {
-    project(means.dtype, x, layers, gating, means.staging(staging_size(x.rows, x.columns)), outs);
+    project(context.dtype, x, layers, gating, context.staging(staging_size(x.rows, x.columns)), outs);
   }
 
-  void by_library(const Means&, const Operand& x, const Operand& out) const {
-    library_linear(x.as_tensor(), *given->weight, given->bias, out.as_tensor());
+  void fallback(const Context&, const Operand& x, const Operand& out) const {
+    aten_linear(x.as_tensor(), *given->weight, given->bias, out.as_tensor());
   }
 };
 
 template <typename Projection>
-void run_plain(const Means& means, const Operand& x, const Projection& layer, const Operand& out,
-               const Tail& tail = {}) {
-  const Destination destination{out, tail};
-  if (x.rows <= means.band && layer.streams_with(layer)) {
+void run_layer(const Context& context, const Operand& x, const Projection& layer, const Operand& out,
+               const Epilogue& epilogue = {}) {
+  const Destination destination{out, epilogue};
+  if (x.rows <= context.max_rows && layer.shares_gemv_with(layer)) {
     const typename Projection::Kernels& alone = layer;
-    return Projection::stream(means, x, {&alone, 1}, nullptr, &destination);
+    return Projection::gemv(context, x, {&alone, 1}, nullptr, &destination);
   }
-  layer.by_library(means, x, out);
-  apply_tail(means.dtype, destination);
+  layer.fallback(context, x, out);
+  apply_epilogue(context.dtype, destination);
 }
 
 template <typename Projection>
 struct Mlp {
-  using Given = typename Projection::Given;
+  using Args = typename Projection::Args;
   const ScalarType type;
   const Projection gate, up, down;
 
-  Mlp(const Operand& x, const Given& gate_given, const Given& up_given, const Given& down_given)
+  Mlp(const Operand& x, const Args& gate_args, const Args& up_args, const Args& down_args)
       : type(x.tensor.scalar_type()),
-        gate(gate_given, type, kAny, x.columns),
-        up(up_given, type, gate.features(), x.columns),
-        down(down_given, type, kAny, gate.features()) {}
+        gate(gate_args, type, kAny, x.columns),
+        up(up_args, type, gate.features(), x.columns),
+        down(down_args, type, kAny, gate.features()) {}
 
   Operand intermediate(const Tensor& tensor, const char* name, int64_t rows) const {
     return output(tensor, name, type, rows, gate.features());
   }
 
-  void run(const Means& means, const Operand& x, const Gating& gating, const Operand& hidden,
-           const Operand& spare, const Operand& out, const Tail& tail = {}) const {
-    if (x.rows <= means.band && gate.streams_with(up)) {
+  void run(const Context& context, const Operand& x, const Gating& gating, const Operand& hidden,
+           const Operand& spare, const Operand& out, const Epilogue& epilogue = {}) const {
+    if (x.rows <= context.max_rows && gate.shares_gemv_with(up)) {
       const typename Projection::Kernels both[] = {gate, up};
       const Destination destination{hidden};
-      Projection::stream(means, x, both, &gating, &destination);
+      Projection::gemv(context, x, both, &gating, &destination);
     } else {
-      run_plain(means, x, gate, hidden);
-      run_plain(means, x, up, spare);
-      apply_gating(means.dtype, gating, hidden.data, spare.data, hidden.data, x.rows * hidden.columns);
+      run_layer(context, x, gate, hidden);
+      run_layer(context, x, up, spare);
+      apply_gating(context.dtype, gating, hidden.data, spare.data, hidden.data, x.rows * hidden.columns);
     }
-    run_plain(means, hidden, down, out, tail);
+    run_layer(context, hidden, down, out, epilogue);
   }
 };
 
@@ -106,44 +106,44 @@ struct GatingArguments : Gating {
   using IsGroup = void;
 
   explicit GatingArguments(Arguments& in)
-      : Gating{activation_of(in.next<std::string>()), ramp_of(in.next<MaybeRamp>(), "gate_ramp"),
-               ramp_of(in.next<MaybeRamp>(), "up_ramp")} {}
+      : Gating{activation_of(in.next<std::string>()), clamp_of(in.next<MaybeClamp>(), "gate_ramp"),
+               clamp_of(in.next<MaybeClamp>(), "up_ramp")} {}
 };
 
-inline Operand activation(const Tensor& x, int64_t dimensions = 2) {
+inline Operand input_of(const Tensor& x, int64_t dimensions = 2) {
   return Operand(x, "x", x.scalar_type(), kAny, kAny, dimensions);
 }
 
 template <typename Projection>
-void run_linear(const Means& means, const Tensor& x_tensor, const typename Projection::Given& given,
+void run_linear(const Context& context, const Tensor& x_tensor, const typename Projection::Args& given,
                 const Tensor& out) {
-  const Operand x = activation(x_tensor);
+  const Operand x = input_of(x_tensor);
   const ScalarType type = x_tensor.scalar_type();
   const Projection layer(given, type, kAny, x.columns);
-  run_plain(means, x, layer, output(out, "out", type, x.rows, layer.features()));
+  run_layer(context, x, layer, output(out, "out", type, x.rows, layer.features()));
 }
 
 template <typename Projection>
-void run_mlp(const Means& means, const Operand& x, const Mlp<Projection>& mlp, const Gating& gating,
+void run_mlp(const Context& context, const Operand& x, const Mlp<Projection>& mlp, const Gating& gating,
              const Tensor& hidden, const Tensor& spare, const Tensor& out) {
-  mlp.run(means, x, gating, mlp.intermediate(hidden, "hidden", x.rows),
+  mlp.run(context, x, gating, mlp.intermediate(hidden, "hidden", x.rows),
           mlp.intermediate(spare, "spare", x.rows),
           output(out, "out", mlp.type, x.rows, mlp.down.features()));
 }
 
 inline void linear_out(const Tensor& x, const DenseArguments& layer, const Tensor& scratch,
-                       const Tensor& out, int64_t band) {
-  run_linear<DenseProjection>({x, scratch, nullptr, band}, x, layer, out);
+                       const Tensor& out, int64_t max_rows) {
+  run_linear<DenseProjection>({x, scratch, nullptr, max_rows}, x, layer, out);
 }
 
 inline void gated_mlp_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
                           const Tensor& down_weight, const MaybeTensor& gate_bias,
                           const MaybeTensor& up_bias, const MaybeTensor& down_bias,
                           const GatingArguments& gating, const Tensor& scratch, const Tensor& hidden,
-                          const Tensor& spare, const Tensor& out, int64_t band) {
-  const Operand x = activation(x_tensor);
+                          const Tensor& spare, const Tensor& out, int64_t max_rows) {
+  const Operand x = input_of(x_tensor);
   const DenseArguments gate(gate_weight, gate_bias), up(up_weight, up_bias), down(down_weight, down_bias);
-  run_mlp<DenseProjection>({x_tensor, scratch, nullptr, band}, x, {x, gate, up, down}, gating, hidden,
+  run_mlp<DenseProjection>({x_tensor, scratch, nullptr, max_rows}, x, {x, gate, up, down}, gating, hidden,
                            spare, out);
 }
 
@@ -159,46 +159,48 @@ struct PackedArguments {
 
 // The GEMV reads the packed copy, and the fallback the dense weight.
 struct PackedProjection : DenseProjection {
-  using Given = PackedArguments;
+  using Args = PackedArguments;
 
-  PackedProjection(const Given& own, ScalarType type, int64_t features, int64_t depth)
-      : DenseProjection(own.dense, type, features, depth) {
-    require(own.is_given() && has_packed_layout(*own.packed, type), "packed", "must be the weight in its packed layout");
-    weight.data = const_cast<void*>(own.packed->const_data_ptr());
+  PackedProjection(const Args& args, ScalarType type, int64_t features, int64_t in_features)
+      : DenseProjection(args.dense, type, features, in_features) {
+    require(args.is_given() && has_packed_layout(*args.packed, type), "packed",
+            "must be the weight in its packed layout");
+    weight.data = const_cast<void*>(args.packed->const_data_ptr());
   }
 
   bool has_packed_layout(const Tensor& packed, ScalarType type) const {
     int32_t packed_type;  // the stable ABI has no name for it
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(packed.get(), &packed_type));
     const int64_t lanes = vector_lanes(), pair = type == ScalarType::BFloat16 ? 2 : 1;
-    const int64_t shape[] = {(weight.rows + lanes - 1) / lanes, padded_depth(weight.columns) / pair, lanes,
+    const int64_t shape[] = {(weight.rows + lanes - 1) / lanes, padded_size(weight.columns) / pair, lanes,
                              type == ScalarType::Half ? 1 : 2};
     return packed_type == int32_t(ScalarType::Bits16) && packed.is_cpu() && packed.is_contiguous() &&
            std::ranges::equal(packed.sizes(), shape);
   }
 
-  bool streams_with(const Layer&) const { return true; }
+  bool shares_gemv_with(const Layer&) const { return true; }
 
-  static void stream(const Means& means, const Matrix& x, std::span<const Layer> layers, const Gating*,
+  static void gemv(const Context& context, const Matrix& x, std::span<const Layer> layers, const Gating*,
                      const Destination* outs) {
-    const Operand shuffled = output(*means.extra, "shuffled", ScalarType::Float, kBand, padded_depth(x.columns));
-    project_packed(means.dtype, x, layers, static_cast<float*>(shuffled.data), outs);
+    const Operand shuffled =
+        output(*context.extra, "shuffled", ScalarType::Float, kSmallM, padded_size(x.columns));
+    project_packed(context.dtype, x, layers, static_cast<float*>(shuffled.data), outs);
   }
 };
 
 inline void packed_linear_out(const Tensor& x, const PackedArguments& layer, const Tensor& shuffled,
-                              const Tensor& partials, const Tensor& out, int64_t band) {
-  run_linear<PackedProjection>({x, partials, &shuffled, band}, x, layer, out);
+                              const Tensor& partials, const Tensor& out, int64_t max_rows) {
+  run_linear<PackedProjection>({x, partials, &shuffled, max_rows}, x, layer, out);
 }
 
-// The MLP of each expert that has rows. The others' weights are never touched.
+// Runs the MLP of each expert that has rows. The others' weights are never touched.
 inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
                         const Tensor& down_weight, const Tensor& offsets, const GatingArguments& gating,
                         const Tensor& scratch, const Tensor& hidden_tensor, const Tensor& spare_tensor,
-                        const Tensor& out_tensor, int64_t band) {
-  const Means means(x_tensor, scratch, nullptr, band);
+                        const Tensor& out_tensor, int64_t max_rows) {
+  const Context context(x_tensor, scratch, nullptr, max_rows);
   const ScalarType type = x_tensor.scalar_type();
-  const Operand x = activation(x_tensor), ends(offsets, "offsets", ScalarType::Int, 1, kAny, 1);
+  const Operand x = input_of(x_tensor), ends(offsets, "offsets", ScalarType::Int, 1, kAny, 1);
   for (const Tensor* weight : {&gate_weight, &up_weight, &down_weight}) {
     require(weight->dim() == 3 && weight->size(0) == ends.columns, "weight", "has the wrong shape");
   }
@@ -210,13 +212,13 @@ inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const
     const int64_t end = *ends.at<int32_t>(0, expert);
     require(first <= end && end <= x.rows, "offsets", "must rise, and end within x");
     if (first == end) continue;
-    const auto own = [&](const Tensor& all) {
+    const auto select = [&](const Tensor& all) {
       const int64_t sizes[] = {all.size(1), all.size(2)}, strides[] = {all.stride(1), all.stride(2)};
       return DenseArguments(view_of(all, expert * all.stride(0), sizes, strides), {});
     };
-    const DenseArguments gate = own(gate_weight), up = own(up_weight), down = own(down_weight);
+    const DenseArguments gate = select(gate_weight), up = select(up_weight), down = select(down_weight);
     Mlp<DenseProjection>(x, gate, up, down)
-        .run(means, x.between(first, end), gating, hidden.between(first, end),
+        .run(context, x.between(first, end), gating, hidden.between(first, end),
              spare.between(first, end), out.between(first, end));
     first = end;
   }

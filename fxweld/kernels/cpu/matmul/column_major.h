@@ -1,8 +1,8 @@
-// The pass over a weight that is stored [K, N], as GPT-2's are: weight rows are added, scaled
-// by x, into a panel of sums.
+// The GEMV for a weight that is stored [K, N], as GPT-2's are. Weight rows are scaled by x and
+// added into a panel of sums.
 //
 //            panel
-//      k   [ ########## .......... ]      sums[m][n] += x[m][k] * w[k][n], kDepth k at a time
+//      k   [ ########## .......... ]      sums[m][n] += x[m][k] * w[k][n], kUnroll k at a time
 //      k+1 [ ########## .......... ]
 //
 // The panel is as wide as L1 allows, because each row of it is one contiguous read.
@@ -12,7 +12,7 @@
 
 namespace fxweld::column_major {
 
-constexpr int kDepth = 8;
+constexpr int kUnroll = 8;
 constexpr int kPanelFloats = 4096;
 
 // Widens x into [k][m], the order in which it is broadcast.
@@ -49,8 +49,8 @@ void accumulate(const T* w, int64_t w_stride, const float* x, int64_t rows, int6
 
 // Computes the output columns [begin, end).
 template <typename T>
-void stream(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
-  const int64_t rows = pass.x.rows, depth = pass.x.columns;
+void gemv(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
+  const int64_t rows = pass.x.rows, in_features = pass.x.columns;
   const int64_t widest = kPanelFloats / rows / kLanes * kLanes;
   alignas(kCacheLine) float sums[2][kPanelFloats];
   for (int64_t first = begin; first < end; first += widest) {
@@ -64,8 +64,8 @@ void stream(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
       };
       std::fill_n(sums[i], rows * width, 0.f);
       int64_t k = 0;
-      for (; k + kDepth <= depth; k += kDepth) add(accumulate<T, kDepth>, k);
-      for (; k < depth; ++k) add(accumulate<T, 1>, k);
+      for (; k + kUnroll <= in_features; k += kUnroll) add(accumulate<T, kUnroll>, k);
+      for (; k < in_features; ++k) add(accumulate<T, 1>, k);
     }
     const float* const panel[2] = {sums[0], sums[1]};
     finish<T>(pass, panel, width, first, count);

@@ -1,4 +1,4 @@
-// Cuts each job into passes over the weights, and each pass into one share a thread.
+// Splits a dense matmul into passes over the weights, and each pass evenly among the threads.
 #include "matmul/matmul.h"
 
 #include "matmul/column_major.h"
@@ -15,20 +15,20 @@ constexpr int64_t kColumnUnit = 16;
 constexpr int64_t kMatmulGrain = 16384;
 constexpr int64_t kGatingGrain = 4096;
 
-template <typename T, typename Stage, typename Stream>
+template <typename T, typename Stage, typename Gemv>
 void run(const Matrix& x, std::span<const Layer> layers, const Gating* gating, float* staging,
-         const Destination* outs, Stage stage, Stream stream) {
-  for (int64_t first = 0; first < x.rows; first += kBand) {
+         const Destination* outs, Stage stage, Gemv gemv) {
+  for (int64_t first = 0; first < x.rows; first += kSmallM) {
     const auto passes = Passes::of<T>(x, first, layers, gating, outs, kColumnUnit);
-    const Matrix& band = passes.each[0].x;
-    stage(band, staging);
-    const int64_t unit_work = kColumnUnit * band.rows * std::max<int64_t>(band.columns, 1);
+    const Matrix& x_rows = passes.each[0].x;
+    stage(x_rows, staging);
+    const int64_t unit_work = kColumnUnit * x_rows.rows * std::max<int64_t>(x_rows.columns, 1);
     parallel_for(passes.units(), ceil_div(kMatmulGrain, unit_work), [&](int64_t begin, int64_t end) {
       for (int i = 0; i < passes.count; ++i) {
         const auto column = [&](int64_t unit) {
           return std::clamp<int64_t>((unit - passes.starts[i]) * kColumnUnit, 0, outs[i].columns);
         };
-        if (column(begin) < column(end)) stream(passes.each[i], staging, column(begin), column(end));
+        if (column(begin) < column(end)) gemv(passes.each[i], staging, column(begin), column(end));
       }
     });
   }
@@ -46,9 +46,9 @@ void project(Dtype dtype, const Matrix& x, std::span<const Layer> layers, const 
              float* staging, const Destination* outs) {
   with_type(dtype, [&]<typename T>(T) {
     if (std::ranges::all_of(layers, [](const Layer& layer) { return layer.weight.row_major(); })) {
-      run<T>(x, layers, gating, staging, outs, row_major::stage<T>, row_major::stream<T>);
+      run<T>(x, layers, gating, staging, outs, row_major::stage<T>, row_major::gemv<T>);
     } else {
-      run<T>(x, layers, gating, staging, outs, column_major::stage<T>, column_major::stream<T>);
+      run<T>(x, layers, gating, staging, outs, column_major::stage<T>, column_major::gemv<T>);
     }
   });
 }
@@ -56,7 +56,7 @@ void project(Dtype dtype, const Matrix& x, std::span<const Layer> layers, const 
 void project_packed(Dtype dtype, const Matrix& x, std::span<const Layer> layers, float* staging,
                     const Destination* outs) {
   with_type(dtype, [&]<typename T>(T) {
-    run<T>(x, layers, nullptr, staging, outs, packed::stage<T>, packed::stream<T>);
+    run<T>(x, layers, nullptr, staging, outs, packed::stage<T>, packed::gemv<T>);
   });
 }
 
@@ -75,14 +75,14 @@ void normalize(Dtype dtype, const Matrix& x, const Norm& norm, const Matrix& out
   });
 }
 
-void apply_tail(Dtype dtype, const Destination& out) {
-  if (out.tail.is_empty()) return;
+void apply_epilogue(Dtype dtype, const Destination& out) {
+  if (out.epilogue.is_empty()) return;
   with_type(dtype, [&]<typename T>(T) {
     for_each_row(out, [&](int64_t row) {
       for (int64_t n = 0; n < out.columns; n += kLanes) {
         const int64_t lanes = std::min<int64_t>(kLanes, out.columns - n);
         T* values = out.at<T>(row, n);
-        narrow(apply<T>(out.tail, widen(values, lanes), row, n, lanes), values, lanes);
+        narrow(apply<T>(out.epilogue, widen(values, lanes), row, n, lanes), values, lanes);
       }
     });
   });

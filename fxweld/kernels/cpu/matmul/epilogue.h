@@ -1,4 +1,5 @@
-// What becomes of finished fp32 sums: bias, gating or a tail, and one rounding to the output's type.
+// Finishes fp32 sums: adds the bias, applies the gating or the epilogue, and rounds once to the
+// output's type.
 #pragma once
 
 #include "matmul/activations.h"
@@ -6,20 +7,20 @@
 namespace fxweld {
 
 // at::vec::minimum and maximum keep a NaN, as torch.clamp does.
-inline Vec apply(const Ramp& ramp, Vec v) {
-  v = at::vec::fmadd(v, Vec(ramp.scale), Vec(ramp.shift));
-  return at::vec::minimum(at::vec::maximum(v, Vec(ramp.low)), Vec(ramp.high));
+inline Vec apply(const AffineClamp& clamp, Vec v) {
+  v = at::vec::fmadd(v, Vec(clamp.scale), Vec(clamp.shift));
+  return at::vec::minimum(at::vec::maximum(v, Vec(clamp.low)), Vec(clamp.high));
 }
 
 inline Vec apply(const Gating& gating, Vec gate, Vec up) {
-  return gating.activation->forward(apply(gating.gate_ramp, gate)) * apply(gating.up_ramp, up);
+  return gating.activation->forward(apply(gating.gate_clamp, gate)) * apply(gating.up_clamp, up);
 }
 
 template <typename T>
-Vec apply(const Tail& tail, Vec v, int64_t row, int64_t column, int64_t lanes) {
-  Floats result = unwrap(v) * tail.scale;
-  if (tail.cap) result = result == result ? *tail.cap * hyperbolic_tangent(result) : result;
-  const Matrix& r = tail.residual;
+Vec apply(const Epilogue& epilogue, Vec v, int64_t row, int64_t column, int64_t lanes) {
+  Floats result = unwrap(v) * epilogue.scale;
+  if (epilogue.cap) result = result == result ? *epilogue.cap * hyperbolic_tangent(result) : result;
+  const Matrix& r = epilogue.residual;
   if (r.data) result += unwrap(widen(r.at<T>(row, column), lanes, r.column_stride));
   return Vec::loadu(&result);
 }
@@ -34,8 +35,8 @@ struct Pass {
   int layer_count() const { return gating ? 2 : 1; }
 };
 
-// The passes of one launch, over one band of x. Their output columns are cut into units, which are
-// numbered through all the passes.
+// The passes of one launch, over at most kSmallM rows of x. Their output columns are cut into units,
+// which are numbered through all the passes.
 struct Passes {
   Pass each[3];
   int64_t count, starts[4] = {};
@@ -43,14 +44,14 @@ struct Passes {
   template <typename T>
   static Passes of(const Matrix& x, int64_t first_row, std::span<const Layer> layers,
                    const Gating* gating, const Destination* outs, int64_t unit) {
-    const auto to_band = [&](Matrix& matrix) {
+    const auto slice_rows = [&](Matrix& matrix) {
       if (matrix.data) matrix.data = matrix.at<T>(first_row, 0);
-      matrix.rows = std::min(kBand, x.rows - first_row);
+      matrix.rows = std::min(kSmallM, x.rows - first_row);
     };
     Passes passes{.count = gating ? 1 : std::ssize(layers)};
     for (int i = 0; i < passes.count; ++i) {
       Pass& pass = passes.each[i] = {x, {layers[i], gating ? layers[1] : Layer{}}, gating, outs[i]};
-      to_band(pass.x), to_band(pass.out), to_band(pass.out.tail.residual);
+      slice_rows(pass.x), slice_rows(pass.out), slice_rows(pass.out.epilogue.residual);
       passes.starts[i + 1] = passes.starts[i] + ceil_div(pass.out.columns, unit);
     }
     return passes;
@@ -74,7 +75,7 @@ C10_NOINLINE void finish(const Pass& pass, const float* const sums[2], int64_t s
     for (int64_t m = 0; m < pass.x.rows; ++m) {
       const auto biased = [&](int i) { return Vec::loadu(sums[i] + m * stride + n) + bias[i]; };
       const Vec result = pass.gating ? apply(*pass.gating, biased(0), biased(1))
-                                     : apply<T>(pass.out.tail, biased(0), m, first + n, lanes);
+                                     : apply<T>(pass.out.epilogue, biased(0), m, first + n, lanes);
       narrow(result, pass.out.at<T>(m, first + n), lanes);
     }
   }

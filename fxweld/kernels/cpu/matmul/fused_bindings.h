@@ -1,18 +1,19 @@
-// The out variants of ops/fused.py: projections and MLPs, with a norm before and a tail after.
+// The out variants of the fused ops: projections and MLPs, with a norm prologue and an epilogue.
 #pragma once
 
 #include "matmul/bindings.h"
 
 namespace fxweld {
 
-template <typename Given>
-struct Optional : Given {
-  explicit Optional(Arguments& in) : Given(in, true) {}
+template <typename Args>
+struct Optional : Args {
+  explicit Optional(Arguments& in) : Args(in, true) {}
 };
 
-struct Neighbours {
+// The schema's arguments for the prologue (a norm) and the epilogue (scale, cap and residual).
+struct FusionArguments {
   using IsGroup = void;
-  bool invariant;  // these kernels always are
+  bool invariant;  // is ignored, because these kernels are always batch-invariant
   std::optional<double> eps;
   bool centered;
   double offset;
@@ -21,7 +22,7 @@ struct Neighbours {
   std::optional<double> cap;
   MaybeTensor residual;
 
-  explicit Neighbours(Arguments& in)
+  explicit FusionArguments(Arguments& in)
       : invariant(in.next<bool>()),
         eps(in.next<std::optional<double>>()),
         centered(in.next<bool>()),
@@ -32,9 +33,9 @@ struct Neighbours {
         cap(in.next<std::optional<double>>()),
         residual(in.next<MaybeTensor>()) {}
 
-  // x, or if there is a norm, its result in `normed`.
+  // Returns x, or if there is a norm, its result, which is written to `normed`.
   Operand input(const Tensor& x_tensor, const Tensor& normed) const {
-    const Operand x = activation(x_tensor, kAny);
+    const Operand x = input_of(x_tensor, kAny);
     if (!eps) return x;
     const ScalarType type = x_tensor.scalar_type();
     Norm norm{.eps = float(*eps), .offset = float(offset), .centered = centered};
@@ -45,8 +46,8 @@ struct Neighbours {
     return result;
   }
 
-  Tail tail(const Operand& out) const {
-    Tail result{float(scale), cap};
+  Epilogue epilogue(const Operand& out) const {
+    Epilogue result{float(scale), cap};
     if (residual) {
       result.residual = Operand(*residual, "residual", out.tensor.scalar_type(), out.rows, out.columns, kAny);
     }
@@ -54,46 +55,46 @@ struct Neighbours {
   }
 };
 
-template <typename Projection, typename Given = typename Projection::Given>
-void linear_fused_out(const Tensor& x_tensor, const Given& first, const Optional<Given>& second,
-                      const Optional<Given>& third, const Neighbours& neighbours, const Tensor& normed,
+template <typename Projection, typename Args = typename Projection::Args>
+void linear_fused_out(const Tensor& x_tensor, const Args& first, const Optional<Args>& second,
+                      const Optional<Args>& third, const FusionArguments& fusion, const Tensor& normed,
                       const Tensor& scratch, const Tensor& dense, const std::vector<Tensor>& results,
-                      int64_t band) {
-  const Means means(x_tensor, scratch, &dense, band);
+                      int64_t max_rows) {
+  const Context context(x_tensor, scratch, &dense, max_rows);
   const ScalarType type = x_tensor.scalar_type();
-  const Given* given[] = {&first, &second, &third};
+  const Args* given[] = {&first, &second, &third};
   const size_t count = 1 + second.is_given() + third.is_given();
   require(results.size() == count, "out", "must have a tensor for each layer");
-  const Operand x = neighbours.input(x_tensor, normed);
+  const Operand x = fusion.input(x_tensor, normed);
 
   typename Projection::Kernels together[3];
   Destination destinations[3];
-  size_t streamed = 0;
+  size_t batched = 0;
   for (size_t i = 0; i < count; ++i) {
     const Projection layer(*given[i], type, kAny, x.columns);
     const Operand out = output(results[i], "out", type, x.rows, layer.features(), kAny);
-    const auto is_alike = [&](const auto& other) { return layer.streams_with(other); };
-    if (x.rows <= band && is_alike(layer) && std::all_of(together, together + streamed, is_alike)) {
-      together[streamed] = layer, destinations[streamed++] = {out, neighbours.tail(out)};
+    const auto is_alike = [&](const auto& other) { return layer.shares_gemv_with(other); };
+    if (x.rows <= max_rows && is_alike(layer) && std::all_of(together, together + batched, is_alike)) {
+      together[batched] = layer, destinations[batched++] = {out, fusion.epilogue(out)};
     } else {
-      run_plain(means, x, layer, out, neighbours.tail(out));
+      run_layer(context, x, layer, out, fusion.epilogue(out));
     }
   }
-  if (streamed) Projection::stream(means, x, {together, streamed}, nullptr, destinations);
+  if (batched) Projection::gemv(context, x, {together, batched}, nullptr, destinations);
 }
 
-template <typename Projection, typename Given = typename Projection::Given>
-void gated_mlp_fused_out(const Tensor& x_tensor, const Given& gate, const Given& up, const Given& down,
-                         const GatingArguments& gating, const Neighbours& neighbours,
+template <typename Projection, typename Args = typename Projection::Args>
+void gated_mlp_fused_out(const Tensor& x_tensor, const Args& gate, const Args& up, const Args& down,
+                         const GatingArguments& gating, const FusionArguments& fusion,
                          const Tensor& normed, const Tensor& scratch, const Tensor& dense,
                          const Tensor& hidden, const Tensor& spare, const std::vector<Tensor>& results,
-                         int64_t band) {
+                         int64_t max_rows) {
   require(results.size() == 1, "out", "must have one tensor");
-  const Operand x = neighbours.input(x_tensor, normed);
+  const Operand x = fusion.input(x_tensor, normed);
   const Mlp<Projection> mlp(x, gate, up, down);
   const Operand out = output(results[0], "out", mlp.type, x.rows, mlp.down.features(), kAny);
-  mlp.run({x_tensor, scratch, &dense, band}, x, gating, mlp.intermediate(hidden, "hidden", x.rows),
-          mlp.intermediate(spare, "spare", x.rows), out, neighbours.tail(out));
+  mlp.run({x_tensor, scratch, &dense, max_rows}, x, gating, mlp.intermediate(hidden, "hidden", x.rows),
+          mlp.intermediate(spare, "spare", x.rows), out, fusion.epilogue(out));
 }
 
 }  // namespace fxweld

@@ -9,7 +9,7 @@
 
 namespace fxweld {
 
-// A row of the table in activations.h, or null if it has none of this name.
+// Returns the row of this name in the table of activations.h, or null if there is none.
 struct Activation;
 const Activation* find_activation(std::string_view name);
 
@@ -19,18 +19,18 @@ struct Layer {
 };
 
 // v -> clamp(scale * v + shift, low, high)
-struct Ramp {
+struct AffineClamp {
   float scale, shift, low, high;
 };
 
-// hidden = activation(gate_ramp(gate)) * up_ramp(up)
+// hidden = activation(gate_clamp(gate)) * up_clamp(up)
 struct Gating {
   const Activation* activation;
-  Ramp gate_ramp, up_ramp;
+  AffineClamp gate_clamp, up_clamp;
 };
 
 // v -> residual + scale * v, or with a cap, residual + cap * tanh(scale * v)
-struct Tail {
+struct Epilogue {
   float scale = 1;
   std::optional<float> cap;
   Matrix residual;  // may be absent
@@ -40,7 +40,7 @@ struct Tail {
 
 // Where a layer's result goes. It is row-major.
 struct Destination : Matrix {
-  Tail tail;
+  Epilogue epilogue;
 };
 
 // v -> (v - mean, if centered) / sqrt(mean square + eps) * (offset + weight) + bias
@@ -50,9 +50,9 @@ struct Norm {
   bool centered;
 };
 
-// Floats of scratch that the kernels below need for an activation of this shape.
-inline int64_t staging_size(int64_t rows, int64_t depth) {
-  return (rows < kBand ? rows : kBand) * padded_depth(depth);
+// Returns the floats of scratch that the kernels below need for an input of this shape.
+inline int64_t staging_size(int64_t rows, int64_t in_features) {
+  return (rows < kSmallM ? rows : kSmallM) * padded_size(in_features);
 }
 
 // outs[i] = layers[i](x), or with a gating, outs[0] = gating(layers[0](x), layers[1](x)).
@@ -66,10 +66,10 @@ int vector_lanes();
 
 void normalize(Dtype, const Matrix& x, const Norm&, const Matrix& out);
 
-// In place.
-void apply_tail(Dtype, const Destination&);
+// Applies the destination's epilogue in place, after the fallback has written the product there.
+void apply_epilogue(Dtype, const Destination&);
 
-// hidden = gating(gate, up), on contiguous arrays. It may lie where either of them does.
+// hidden = gating(gate, up), on contiguous arrays. `hidden` may alias either input.
 void apply_gating(Dtype, const Gating&, const void* gate, const void* up, void* hidden,
                   int64_t count);
 

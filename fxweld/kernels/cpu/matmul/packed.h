@@ -1,4 +1,4 @@
-// The pass over a pre-shuffled weight, [N / kLanes][K / pair][kLanes][pair]. A vector holds one
+// The GEMV for a prepacked weight, [N / kLanes][K / pair][kLanes][pair]. A vector holds one
 // step of K for kLanes outputs, and x is broadcast against it.
 //
 //                      x0  x1  x2  x3
@@ -23,20 +23,20 @@ constexpr int kPair = Dot<T>::kStep / kLanes;
 template <typename T>
 constexpr int kStaged = Dot<T>::kParts;
 
-using StripSums = float[kMostStreams][kBand][kLanes];
+using StripSums = float[kMostStreams][kSmallM][kLanes];
 
 // Stages x as [m][padded K]: widened, or as it is where the instruction takes pairs.
 template <typename T>
 void stage(const Matrix& x, float* staged) {
-  const int64_t depth = padded_depth(x.columns), row_size = depth / kPair<T> * kStaged<T>;
+  const int64_t padded_k = padded_size(x.columns), row_size = padded_k / kPair<T> * kStaged<T>;
   for (int64_t m = 0; m < x.rows; ++m, staged += row_size) {
     if constexpr (kPair<T> == kStaged<T>) {
-      for (int64_t k = 0; k < depth; k += kLanes) {
+      for (int64_t k = 0; k < padded_k; k += kLanes) {
         const int64_t count = std::clamp<int64_t>(x.columns - k, 0, kLanes);
         widen(x.at<T>(m, count ? k : 0), count, x.column_stride).store(staged + k);
       }
     } else {
-      for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t k = 0; k < padded_k; ++k) {
         const T element = k < x.columns ? *x.at<T>(m, k) : T{};
         std::memcpy(reinterpret_cast<T*>(staged) + k, &element, sizeof element);
       }
@@ -78,7 +78,7 @@ struct Tile {
     for (int m = 0; m < kRows; ++m) {
       FXWELD_UNROLL
       for (int s = 0; s < kStreams; ++s) {
-        float* sum = sums + (s * kBand + m) * kLanes;
+        float* sum = sums + (s * kSmallM + m) * kLanes;
         store(load_as<Floats>(sum) + acc[m][s], sum);
       }
     }
@@ -87,23 +87,23 @@ struct Tile {
 
 // Computes the output columns [begin, end); `begin` is a multiple of kLanes.
 template <typename T>
-void stream(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
+void gemv(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
   const Blocks blocks(pass.x.rows);
   const int streams = streams_for(pass.x.rows);
-  const int64_t depth = padded_depth(pass.x.columns), row_size = depth / kPair<T> * kStaged<T>;
+  const int64_t padded_k = padded_size(pass.x.columns), row_size = padded_k / kPair<T> * kStaged<T>;
   const int64_t length = ceil_div(end - begin, streams * kLanes) * kLanes;
   const T* weight = static_cast<const T*>(pass.layers[0].weight.data);
   constexpr int64_t kChunkBytes = kChunk * kLanes * sizeof(T);
   alignas(kCacheLine) StripSums sums;
   for (int64_t first = begin; first < begin + length; first += kLanes) {
     for (int s = 0; s < streams; ++s) std::fill_n(sums[s][0], pass.x.rows * kLanes, 0.f);
-    for (int64_t k = 0; k < depth; k += kChunk) {
+    for (int64_t k = 0; k < padded_k; k += kChunk) {
       const T* strips[kMostStreams];
       for (int s = 0; s < streams; ++s) {  // a stream that has run out repeats the first
         const int64_t column = first + s * length;
-        strips[s] = weight + (column < end ? column : first) * depth + k * kLanes;
+        strips[s] = weight + (column < end ? column : first) * padded_k + k * kLanes;
       }
-      const int64_t steps = std::min<int64_t>(kChunk, depth - k) / kPair<T>;
+      const int64_t steps = std::min<int64_t>(kChunk, padded_k - k) / kPair<T>;
       const int64_t share_bytes = steps * Dot<T>::kStep * sizeof(T) / blocks.count;
       for (int block = 0; block < blocks.count; ++block) {
         const int64_t row = blocks.first(block);

@@ -13,19 +13,19 @@ constexpr int64_t kGrain = 65536;
 template <typename T, typename E>
 void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
   using S = Step<E>;
-  const int64_t rows[] = {row}, depth = layer.depth;
+  const int64_t rows[] = {row}, in_features = layer.in_features;
   const auto write = [&](int64_t k, const S(&step)[1]) __attribute__((always_inline)) {
     Floats values[S::kParts];
     FXWELD_UNROLL
     for (int p = 0; p < S::kParts; ++p) values[p] = step[0].part(p) * step[0].scales;
     zip(values, kEachLane);
     T own[S::kSize];
-    const bool in_place = !layer.order && k + S::kSize <= depth;
+    const bool in_place = !layer.order && k + S::kSize <= in_features;
     FXWELD_UNROLL
     for (int p = 0; p < S::kParts; ++p) {
       narrow(Vec::loadu(&values[p]), (in_place ? out + k : own) + p * kLanes, kLanes);
     }
-    for (int64_t i = k; !in_place && i < std::min(depth, k + S::kSize); ++i) {
+    for (int64_t i = k; !in_place && i < std::min(in_features, k + S::kSize); ++i) {
       out[layer.order ? layer.order[i] : i] = own[i - k];
     }
   };
@@ -51,7 +51,7 @@ constexpr auto kTable = std::apply([](auto... each) { return std::array{row_of(e
 
 const Row& row_for(const QuantLayer& layer) { return *static_cast<const Row*>(layer.encoding); }
 
-// Computes kRun output columns from each of `first` on.
+// Computes kRun output columns for each stream s, starting at column first[s].
 template <typename T>
 void multiply_runs(const Pass& pass, const QuantLayer* layers, const float* staged,
                    const int64_t (&first)[kStreams]) {
@@ -77,7 +77,7 @@ void project(const Passes& passes, const QuantLayer* layers, float* staging) {
   const Matrix& x = passes.each[0].x;
   (layers[0].encoding->bits == 4 ? stage<T, 8> : stage<T, 4>)(x, layers[0], staging);
   const int64_t unit_work = kStreams * kRun * x.rows * (x.columns + 1);
-  share_out(passes.units(), ceil_div(kGrain, unit_work), [&](int64_t unit) {
+  work_stealing_for(passes.units(), ceil_div(kGrain, unit_work), [&](int64_t unit) {
     int i = 0;
     while (unit >= passes.starts[i + 1]) ++i;
     const int64_t own = unit - passes.starts[i], units = passes.starts[i + 1] - passes.starts[i];
@@ -98,7 +98,7 @@ void project_quantized(Dtype dtype, const Matrix& x, std::span<const QuantLayer>
   Layer biases[3];
   for (size_t i = 0; i < layers.size(); ++i) biases[i].bias = layers[i].bias;
   with_type(dtype, [&]<typename T>(T) {
-    for (int64_t first = 0; first < x.rows; first += kBand) {
+    for (int64_t first = 0; first < x.rows; first += kSmallM) {
       const auto passes = Passes::of<T>(x, first, {biases, layers.size()}, gating, outs,
                                         quant::kStreams * quant::kRun);
       quant::project<T>(passes, layers.data(), staging);

@@ -39,72 +39,73 @@ inline Matrix bytes_of(const Tensor& tensor, const char* name, int64_t rows, int
 }
 
 struct QuantProjection : QuantLayer {
-  using Given = QuantArguments;
+  using Args = QuantArguments;
   using Kernels = QuantLayer;
-  const Given* given;
+  const Args* given;
 
-  QuantProjection(const Given& own, ScalarType type, int64_t features, int64_t columns) : given(&own) {
-    require(own.is_given(), "codes", "are missing");
-    depth = columns;
-    require(depth < 1 << kByChannel, "x", "has too many columns");
-    const int64_t group = *own.group;
+  QuantProjection(const Args& args, ScalarType type, int64_t features, int64_t columns) : given(&args) {
+    require(args.is_given(), "codes", "are missing");
+    in_features = columns;
+    require(in_features < 1 << kByChannel, "x", "has too many columns");
+    const int64_t group = *args.group;
     require(group == 0 || group == 32 || group == 64 || group == 128, "group", "must be 0, 32, 64 or 128");
     group_shift = group ? std::countr_zero(uint64_t(group)) : kByChannel;
-    const int64_t groups = group ? (depth + group - 1) / group : 1;
-    encoding = find_encoding(*own.encoding);
+    const int64_t groups = group ? (in_features + group - 1) / group : 1;
+    encoding = find_encoding(*args.encoding);
     require(encoding, "encoding", "must be one that has a CPU kernel");
-    rounds = own.activations == "int8" && encoding->is_integer;
-    codes = bytes_of(*own.codes, "codes", features, (depth * encoding->bits + 7) / 8);
-    scale_type = dtype_of(*own.scales, "scales");
-    scales = table_of(*own.scales, "scales", codes.rows, groups);
-    if (own.zeros) zeros = bytes_of(*own.zeros, "zeros", codes.rows, groups);
-    if (own.bias) bias = Operand(*own.bias, "bias", type, 1, codes.rows, 1);
-    if (own.order) {
-      require(own.order->is_contiguous(), "order", "must be contiguous");
-      order = Operand(*own.order, "order", ScalarType::Int, 1, depth, 1).at<int32_t>(0, 0);
-      const auto is_inside = [&](int32_t column) { return column >= 0 && column < depth; };
-      require(std::all_of(order, order + depth, is_inside), "order", "is out of range");
+    int8_x = args.activations == "int8" && encoding->is_integer;
+    codes = bytes_of(*args.codes, "codes", features, (in_features * encoding->bits + 7) / 8);
+    scale_type = dtype_of(*args.scales, "scales");
+    scales = table_of(*args.scales, "scales", codes.rows, groups);
+    if (args.zeros) zeros = bytes_of(*args.zeros, "zeros", codes.rows, groups);
+    if (args.bias) bias = Operand(*args.bias, "bias", type, 1, codes.rows, 1);
+    if (args.order) {
+      require(args.order->is_contiguous(), "order", "must be contiguous");
+      order = Operand(*args.order, "order", ScalarType::Int, 1, in_features, 1).at<int32_t>(0, 0);
+      const auto is_inside = [&](int32_t column) { return column >= 0 && column < in_features; };
+      require(std::all_of(order, order + in_features, is_inside), "order", "is out of range");
     }
   }
 
   int64_t features() const { return codes.rows; }
-  bool streams_with(const QuantLayer& other) const { return stage_alike(*this, other); }
+  bool shares_gemv_with(const QuantLayer& other) const { return stage_alike(*this, other); }
 
-  static void stream(const Means& means, const Matrix& x, std::span<const QuantLayer> layers,
+  static void gemv(const Context& context, const Matrix& x, std::span<const QuantLayer> layers,
                      const Gating* gating, const Destination* outs) {
-    float* staging = means.staging(quant_staging_size(x.rows, x.columns));
-    project_quantized(means.dtype, x, layers, gating, staging, outs);
+    float* staging = context.staging(quant_staging_size(x.rows, x.columns));
+    project_quantized(context.dtype, x, layers, gating, staging, outs);
   }
 
-  void by_library(const Means& means, const Operand& x, const Operand& out) const {
-    const Operand space = output(*means.extra, "dense", x.tensor.scalar_type(), 1, kAny, 1);
-    require(space.columns >= depth, "dense", "is too small");
-    const int64_t most = depth ? space.columns / depth : codes.rows;
+  void fallback(const Context& context, const Operand& x, const Operand& out) const {
+    const Operand space = output(*context.extra, "dense", x.tensor.scalar_type(), 1, kAny, 1);
+    require(space.columns >= in_features, "dense", "is too small");
+    const int64_t most = in_features ? space.columns / in_features : codes.rows;
     const int64_t chunk = most < codes.rows && most > 64 ? most / 64 * 64 : most;
     for (int64_t first = 0; first < codes.rows; first += chunk) {
       const int64_t count = std::min(chunk, codes.rows - first);
-      dequantize(means.dtype, *this, first, Matrix{space.data, count, depth, depth});
+      dequantize(context.dtype, *this, first, Matrix{space.data, count, in_features, in_features});
       MaybeTensor some_bias;
       if (given->bias) {
         some_bias = view_of(*given->bias, first * bias.column_stride, {&count, 1}, {&bias.column_stride, 1});
       }
-      library_linear(x.as_tensor(), matrix_in(*means.extra, 0, count, depth, depth), some_bias,
+      aten_linear(x.as_tensor(), matrix_in(*context.extra, 0, count, in_features, in_features), some_bias,
                      matrix_in(out.tensor, first, x.rows, count, codes.rows));
     }
   }
 };
 
 inline void quant_linear_out(const Tensor& x, const QuantArguments& layer, const Tensor& scratch,
-                             const Tensor& dense, const Tensor& out, int64_t band) {
-  run_linear<QuantProjection>({x, scratch, &dense, band}, x, layer, out);
+                             const Tensor& dense, const Tensor& out, int64_t max_rows) {
+  run_linear<QuantProjection>({x, scratch, &dense, max_rows}, x, layer, out);
 }
 
 inline void quant_gated_mlp_out(const Tensor& x_tensor, const QuantArguments& gate,
                                 const QuantArguments& up, const QuantArguments& down,
                                 const GatingArguments& gating, const Tensor& scratch, const Tensor& dense,
-                                const Tensor& hidden, const Tensor& spare, const Tensor& out, int64_t band) {
-  const Operand x = activation(x_tensor);
-  run_mlp<QuantProjection>({x_tensor, scratch, &dense, band}, x, {x, gate, up, down}, gating, hidden,
+                                const Tensor& hidden, const Tensor& spare, const Tensor& out,
+                                int64_t max_rows) {
+  const Operand x = input_of(x_tensor);
+  run_mlp<QuantProjection>({x_tensor, scratch, &dense, max_rows}, x, {x, gate, up, down}, gating, hidden,
                            spare, out);
 }
 

@@ -48,7 +48,7 @@ class Reader {
   const Dtype scale_type;
   const int shift;
   const uint8_t flip;
-  const int64_t depth;
+  const int64_t in_features;
 
   C10_ALWAYS_INLINE Floats scales_from(int64_t row, int64_t group) const {
     if (scale_type == Dtype::Float32) return (Floats)scales.load<Words>(row, 4 * group, kTablesAhead);
@@ -70,13 +70,13 @@ class Reader {
         scale_type(layer.scale_type),
         shift(layer.group_shift),
         flip(layer.encoding->flip),
-        depth(layer.depth) {}
+        in_features(layer.in_features) {}
 
   // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups, and goes
   // to visit_tables(first group, scales, zeros). With kPeeled, whole steps have a loop of their own.
   template <bool kPeeled, int kCount, typename Visit, typename VisitTables>
   C10_ALWAYS_INLINE void walk(const int64_t (&rows)[kCount], Visit visit, VisitTables visit_tables) const {
-    for (int64_t k = 0, group = 0; k < depth; group += kLanes) {
+    for (int64_t k = 0, group = 0; k < in_features; group += kLanes) {
       Floats some_scales[kCount], some_zeros[kCount];
       FXWELD_UNROLL
       for (int s = 0; s < kCount; ++s) {
@@ -96,7 +96,7 @@ class Reader {
         visit(k, steps);
         k += S::kSize, column += S::kSize;
       };
-      const int64_t end = std::min(depth, (group + kLanes) << shift);
+      const int64_t end = std::min(in_features, (group + kLanes) << shift);
       while (kPeeled && k + S::kSize <= end) step(true);
       while (k < end) step(false);
     }

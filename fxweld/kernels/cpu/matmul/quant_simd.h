@@ -7,7 +7,7 @@ namespace fxweld {
 
 typedef uint8_t LaneBytes __attribute__((vector_size(kLanes)));
 
-// The first `count` > 0 bytes, then zeros. Nothing is read at or past `limit`.
+// Loads the first `count` > 0 bytes and zeroes the rest. Nothing is read at or past `limit`.
 template <typename Bits>
 C10_ALWAYS_INLINE Bits load_prefix(const uint8_t* from, int64_t count, const uint8_t* limit) {
   constexpr int64_t kSize = sizeof(Bits);
@@ -22,7 +22,7 @@ C10_ALWAYS_INLINE Bits load_prefix(const uint8_t* from, int64_t count, const uin
   if (C10_LIKELY(limit - from >= kSize)) {
     return load_as<Bits>(from) & load_as<Bits>((const uint8_t*)kOnesThenZeros + 32 - count);
   }
-  // Not a call of memcpy, which would spill the caller's sums.
+  // This is a loop because a call of memcpy would spill the caller's sums.
   uint8_t bytes[kSize] = {};
   for (int64_t i = 0; i < count; ++i) bytes[i] = from[hidden_from_optimizer(i)];
   return load_as<Bits>(bytes);
@@ -102,13 +102,13 @@ C10_ALWAYS_INLINE Ints dot_nibbles(Words low, Words x_low, Words high, Words x_h
 #endif
 }
 
-// Both hold values of bf16.
+// Packs two vectors, whose values are exact in bf16, into one vector of bf16 pairs.
 C10_ALWAYS_INLINE Floats as_pairs(Floats low, Floats high) {
   return (Floats)((Words)low >> 16 | (Words)high);
 }
 
 #if defined(__AVX512BF16__)
-// From the E4M3 in the low byte of each 16 bits. NaN and the smallest codes come from a table.
+// Converts the E4M3 in the low byte of each 16 bits. NaN and the smallest codes come from a table.
 C10_ALWAYS_INLINE Floats bf16_of_fp8(Words codes) {
   typedef uint16_t Shorts __attribute__((vector_size(64)));
   constexpr Shorts kByNextCode = {0x7fc0, 0,      0x3b00, 0x3b80, 0x3bc0, 0x3c00, 0x3c20, 0x3c40,
@@ -120,7 +120,7 @@ C10_ALWAYS_INLINE Floats bf16_of_fp8(Words codes) {
 }
 #endif
 
-// From 4 or 8 consecutive vectors to parts: lane i of part p takes element kParts * i + p.
+// Deinterleaves 4 or 8 consecutive vectors: lane i of part p takes element kParts * i + p.
 template <int kParts, int... kLane>
 C10_ALWAYS_INLINE void unzip(Floats (&v)[kParts], std::integer_sequence<int, kLane...>) {
   FXWELD_UNROLL
@@ -136,7 +136,7 @@ C10_ALWAYS_INLINE void unzip(Floats (&v)[kParts], std::integer_sequence<int, kLa
   }
 }
 
-// The inverse.
+// Undoes `unzip`.
 template <int kParts, int... kLane>
 C10_ALWAYS_INLINE void zip(Floats (&v)[kParts], std::integer_sequence<int, kLane...>) {
   FXWELD_UNROLL

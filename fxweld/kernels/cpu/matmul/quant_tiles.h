@@ -2,11 +2,11 @@
 //
 // x is staged in the order of a step's parts, in one of three forms:
 //
-//   Wide      fp32
+//   Fp32      plain floats
 //   Paired    pairs of bf16, where the processor multiplies those; then each lane's sum
-//   Rounded   the int8 values that meet the low nibbles, those that meet the high ones, and each
-//             lane's scale, which costs no more than a wider block's would. The row ends with each
-//             group's sum, so that zero points stay out of the steps.
+//   Int8      the int8 values that multiply the low nibbles, those that multiply the high ones, and
+//             each lane's scale, which costs no more than a wider block's would. The row ends with
+//             each group's sum, so that zero points stay out of the inner loop.
 #pragma once
 
 #include "matmul/quant_rows.h"
@@ -14,28 +14,28 @@
 namespace fxweld::quant {
 
 constexpr int kStreams = 2, kMostRows = 4, kRun = 16;
-enum class Form { Wide, Paired, Rounded };
+enum class Form { Fp32, Paired, Int8 };
 
 template <typename T>
 Form form_of(const QuantLayer& layer) {
 #if defined(__AVX512BF16__)
-  if (!layer.rounds && layer.encoding->pairs && std::is_same_v<T, BFloat16>) return Form::Paired;
+  if (!layer.int8_x && layer.encoding->pairs && std::is_same_v<T, BFloat16>) return Form::Paired;
 #endif
-  return layer.rounds ? Form::Rounded : Form::Wide;
+  return layer.int8_x ? Form::Int8 : Form::Fp32;
 }
 
-// Floats that a step of x takes.
+// Returns the floats that one staged step of x takes.
 constexpr int staged_step(Form form, int parts) {
-  return (form == Form::Wide ? parts : form == Form::Paired ? parts / 2 + 1 : 3) * kLanes;
+  return (form == Form::Fp32 ? parts : form == Form::Paired ? parts / 2 + 1 : 3) * kLanes;
 }
 
-inline int64_t group_sums_offset(int64_t depth) { return quant_staging_size(1, depth) / 4 * 3; }
+inline int64_t group_sums_offset(int64_t in_features) { return quant_staging_size(1, in_features) / 4 * 3; }
 
-using RunSums = float[kStreams][kBand][kRun];
+using RunSums = float[kStreams][kSmallM][kRun];
 
-// Returns each lane's sum, after rounding.
+// Quantizes a step of x to int8 and stores it. Returns each lane's sum of the quantized values.
 template <int kParts>
-C10_ALWAYS_INLINE Floats store_rounded(const Floats (&parts)[kParts], float* staged) {
+C10_ALWAYS_INLINE Floats store_int8(const Floats (&parts)[kParts], float* staged) {
   // Compared as bits, a NaN is the largest. The floor keeps the reciprocal finite.
   Ints largest = (Ints)splat(1e-25f);
   FXWELD_UNROLL
@@ -77,7 +77,7 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
   for (int64_t m = 0; m < x.rows; ++m) {
     float* staged = staging + m * quant_staging_size(1, x.columns);
     float* group_sums = staged + group_sums_offset(x.columns);
-    if (form == Form::Rounded && x.columns) {
+    if (form == Form::Int8 && x.columns) {
       std::fill_n(group_sums, ceil_div(x.columns, int64_t(kLanes) << layer.group_shift) * kLanes, 0.f);
     }
     for (int64_t k = 0; k < x.columns; k += kSize) {
@@ -93,12 +93,13 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
       FXWELD_UNROLL
       for (int p = 0; p < kParts; ++p) parts[p] = unwrap(widen(step + p * kLanes));
       unzip(parts, kEachLane);
-      if (form == Form::Wide) std::memcpy(staged, parts, sizeof parts);
+      if (form == Form::Fp32) std::memcpy(staged, parts, sizeof parts);
       if (form == Form::Paired) store_paired(parts, staged);
-      if (form == Form::Rounded) {
-        const Floats sums = store_rounded(parts, staged);
+      if (form == Form::Int8) {
+        const Floats sums = store_int8(parts, staged);
         for (int i = 0; i * kParts < count; i += 4) {
-          group_sums[(k + i * kParts) >> layer.group_shift] += (sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3]);
+          group_sums[(k + i * kParts) >> layer.group_shift] +=
+              (sums[i] + sums[i + 1]) + (sums[i + 2] + sums[i + 3]);
         }
       }
       staged += staged_step(form, kParts);
@@ -109,11 +110,11 @@ void stage(const Matrix& x, const QuantLayer& layer, float* staging) {
 template <typename E, Form kForm, int kRows>
 struct Tile {
   using S = Step<E>;
-  // A lone row of x leaves registers for two rows of each stream, which then share the bookkeeping.
-  static constexpr int kDeep = kRows == 1 && kRegisters == 32 ? 2 : 1, kWeights = kStreams * kDeep;
+  // A single row of x leaves registers for two rows of each stream, which then share the bookkeeping.
+  static constexpr int kPerStream = kRows == 1 && kRegisters == 32 ? 2 : 1, kWeights = kStreams * kPerStream;
   Floats sums[ceil_div(kRows * kWeights, 4) * 4] = {};
 
-  C10_ALWAYS_INLINE void add_exact(const S (&steps)[kWeights], const float* x, int64_t stride) {
+  C10_ALWAYS_INLINE void add_float(const S (&steps)[kWeights], const float* x, int64_t stride) {
     constexpr bool kPaired = kForm == Form::Paired;
     using D = Dot<std::conditional_t<kPaired, BFloat16, float>>;
     Floats unscaled[kRows * kWeights] = {};
@@ -144,7 +145,7 @@ struct Tile {
     }
   }
 
-  C10_ALWAYS_INLINE void add_rounded(const S (&steps)[kWeights], const float* x, int64_t stride) {
+  C10_ALWAYS_INLINE void add_int8(const S (&steps)[kWeights], const float* x, int64_t stride) {
     FXWELD_UNROLL
     for (int m = 0; m < kRows; ++m, x += stride) {
       const auto load = [&](int vector) { return in_register(load_as<Floats>(x + vector * kLanes)); };
@@ -163,23 +164,23 @@ struct Tile {
   static void run(const QuantLayer& layer, const int64_t* first, int64_t count, const float* staged,
                   float* results) {
     const Reader<E> reader(layer);
-    const int64_t stride = quant_staging_size(1, layer.depth), last = layer.codes.rows - 1;
-    const float* group_sums = staged + group_sums_offset(layer.depth);
-    for (int64_t r = 0; r < count; r += kDeep) {
+    const int64_t stride = quant_staging_size(1, layer.in_features), last = layer.codes.rows - 1;
+    const float* group_sums = staged + group_sums_offset(layer.in_features);
+    for (int64_t r = 0; r < count; r += kPerStream) {
       Tile tile;
       int64_t rows[kWeights];
       FXWELD_UNROLL
-      for (int w = 0; w < kWeights; ++w) rows[w] = std::min(first[w / kDeep] + r + w % kDeep, last);
+      for (int w = 0; w < kWeights; ++w) rows[w] = std::min(first[w / kPerStream] + r + w % kPerStream, last);
       const float* x = staged;
       const auto add = [&](int64_t, const S(&steps)[kWeights]) __attribute__((always_inline)) {
-        if constexpr (kForm == Form::Rounded) tile.add_rounded(steps, x, stride);
-        if constexpr (kForm != Form::Rounded) tile.add_exact(steps, x, stride);
+        if constexpr (kForm == Form::Int8) tile.add_int8(steps, x, stride);
+        if constexpr (kForm != Form::Int8) tile.add_float(steps, x, stride);
         x += staged_step(kForm, S::kParts);
       };
       const auto subtract_zeros = [&](int64_t group, const Floats* scales, const Floats* zeros)
           __attribute__((always_inline)) {
         FXWELD_UNROLL
-        for (int i = 0; i < (kForm == Form::Rounded) * kRows * kWeights; ++i) {
+        for (int i = 0; i < (kForm == Form::Int8) * kRows * kWeights; ++i) {
           const Floats x_sums = load_as<Floats>(group_sums + i / kWeights * stride + group);
           tile.sums[i] -= zeros[i % kWeights] * scales[i % kWeights] * x_sums;
         }
@@ -191,7 +192,7 @@ struct Tile {
         FXWELD_UNROLL
         for (int j = 0; j < 4; ++j) {
           const int m = (i + j) / kWeights, s = (i + j) % kWeights;
-          if (m < kRows) results[(s / kDeep * kBand + m) * kRun + r + s % kDeep] = totals[j];
+          if (m < kRows) results[(s / kPerStream * kSmallM + m) * kRun + r + s % kPerStream] = totals[j];
         }
       }
     }
@@ -214,9 +215,9 @@ auto tile_in(Form form, int64_t rows) {
   }
 #endif
   if constexpr (E::kIsInteger) {
-    if (form == Form::Rounded) return tile_of<E, Form::Rounded>(rows);
+    if (form == Form::Int8) return tile_of<E, Form::Int8>(rows);
   }
-  return tile_of<E, Form::Wide>(rows);
+  return tile_of<E, Form::Fp32>(rows);
 }
 
 }  // namespace fxweld::quant

@@ -1,4 +1,4 @@
-// The pass over a row-major weight [N, K]: every output is a dot product along K.
+// The GEMV for a row-major weight [N, K]: every output is a dot product along K.
 //
 //   a thread's weight rows        a tile: one row of each stream, times a block of x
 //   +-----------------+                      x0  x1  x2  x3
@@ -21,8 +21,8 @@ constexpr int kRun = 16;
 constexpr int kGroup = 2;
 
 template <typename T>
-int64_t staged_row_size(int64_t depth) {
-  return ceil_div(depth, Dot<T>::kStep) * Dot<T>::kParts * kLanes;
+int64_t staged_row_size(int64_t in_features) {
+  return ceil_div(in_features, Dot<T>::kStep) * Dot<T>::kParts * kLanes;
 }
 
 // Shuffles x into [block][step][part][row of the block][lane], the order in which tiles read it.
@@ -55,12 +55,12 @@ struct Panel {
   int streams;
   int64_t first[kMostStreams], count[kMostStreams];
 };
-using PanelSums = float[kMostStreams][kBand][kRun];
+using PanelSums = float[kMostStreams][kSmallM][kRun];
 
 // Writes dot(rows[s], staged row m) to [s][m][0] of the PanelSums that starts at `sums`.
 template <typename T, int kStreams, int kRows>
 struct Tile {
-  static C10_NOINLINE void run(const T* const* rows, const float* staged, int64_t depth,
+  static C10_NOINLINE void run(const T* const* rows, const float* staged, int64_t in_features,
                                Lookahead ahead, float* sums) {
     using D = Dot<T>;
     constexpr int kLine = kCacheLine / sizeof(T);
@@ -88,18 +88,18 @@ struct Tile {
     FXWELD_UNROLL
     for (int s = 0; s < kStreams; ++s) w[s] = rows[s];
     int64_t k = 0;
-    for (; k + kLine <= depth; k += kLine, ahead.offset += ahead.pace) {
+    for (; k + kLine <= in_features; k += kLine, ahead.offset += ahead.pace) {
       FXWELD_UNROLL
       for (int s = 0; s < kStreams; ++s) prefetch_weights(w[s], ahead.offset);
       FXWELD_UNROLL
       for (int i = 0; i < kLine; i += D::kStep) step(k + i);
     }
-    if (k < depth) {
+    if (k < in_features) {
       T padded[kStreams][kLine] = {};
-      for (int s = 0; s < kStreams; ++s) std::copy(rows[s] + k, rows[s] + depth, padded[s]);
+      for (int s = 0; s < kStreams; ++s) std::copy(rows[s] + k, rows[s] + in_features, padded[s]);
       FXWELD_UNROLL
       for (int s = 0; s < kStreams; ++s) w[s] = padded[s];
-      for (int64_t i = 0; k + i < depth; i += D::kStep) step(i);
+      for (int64_t i = 0; k + i < in_features; i += D::kStep) step(i);
     }
     FXWELD_UNROLL
     for (int i = 0; i < kRows * kStreams; i += 4) {
@@ -107,7 +107,7 @@ struct Tile {
       FXWELD_UNROLL
       for (int j = 0; j < 4; ++j) {
         const int m = (i + j) / kStreams, s = (i + j) % kStreams;
-        if (m < kRows) sums[(s * kBand + m) * kRun] = totals[j];
+        if (m < kRows) sums[(s * kSmallM + m) * kRun] = totals[j];
       }
     }
   }
@@ -116,7 +116,7 @@ struct Tile {
 template <typename T>
 void multiply_panel(const Matrix& weight, const Panel& panel, const float* staged,
                     const Blocks& blocks, PanelSums& sums) {
-  const int64_t depth = weight.columns, share_bytes = depth * sizeof(T) / blocks.count;
+  const int64_t in_features = weight.columns, share_bytes = in_features * sizeof(T) / blocks.count;
   for (int64_t group = 0; group < panel.count[0]; group += kGroup) {
     for (int64_t block = 0; block < blocks.count; ++block) {
       const int64_t first = blocks.first(block), size = blocks.size(block);
@@ -128,7 +128,8 @@ void multiply_panel(const Matrix& weight, const Panel& panel, const float* stage
         for (int s = 0; s < panel.streams; ++s) {  // a stream that has run out repeats the first
           rows[s] = weight.at<T>(panel.first[r < panel.count[s] ? s : 0] + r, 0);
         }
-        multiply(rows, staged + first * staged_row_size<T>(depth), depth, ahead, &sums[0][first][r]);
+        multiply(rows, staged + first * staged_row_size<T>(in_features), in_features, ahead,
+                 &sums[0][first][r]);
       }
     }
   }
@@ -136,7 +137,7 @@ void multiply_panel(const Matrix& weight, const Panel& panel, const float* stage
 
 // Computes the output columns [begin, end).
 template <typename T>
-void stream(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
+void gemv(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
   const Blocks blocks(pass.x.rows);
   Panel panel{streams_for(pass.x.rows), {}, {}};
   const int64_t length = ceil_div(end - begin, panel.streams);

@@ -28,7 +28,7 @@ constexpr Launch launch(const char* name) {
   return {name, call<kFunction>, boxed<kFunction>};
 }
 
-// Those that a sequence can run, too.
+// These ops can also run as steps of a sequence.
 constexpr Launch kLaunches[] = {
     launch<linear_fused_out<DenseProjection>>("fxweld::linear_fused_out"),
     launch<linear_fused_out<PackedProjection>>("fxweld::packed_linear_fused_out"),

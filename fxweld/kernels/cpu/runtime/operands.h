@@ -14,7 +14,7 @@ namespace fxweld {
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using MaybeTensor = std::optional<Tensor>;
-using MaybeRamp = std::optional<std::vector<double>>;
+using MaybeClamp = std::optional<std::vector<double>>;
 
 constexpr int64_t kAny = -1;
 
@@ -48,8 +48,8 @@ inline Tensor matrix_in(const Tensor& whole, int64_t offset, int64_t rows, int64
   return view_of(whole, offset, sizes, strides);
 }
 
-// A tensor that has passed its checks, beside what the kernels see of it. With any number of
-// dimensions, all but the last are its rows.
+// A tensor that has passed its checks, viewed as the Matrix that the kernels take. If it may have
+// any number of dimensions, all but the last are flattened into rows.
 struct Operand : Matrix {
   const Tensor& tensor;
   int64_t offset = 0;
@@ -102,10 +102,10 @@ inline const Activation* activation_of(const std::string& name) {
   return activation;
 }
 
-inline Ramp ramp_of(const MaybeRamp& ramp, const char* name) {
+inline AffineClamp clamp_of(const MaybeClamp& clamp, const char* name) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  if (!ramp) return {1, 0, -kInfinity, kInfinity};
-  const std::vector<double>& r = *ramp;
+  if (!clamp) return {1, 0, -kInfinity, kInfinity};
+  const std::vector<double>& r = *clamp;
   require(r.size() == 4, name, "must be [scale, shift, low, high]");
   return {float(r[0]), float(r[1]), float(r[2]), float(r[3])};
 }
@@ -115,7 +115,7 @@ inline std::span<float> floats_in(const Tensor& scratch, const char* name) {
   return {static_cast<float*>(floats.data), size_t(floats.columns)};
 }
 
-inline void library_linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
+inline void aten_linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias,
                            const Tensor& out) {
   using torch::stable::detail::from;
   StableIValue stack[] = {from(x), from(weight), from(bias), from(out)};

@@ -6,10 +6,10 @@
 
 namespace fxweld {
 
-// Rows of the activation that one pass over the weights serves.
-constexpr int64_t kBand = 32;
-// Staged rows and packed weights pad K to a multiple of this, whatever the vector width.
-constexpr int64_t kDepthPadding = 32;
+// The small-M threshold: one pass over the weights serves at most this many rows of the input.
+constexpr int64_t kSmallM = 32;
+// Staged rows and packed weights pad K (or head_dim) to a multiple of this on every processor.
+constexpr int64_t kPadding = 32;
 
 enum class Dtype { Float32, Float16, BFloat16 };
 
@@ -26,11 +26,11 @@ struct Matrix {
   bool column_major() const { return row_stride == 1 || rows <= 1; }
 };
 
-inline int64_t padded_depth(int64_t depth) {
-  return (depth + kDepthPadding - 1) / kDepthPadding * kDepthPadding;
+inline int64_t padded_size(int64_t size) {
+  return (size + kPadding - 1) / kPadding * kPadding;
 }
 
-// Supplied by whoever links the kernels, so that they run on the host's thread pool.
+// Whoever links the kernels defines these, so that the kernels run on the host's thread pool.
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>&);
 int64_t thread_count();
 

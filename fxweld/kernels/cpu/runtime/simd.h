@@ -82,13 +82,13 @@ inline const bool is_zen4 = (__builtin_cpu_init(), __builtin_cpu_is("amdfam19h")
 constexpr bool is_zen4 = false;
 #endif
 
-// Zen 4 streams faster when its prefetches stop at L2.
+// Zen 4 reads memory faster when its prefetches stop at L2.
 C10_ALWAYS_INLINE void prefetch_weights(const void* base, int64_t bytes) {
   if (!is_zen4) return prefetch(base, bytes);
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, 2);
 }
 
-// kLanes consecutive elements, widened to fp32.
+// Loads kLanes consecutive elements as fp32.
 C10_ALWAYS_INLINE Vec widen(const float* from) { return Vec::loadu(from); }
 
 C10_ALWAYS_INLINE Vec widen(const BFloat16* from) {
@@ -112,7 +112,7 @@ C10_ALWAYS_INLINE Vec widen(const Half* from) {
   return wide;
 }
 
-// The same for `count` <= kLanes elements that stand `stride` apart; the other lanes are zero.
+// Does the same for `count` <= kLanes elements that stand `stride` apart; the other lanes are zero.
 template <typename T>
 C10_ALWAYS_INLINE Vec widen(const T* from, int64_t count, int64_t stride = 1) {
   if (count == kLanes && stride == 1) return widen(from);
@@ -179,7 +179,7 @@ struct Dot<BFloat16> {
     return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x);
 #endif
   }
-  // The part that holds `low`, then `high`, rounded.
+  // Rounds `low`, then `high`, to bf16, and packs both into one part.
   static C10_ALWAYS_INLINE Floats rounded(Floats low, Floats high) {
 #if defined(__aarch64__)
     return (Floats)vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high);

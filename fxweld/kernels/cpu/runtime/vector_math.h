@@ -14,7 +14,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
 
 C10_ALWAYS_INLINE Floats splat(float value) { return value - Floats{}; }
-// A NaN in `b` is passed over.
+// Returns the maximum, ignoring a NaN in `b`.
 C10_ALWAYS_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
 template <int... kIndex>
@@ -22,7 +22,7 @@ C10_ALWAYS_INLINE Ints numbered(std::integer_sequence<int, kIndex...>) {
   return Ints{kIndex...};
 }
 
-// Lanes of a, then of b, by their index in both.
+// Selects lanes by their index in the concatenation of a and b.
 template <int... kIndex>
 C10_ALWAYS_INLINE Floats pick(Floats a, Floats b) {
 #if defined(__clang__)
@@ -45,7 +45,7 @@ C10_ALWAYS_INLINE void transpose(Floats* rows, std::integer_sequence<int, kLane.
   if constexpr (kSize > 1) transpose<kSize / 2>(rows, lanes);
 }
 
-// Every lane becomes the fold of all.
+// Reduces across the lanes, and leaves the result in every lane.
 template <int kDistance = kLanes / 2, typename Combine, int... kLane>
 C10_ALWAYS_INLINE Floats fold(Floats v, Combine combine, std::integer_sequence<int, kLane...> lanes) {
   v = combine(v, pick<(kLane ^ kDistance)...>(v, v));
@@ -58,15 +58,15 @@ struct Exponential {
   static constexpr float kUnderflow = -87.f;
   Floats power, fraction;
 
-  // The polynomial's relative error is 1.3e-8, or with kRough 1.8e-5: far below a 16-bit step.
-  template <bool kRough>
+  // The polynomial's relative error is 1.3e-8, or with kApproximate 1.8e-5: far below a 16-bit step.
+  template <bool kApproximate>
   static C10_ALWAYS_INLINE Exponential of(Floats x) {
     constexpr float kLog2e = 1.44269504f;
     // Adding this rounds to an integer, and leaves its biased exponent in the lowest bits.
     constexpr float kRounder = 12582912.f + 127.f;
     const Floats rounded = x * kLog2e + kRounder, f = x * kLog2e + (kRounder - rounded);
     Floats p;
-    if constexpr (kRough) {
+    if constexpr (kApproximate) {
       p = ((0.00966637369f * f + 0.0558383427f) * f + 0.240223489f) * f + 0.693136726f;
     } else {
       p = (0.000154614475f * f + 0.00133908674f) * f + 0.00961805667f;
@@ -76,19 +76,19 @@ struct Exponential {
   }
 };
 
-// For x <= 0.
-template <bool kRough = false>
-C10_ALWAYS_INLINE Floats decay(Floats x) {
-  const auto [power, fraction] = Exponential::of<kRough>(x);
+// Returns exp(x) for x <= 0, which is all that a softmax needs.
+template <bool kApproximate = false>
+C10_ALWAYS_INLINE Floats exp_nonpositive(Floats x) {
+  const auto [power, fraction] = Exponential::of<kApproximate>(x);
   return x < Exponential::kUnderflow ? Floats{} : power * fraction + power;
 }
 
-// Through exp(x) - 1, which keeps its precision near zero, where a large cap would magnify a loss.
-template <bool kRough = false>
+// Computes tanh through exp(x) - 1, which stays precise near zero, where a large cap magnifies errors.
+template <bool kApproximate = false>
 C10_ALWAYS_INLINE Floats hyperbolic_tangent(Floats x) {
   constexpr uint32_t kSign = 0x80000000u;
   const Floats exponent = larger(2.f * (Floats)((Words)x | kSign), splat(Exponential::kUnderflow));
-  const auto [power, fraction] = Exponential::of<kRough>(exponent);
+  const auto [power, fraction] = Exponential::of<kApproximate>(exponent);
   const Floats less_one = power * fraction + (power - 1.f);
   return (Floats)((Words)(less_one / (-2.f - less_one)) ^ ((Words)x & kSign));
 }

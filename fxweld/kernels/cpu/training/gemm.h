@@ -29,7 +29,7 @@ Matrix part_of(const Matrix& m, int64_t row, int64_t rows, int64_t column, int64
           m.row_stride, m.column_stride};
 }
 
-// Step `step` of the rows from `row` on; zeros outside the matrix.
+// Loads one step of K for kLanes rows from `row` on. Elements outside the matrix are zero.
 template <typename T>
 C10_ALWAYS_INLINE Floats step_across_rows(const Matrix& m, int64_t row, int64_t step) {
   const int64_t count = std::min<int64_t>(kLanes, m.rows - row), k = step * kPacked<T>;
@@ -63,7 +63,7 @@ C10_NOINLINE void stage(const Matrix m, int64_t unit, float* staged) {
       }
     }
   }
-  // A few steps at a time, so that neither the reads nor the writes keep to one set of the cache.
+  // The rest goes a few steps at a time, so that neither reads nor writes crowd into one cache set.
   constexpr int64_t kRun = 4;
   for (int64_t run = 0; run < steps; run += kRun) {
     const int64_t first_row = run < whole_steps ? whole_rows : 0;
@@ -109,7 +109,7 @@ C10_NOINLINE void multiply_tile(const float* a, const float* b, int64_t steps, b
 }
 
 // The rows and columns of the result that a tile holds.
-struct Corner {
+struct TileBounds {
   int64_t row, rows, column, columns;
 
   C10_ALWAYS_INLINE void prefetch_from(const Sums& sums) const {
@@ -123,7 +123,7 @@ struct Corner {
 };
 
 template <typename T>
-C10_NOINLINE void finish(const float* sums, const Sums addend, const Sums out, const Corner tile) {
+C10_NOINLINE void finish(const float* sums, const Sums addend, const Sums out, const TileBounds tile) {
   for (int64_t r = 0; r < tile.rows; ++r) {
     for (int64_t c = 0; c < tile.columns; c += kLanes) {
       const int64_t m = tile.row + r, n = tile.column + c;
@@ -141,7 +141,7 @@ C10_NOINLINE void finish(const float* sums, const Sums addend, const Sums out, c
 struct Grid {
   int64_t height, width, down, across;
 
-  // Even blocks, as large as may be, that share out evenly among the threads.
+  // Chooses the largest equal blocks that divide evenly among the threads.
   Grid(int64_t rows, int64_t columns, int64_t threads) {
     down = ceil_div(rows, kProductBlock), across = ceil_div(columns, kProductBlock);
     const auto is_even = [&] { return down * across % threads == 0 || down * across > 8 * threads; };
@@ -157,23 +157,23 @@ struct Grid {
 template <typename T>
 void multiply_block(const Matrix& a, const Matrix& b, const Sums& addend, const Sums& out,
                     const Grid& grid, int64_t block, float* workspace) {
-  // Even stretches of K, in whole squares.
+  // K is cut into equal blocks, each a whole number of the squares that `stage` transposes.
   constexpr int64_t kSquare = kLanes * kPacked<T>;
-  const int64_t stretches = std::max<int64_t>(ceil_div(a.columns, kProductSteps * kPacked<T>), 1);
-  const int64_t depth = std::max<int64_t>(ceil_div(a.columns, stretches * kSquare), 1) * kSquare;
+  const int64_t k_blocks = std::max<int64_t>(ceil_div(a.columns, kProductSteps * kPacked<T>), 1);
+  const int64_t block_k = std::max<int64_t>(ceil_div(a.columns, k_blocks * kSquare), 1) * kSquare;
   const int64_t row = block / grid.across * grid.height, column = block % grid.across * grid.width;
   const int64_t rows = std::min(grid.height, out.rows - row);
   const int64_t columns = std::min(grid.width, out.columns - column);
   float *staged_a = workspace, *staged_b = staged_a + kProductBlock * kProductSteps;
   float* sums = staged_b + kProductBlock * kProductSteps;
-  for (int64_t k = 0; k == 0 || k < a.columns; k += depth) {
-    stage<T>(part_of<T>(a, row, rows, k, depth), kRowUnit, staged_a);
-    stage<T>(part_of<T>(transposed(b), column, columns, k, depth), kWidth, staged_b);
-    const int64_t steps = ceil_div(std::min(depth, a.columns - k), kPacked<T>);
-    const bool is_last = k + depth >= a.columns;
+  for (int64_t k = 0; k == 0 || k < a.columns; k += block_k) {
+    stage<T>(part_of<T>(a, row, rows, k, block_k), kRowUnit, staged_a);
+    stage<T>(part_of<T>(transposed(b), column, columns, k, block_k), kWidth, staged_b);
+    const int64_t steps = ceil_div(std::min(block_k, a.columns - k), kPacked<T>);
+    const bool is_last = k + block_k >= a.columns;
     for (int64_t c = 0; c < columns; c += kWidth) {
       for (int64_t r = 0; r < rows; r += kHeight) {
-        const Corner tile{row + r, std::min<int64_t>(kHeight, rows - r), column + c,
+        const TileBounds tile{row + r, std::min<int64_t>(kHeight, rows - r), column + c,
                           std::min<int64_t>(kWidth, columns - c)};
         // The result's lines arrive while the tile is multiplied.
         if (is_last) tile.prefetch_from(addend), tile.prefetch_from(out);

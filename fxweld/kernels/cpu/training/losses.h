@@ -16,8 +16,8 @@ template <typename T>
 C10_ALWAYS_INLINE Scores scores_of(const Logits& logits, const T* from, int64_t count) {
   const Floats scaled = unwrap(widen(from, count)) * logits.scale;
   if (!logits.cap) return {scaled, splat(logits.scale)};
-  const Floats bent = hyperbolic_tangent(scaled);
-  return {bent * *logits.cap, (1.f - bent * bent) * (logits.scale * *logits.cap)};
+  const Floats squashed = hyperbolic_tangent(scaled);
+  return {squashed * *logits.cap, (1.f - squashed * squashed) * (logits.scale * *logits.cap)};
 }
 
 // Until the last chunk, `loss` holds the target's score.
@@ -38,7 +38,7 @@ void add(const Logits& logits, const T* row, int64_t target, bool is_last, float
       top = larger(top, scores[v]);
     }
     top = fold(top, larger, kEachLane);
-    for (int64_t v = 0; v < vectors; ++v) sums += decay(scores[v] - top);
+    for (int64_t v = 0; v < vectors; ++v) sums += exp_nonpositive(scores[v] - top);
     sum = sum * std::exp(largest - top[0]) + fold(sums, std::plus<>(), kEachLane)[0];
     largest = top[0];
   }
@@ -57,7 +57,7 @@ void differentiate(const Logits& logits, T* row, int64_t target, const float* st
     const int place = std::clamp<int64_t>(target - logits.first - c, -1, kLanes);
     const auto [values, slopes] = scores_of(logits, row + c, lanes);
     const Floats chosen = numbered(kEachLane) == place ? splat(1) : Floats{};
-    const Floats gradient = (decay(values - largest) * reciprocal - chosen) * slopes * factor;
+    const Floats gradient = (exp_nonpositive(values - largest) * reciprocal - chosen) * slopes * factor;
     narrow(Vec::loadu(&gradient), row + c, lanes);
   }
 }

@@ -1,15 +1,15 @@
-"""The C++ steps of the chunked ops. gpu/steps.py has the same, but for `multiply`."""
-
-from typing import Any
+"""The C++ steps of the chunked ops. gpu/training/steps.py has all of them except `multiply`."""
 
 import torch
+
+from fxweld.torch_private import OpOverload
 
 _LIBRARY = torch.library.Library("fxweld", "FRAGMENT")
 _GATING = "str activation, float[]? gate_ramp, float[]? up_ramp, Tensor gate, Tensor up"
 _LOGITS = "Tensor(a!) chunk, int first, Tensor target, int ignore_index, float scale, float? cap"
 
 
-def _step(name: str, arguments: str) -> Any:
+def _step(name: str, arguments: str) -> OpOverload:
     _LIBRARY.define(f"{name}_step({arguments}) -> ()")
     return getattr(torch.ops.fxweld, f"{name}_step").default
 

@@ -13,11 +13,11 @@ namespace {
 // Fewer elements than this do not repay waking a thread.
 constexpr int64_t kGrain = 4096;
 
-Vec through(const Ramp& ramp, bool flat_corners, Vec v, Vec gradient) {
-  v = at::vec::fmadd(v, Vec(ramp.scale), Vec(ramp.shift));
-  const Vec low(ramp.low), high(ramp.high);
+Vec clamp_backward(const AffineClamp& clamp, bool flat_corners, Vec v, Vec gradient) {
+  v = at::vec::fmadd(v, Vec(clamp.scale), Vec(clamp.shift));
+  const Vec low(clamp.low), high(clamp.high);
   const Vec flat = flat_corners ? (v <= low) | (v >= high) : (v < low) | (v > high);
-  return Vec::blendv(gradient * Vec(ramp.scale), Vec(0.f), flat);
+  return Vec::blendv(gradient * Vec(clamp.scale), Vec(0.f), flat);
 }
 
 template <typename T, typename Body>
@@ -52,12 +52,12 @@ void gate_backward(Dtype dtype, const Gating& gating, const GatingGradients& arr
         const int64_t lanes = std::min<int64_t>(kLanes, end - i);
         const auto load = [&](const void* from) { return widen((const T*)from + i, lanes); };
         const Vec gate = load(arrays.gate), up = load(arrays.up), d_hidden = load(arrays.hidden);
-        const Vec v = apply(gating.gate_ramp, gate), factor = apply(gating.up_ramp, up);
+        const Vec v = apply(gating.gate_clamp, gate), factor = apply(gating.up_clamp, up);
         const auto [activated, derivative] = gating.activation->backward(v);
         const Vec d_v = d_hidden * factor * derivative;
         const bool flat = arrays.flat_corners;
-        narrow(through(gating.gate_ramp, flat, gate, d_v), (T*)arrays.d_gate + i, lanes);
-        narrow(through(gating.up_ramp, flat, up, d_hidden * activated), (T*)arrays.d_up + i, lanes);
+        narrow(clamp_backward(gating.gate_clamp, flat, gate, d_v), (T*)arrays.d_gate + i, lanes);
+        narrow(clamp_backward(gating.up_clamp, flat, up, d_hidden * activated), (T*)arrays.d_up + i, lanes);
         narrow(activated * factor, (T*)arrays.hidden + i, lanes);
       }
     });

@@ -21,12 +21,12 @@ constexpr int64_t kProductWorkspace = kProductBlock * (kProductBlock + 2 * kProd
 void multiply(Dtype, const Matrix& a, const Matrix& b, const Sums& addend, const Sums& out,
               std::span<float> workspace);
 
-// Contiguous arrays. d_gate and d_up may lie where gate and up do.
+// Contiguous arrays. d_gate and d_up may alias gate and up.
 struct GatingGradients {
   const void *gate, *up;
   void *d_gate, *d_up;
   void* hidden;  // holds its own gradient on entry
-  bool flat_corners;  // a ramp has no slope just at its bounds
+  bool flat_corners;  // whether a clamp's gradient is zero exactly at its bounds
 };
 void gate_backward(Dtype, const Gating&, const GatingGradients&, int64_t count);
 
@@ -40,7 +40,7 @@ struct Logits {
   std::optional<float> cap;
 };
 
-// Takes a chunk into each row's {largest score, sum of exponentials}. The last one sets the losses.
+// Accumulates a chunk into each row's {largest score, sum of exponentials}. The last one sets the losses.
 void add_to_losses(Dtype, const Logits&, bool is_last, float* statistics, float* losses);
 // Overwrites a chunk with its gradient.
 void differentiate_losses(Dtype, const Logits&, const float* statistics, const Matrix& d_losses);

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from fxweld.kernels.gpu.attention.flash_tiles import AttentionTile
 from fxweld.kernels.gpu.runtime import mma
 from fxweld.kernels.gpu.runtime.launching import compiler_options
 
-# Mask entries that the schedule reads a step, and columns that a merging program adds.
+# `schedule` reads this many mask entries a step, and a program of `merge` adds this many columns.
 _SCAN_ENTRIES, _MERGE_COLUMNS = 4096, 64
 
 
@@ -24,11 +24,11 @@ class Operands(NamedTuple):
     value: Tensor
     mask: Tensor | None
     sinks: Tensor | None
-    out: Tensor  # [batch, heads, tokens, value depth], contiguous along the last
+    out: Tensor  # [batch, heads, tokens, value_dim], contiguous along the last
 
 
-class Meaning(NamedTuple):
-    """As in ops/attention.py."""
+class Settings(NamedTuple):
+    """The op's scalar arguments, which ops/attention.py defines."""
 
     scale: float | Tensor
     cap: float | Tensor | None
@@ -37,7 +37,7 @@ class Meaning(NamedTuple):
     empty_is_nan: bool
 
 
-def _strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
+def _strided(tensor: Tensor | None) -> tuple[Tensor | int, ...] | None:
     if tensor is None:
         return None
     strides = (
@@ -53,7 +53,7 @@ def _is_ragged(mask: Tensor, keys: int) -> bool:
 
 
 def attend(
-    tile: AttentionTile, operands: Operands, meaning: Meaning, schedule: Tensor, partials: Tensor
+    tile: AttentionTile, operands: Operands, settings: Settings, schedule: Tensor, partials: Tensor
 ) -> None:
     batch, heads, tokens, _ = operands.query.shape
     kv_heads, keys = operands.key.shape[1:3]
@@ -62,23 +62,25 @@ def attend(
     if operands.mask is not None:
         tile = replace(tile, ragged_mask=_is_ragged(operands.mask, keys))
     programs, rows = tile.programs(batch, kv_heads, tokens), batch * heads * tokens
-    room = partials.numel() // (rows * (tile.value_depth + 2))
+    room = partials.numel() // (rows * (tile.value_dim + 2))
     splits = max(min(flash_tiles.key_splits(tile, programs, keys), room), 1)
-    fill = -math.inf if meaning.fill is None else float(meaning.fill)
+    fill = -math.inf if settings.fill is None else float(settings.fill)
     lists = (
-        None if operands.mask is None else _schedule(tile, operands, meaning.causal, fill, schedule)
+        None
+        if operands.mask is None
+        else _schedule(tile, operands, settings.causal, fill, schedule)
     )
-    ending = {
+    shared_with_merge = {
         "sinks": _strided(operands.sinks),
         "out": _strided(operands.out),
         # Without keys there is no softmax to be NaN.
-        "EMPTY_IS_NAN": meaning.empty_is_nan and keys > 0,
-        "VALUE_DEPTH": tile.value_depth,
+        "EMPTY_IS_NAN": settings.empty_is_nan and keys > 0,
+        "VALUE_DIM": tile.value_dim,
     }
     options = compiler_options(tile.target)
     if tile.target.is_cdna and tile.mma_shape:  # WMMA has only one shape
         options["matrix_instr_nonkdim"] = tile.mma_shape[0]
-    in_memory = isinstance(meaning.scale, Tensor)
+    in_memory = isinstance(settings.scale, Tensor)
     templates.attend[programs, splits](
         *map(_strided, operands[:4]),
         lists=lists,
@@ -87,18 +89,18 @@ def attend(
         group=tile.group,
         tokens=tokens,
         keys=keys,
-        scale=meaning.scale if in_memory else float(meaning.scale),
-        cap=meaning.cap,
+        scale=settings.scale if in_memory else float(settings.scale),
+        cap=settings.cap,
         fill=fill,
         IN_MEMORY=in_memory,
-        CAUSAL=meaning.causal,
-        **ending,
-        DEPTH=tile.depth,
-        PART=tile.depth_parts[0],
-        REST=tile.depth_parts[1],
-        SLICE=tile.slice_depth,
-        HEADS=tile.heads_a_tile,
-        SLOTS=tile.tokens_a_tile,
+        CAUSAL=settings.causal,
+        **shared_with_merge,
+        HEAD_DIM=tile.head_dim,
+        PART=tile.head_dim_parts[0],
+        REST=tile.head_dim_parts[1],
+        SLICE=tile.slice_width,
+        HEADS=tile.heads_per_tile,
+        SLOTS=tile.tokens_per_tile,
         BLOCK_M=tile.block_m,
         BLOCK_N=tile.block_n,
         BLOCK_V=tile.block_v,
@@ -112,30 +114,30 @@ def attend(
         **options,
     )
     if splits > 1:
-        templates.merge[rows, cdiv(tile.value_depth, _MERGE_COLUMNS)](
+        templates.merge[rows, cdiv(tile.value_dim, _MERGE_COLUMNS)](
             partials,
             heads=heads,
             tokens=tokens,
             splits=splits,
-            **ending,
-            SPLITS=flash_tiles.MOST_SPLITS,
+            **shared_with_merge,
+            SPLITS=flash_tiles.MAX_SPLITS,
             BLOCK_V=_MERGE_COLUMNS,
         )
 
 
 def _schedule(
     tile: AttentionTile, operands: Operands, causal: bool, fill: float, schedule: Tensor
-) -> tuple[Any, ...]:
+) -> tuple[Tensor | int, ...]:
     """Lists the visible blocks once for all the tiles that share their rows of the mask."""
     assert operands.mask is not None
     tokens, (kv_heads, keys) = operands.query.shape[2], operands.key.shape[1:3]
     batch, by_head = operands.mask.shape[0], operands.mask.shape[1] > 1
-    kv_heads, group, heads = (kv_heads, tile.group, tile.heads_a_tile) if by_head else (1, 1, 1)
+    kv_heads, group, heads = (kv_heads, tile.group, tile.heads_per_tile) if by_head else (1, 1, 1)
     shape = batch, kv_heads, cdiv(group, heads), tile.query_tiles(tokens)
     size = 1 + cdiv(keys, tile.block_n)
     if schedule.numel() < math.prod(shape) * size:
         raise ValueError("workspace is too small")
-    rows = next_power_of_2(heads * tile.tokens_a_tile)
+    rows = next_power_of_2(heads * tile.tokens_per_tile)
     templates.schedule[(math.prod(shape),)](
         _strided(operands.mask),
         schedule,
@@ -144,11 +146,11 @@ def _schedule(
         tokens,
         keys,
         fill,
-        # As kHidden in the CPU kernels.
+        # These are the values of kHidden in cpu/attention/masks.h.
         HIDDEN=-65504.0 if tile.dtype == torch.float16 else -(2.0**29),
         CAUSAL=causal,
         HEADS=heads,
-        SLOTS=tile.tokens_a_tile,
+        SLOTS=tile.tokens_per_tile,
         ROWS=rows,
         BLOCK_N=tile.block_n,
         BLOCKS=max(_SCAN_ENTRIES // (rows * tile.block_n), 1),

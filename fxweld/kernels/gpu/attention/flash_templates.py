@@ -1,4 +1,4 @@
-"""Attention with an online softmax, in up to three launches. attention_tiles.py has the tile.
+"""Attention with an online softmax, in up to three launches. flash_tiles.py has the tile.
 
     schedule    reads the mask, and lists the key blocks that each tile can see
     attend      a program: one tile of rows, over its share of those blocks
@@ -32,7 +32,7 @@ def _locate(
     SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """Batch, KV head, head tile and query tile; then each row's head, token and realness."""
+    """Returns the program's batch, KV head and two tiles, and each row's head, token and mask."""
     query_tiles, head_tiles = tl.cdiv(tokens, SLOTS), tl.cdiv(group, HEADS)
     query_tile = query_tiles - 1 - program % query_tiles
     head_tile = program // query_tiles % head_tiles
@@ -40,8 +40,8 @@ def _locate(
     batch = program // query_tiles // head_tiles // kv_heads
     row = tl.arange(0, BLOCK_M)
     member, token = head_tile * HEADS + row % HEADS, query_tile * SLOTS + row // HEADS
-    real = (member < group) & (token < tokens) & (row < HEADS * SLOTS)
-    return batch, kv_head, head_tile, query_tile, kv_head * group + member, token, real
+    valid = (member < group) & (token < tokens) & (row < HEADS * SLOTS)
+    return batch, kv_head, head_tile, query_tile, kv_head * group + member, token, valid
 
 
 @triton.jit
@@ -57,15 +57,15 @@ def _rows(tensor: tl.tuple, batch: tl.tensor, head: tl.tensor, position: tl.tens
 @triton.jit
 def _columns(
     rows: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     stride: tl.tensor,
     first: tl.tensor,
     COUNT: tl.constexpr,
     end: tl.tensor,
 ) -> tl.tensor:
-    """[rows, COUNT] from column `first` on, with zeros in the padding."""
+    """Loads [rows, COUNT] from column `first` on, with zeros in the padding."""
     column = (first + tl.arange(0, COUNT))[None, :]
-    return tl.load(rows[:, None] + column.to(tl.int64) * stride, real[:, None] & (column < end), 0)
+    return tl.load(rows[:, None] + column.to(tl.int64) * stride, valid[:, None] & (column < end), 0)
 
 
 @triton.jit
@@ -93,7 +93,7 @@ def schedule(
     BLOCKS: tl.constexpr,
 ) -> None:
     """A list is its length, then the blocks. A length of -1 stands for every block."""
-    batch, _, _, _, head, token, real = _locate(
+    batch, _, _, _, head, token, valid = _locate(
         tl.program_id(0), kv_heads, group, tokens, HEADS, SLOTS, ROWS
     )
     rows, blocks = _rows(mask, batch, head, token), tl.cdiv(keys, BLOCK_N)
@@ -103,9 +103,9 @@ def schedule(
     for first in range(0, blocks, BLOCKS):
         key = (first * BLOCK_N + tl.arange(0, BLOCKS * BLOCK_N))[None, :]
         entries = _additive(
-            _columns(rows, real, mask[4], first * BLOCK_N, BLOCKS * BLOCK_N, keys), fill
+            _columns(rows, valid, mask[4], first * BLOCK_N, BLOCKS * BLOCK_N, keys), fill
         )
-        counts = real[:, None] & (key < keys)
+        counts = valid[:, None] & (key < keys)
         if CAUSAL:
             counts &= key <= token[:, None]
         entries = tl.where(counts, tl.where(entries != entries, 0.0, entries), -float("inf"))
@@ -122,7 +122,7 @@ def schedule(
 def _keys_of_step(
     own_list: tl.tensor, listed: tl.tensor, step: tl.tensor, end: tl.tensor, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
-    """The first key of the step's block."""
+    """Returns the first key of the step's block."""
     if own_list is not None:
         step = tl.where(listed, tl.load(own_list + 1 + step, listed & (step < end), 0), step)
     return tl.multiple_of(step * BLOCK_N, BLOCK_N)
@@ -131,17 +131,17 @@ def _keys_of_step(
 @triton.jit
 def _parts(
     rows: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     stride: tl.tensor,
-    DEPTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PART: tl.constexpr,
     REST: tl.constexpr,
 ) -> tl.tuple:
-    """Rows at their whole depth, as two powers of two."""
-    part = _columns(rows, real, stride, 0, PART, DEPTH)
+    """Loads whole rows as two tiles, whose widths are powers of two, as Triton requires."""
+    part = _columns(rows, valid, stride, 0, PART, HEAD_DIM)
     rest = part
     if REST > 0:
-        rest = _columns(rows, real, stride, PART, REST, DEPTH)
+        rest = _columns(rows, valid, stride, PART, REST, HEAD_DIM)
     return part, rest
 
 
@@ -149,14 +149,14 @@ def _parts(
 def _normalised(
     totals: tl.tensor,
     weight: tl.tensor,
-    most: tl.tensor,
+    row_max: tl.tensor,
     sink: tl.tensor,
     EMPTY_IS_NAN: tl.constexpr,
 ) -> tl.tensor:
     share = 1.0
     if sink is not None:
-        highest = tl.maximum(most, sink)
-        share = tl.exp(most - highest)
+        highest = tl.maximum(row_max, sink)
+        share = tl.exp(row_max - highest)
         weight = weight * share + tl.exp(sink - highest)
     if not EMPTY_IS_NAN:
         weight = tl.where(weight == 0, 1.0, weight)
@@ -183,11 +183,11 @@ def attend(
     IN_MEMORY: tl.constexpr,
     CAUSAL: tl.constexpr,
     EMPTY_IS_NAN: tl.constexpr,
-    DEPTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PART: tl.constexpr,
     REST: tl.constexpr,
     SLICE: tl.constexpr,
-    VALUE_DEPTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     HEADS: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -199,7 +199,7 @@ def attend(
     V_IS_K: tl.constexpr,
     MMA: tl.constexpr,
 ) -> None:
-    """Grid: (tiles, splits). `partials` is [rows of out, splits, VALUE_DEPTH + 2], or None.
+    """Grid: (tiles, splits). `partials` is [rows of out, splits, VALUE_DIM + 2], or None.
 
     `lists` is the schedule, with its strides by batch, KV head, head tile and query tile.
     With IN_MEMORY, `scale` and `cap` are pointers.
@@ -208,7 +208,7 @@ def attend(
         scale = tl.load(scale)
         if cap is not None:
             cap = tl.load(cap)
-    batch, kv_head, head_tile, query_tile, head, token, real = _locate(
+    batch, kv_head, head_tile, query_tile, head, token, valid = _locate(
         tl.program_id(0), kv_heads, group, tokens, HEADS, SLOTS, BLOCK_M
     )
     limit = keys
@@ -228,15 +228,15 @@ def attend(
 
     query_rows, lane = _rows(query, batch, head, token), tl.arange(0, BLOCK_N)
     if FULL_KV:
-        q, q_rest = _parts(query_rows, real, query[4], DEPTH, PART, REST)
+        q, q_rest = _parts(query_rows, valid, query[4], HEAD_DIM, PART, REST)
     if K_AHEAD:
         n = _keys_of_step(own_list, listed, begin, end, BLOCK_N) + lane
         next_k, next_rest = _parts(
-            _rows(key, batch, kv_head, n), (n < keys) & (begin < end), key[4], DEPTH, PART, REST
+            _rows(key, batch, kv_head, n), (n < keys) & (begin < end), key[4], HEAD_DIM, PART, REST
         )
 
-    # Never -inf, which less itself is NaN.
-    most = tl.full((BLOCK_M,), _LOWEST, tl.float32)
+    # The maximum is kept finite, because -inf - -inf is NaN.
+    row_max = tl.full((BLOCK_M,), _LOWEST, tl.float32)
     weight = tl.zeros((BLOCK_M,), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
     for step in range(begin, end):
@@ -244,7 +244,7 @@ def attend(
         n = first + lane
         key_rows, value_rows = _rows(key, batch, kv_head, n), _rows(value, batch, kv_head, n)
         if not (SHARED_KV or V_IS_K):
-            v = _columns(value_rows, n < keys, value[4], 0, BLOCK_V, VALUE_DEPTH)
+            v = _columns(value_rows, n < keys, value[4], 0, BLOCK_V, VALUE_DIM)
         scores = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         if FULL_KV:
             if K_AHEAD:
@@ -254,56 +254,56 @@ def attend(
                     _rows(key, batch, kv_head, ahead),
                     (ahead < keys) & (step + 1 < end),
                     key[4],
-                    DEPTH,
+                    HEAD_DIM,
                     PART,
                     REST,
                 )
             else:
-                k, k_rest = _parts(key_rows, n < keys, key[4], DEPTH, PART, REST)
+                k, k_rest = _parts(key_rows, n < keys, key[4], HEAD_DIM, PART, REST)
             scores = mma(q, tl.trans(k), scores, MMA)
             if REST > 0:
                 scores = mma(q_rest, tl.trans(k_rest), scores, MMA)
         else:
-            for d in tl.range(0, DEPTH, SLICE, num_stages=1):
-                q_slice = _columns(query_rows, real, query[4], d, SLICE, DEPTH)
-                k_slice = _columns(key_rows, n < keys, key[4], d, SLICE, DEPTH)
+            for d in tl.range(0, HEAD_DIM, SLICE, num_stages=1):
+                q_slice = _columns(query_rows, valid, query[4], d, SLICE, HEAD_DIM)
+                k_slice = _columns(key_rows, n < keys, key[4], d, SLICE, HEAD_DIM)
                 scores = mma(q_slice, tl.trans(k_slice), scores, MMA)
         if V_IS_K:
             v = k
         elif SHARED_KV:
-            v = _columns(value_rows, n < keys, value[4], 0, BLOCK_V, VALUE_DEPTH)
+            v = _columns(value_rows, n < keys, value[4], 0, BLOCK_V, VALUE_DIM)
 
         scores *= scale
         if cap is not None:
             scores = cap * hyperbolic_tangent(scores)
         if mask is not None:
-            entries = _additive(_columns(mask_rows, real, mask[4], first, BLOCK_N, keys), fill)
+            entries = _additive(_columns(mask_rows, valid, mask[4], first, BLOCK_N, keys), fill)
             scores = tl.where(entries <= fill, entries, scores + entries)
         counts = (n < keys)[None, :]
         if CAUSAL:
             counts &= n[None, :] <= token[:, None]
         scores = tl.where(counts, scores, -float("inf"))
 
-        highest = tl.maximum(most, tl.max(scores, 1))
-        kept, weights = tl.exp(most - highest), tl.exp(scores - highest[:, None])
-        most, weight = highest, weight * kept + tl.sum(weights, 1)
+        highest = tl.maximum(row_max, tl.max(scores, 1))
+        kept, weights = tl.exp(row_max - highest), tl.exp(scores - highest[:, None])
+        row_max, weight = highest, weight * kept + tl.sum(weights, 1)
         totals = mma(weights.to(v.dtype), v, totals * kept[:, None], MMA)
 
     column = tl.arange(0, BLOCK_V)[None, :]
-    inside = real[:, None] & (column < VALUE_DEPTH)
+    inside = valid[:, None] & (column < VALUE_DIM)
     if partials is None:
         sink = None
         if sinks is not None:
-            sink = tl.load(_rows(sinks, batch, head, token), real, 0).to(tl.float32)
-        result = _normalised(totals, weight, most, sink, EMPTY_IS_NAN)
+            sink = tl.load(_rows(sinks, batch, head, token), valid, 0).to(tl.float32)
+        result = _normalised(totals, weight, row_max, sink, EMPTY_IS_NAN)
         out_rows = _rows(out, batch, head, token)[:, None]
         tl.store(out_rows + column, result.to(out[0].dtype.element_ty), inside)
     else:
         row = (batch.to(tl.int64) * kv_heads * group + head) * tokens + token
-        own = partials + (row * tl.num_programs(1) + tl.program_id(1)) * (VALUE_DEPTH + 2)
+        own = partials + (row * tl.num_programs(1) + tl.program_id(1)) * (VALUE_DIM + 2)
         tl.store(own[:, None] + column, totals, inside)
-        tl.store(own + VALUE_DEPTH, weight, real)
-        tl.store(own + VALUE_DEPTH + 1, most, real)
+        tl.store(own + VALUE_DIM, weight, valid)
+        tl.store(own + VALUE_DIM + 1, row_max, valid)
 
 
 @triton.jit(do_not_specialize=["heads", "tokens", "splits"])
@@ -315,25 +315,25 @@ def merge(
     tokens: tl.tensor,
     splits: tl.tensor,
     EMPTY_IS_NAN: tl.constexpr,
-    VALUE_DEPTH: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
     """Grid: (rows of out, blocks of their columns)."""
     row, split = tl.program_id(0), tl.arange(0, SPLITS)
     batch, head, token = row // tokens // heads, row // tokens % heads, row % tokens
-    own, real = partials + (row.to(tl.int64) * splits + split) * (VALUE_DEPTH + 2), split < splits
-    maxima = tl.load(own + VALUE_DEPTH + 1, real, _LOWEST)
-    most = tl.max(maxima, 0, keep_dims=True)
-    shares = tl.exp(maxima - most)
-    weight = tl.sum(shares * tl.load(own + VALUE_DEPTH, real, 0), 0, keep_dims=True)
+    own, valid = partials + (row.to(tl.int64) * splits + split) * (VALUE_DIM + 2), split < splits
+    maxima = tl.load(own + VALUE_DIM + 1, valid, _LOWEST)
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    shares = tl.exp(maxima - row_max)
+    weight = tl.sum(shares * tl.load(own + VALUE_DIM, valid, 0), 0, keep_dims=True)
     first = tl.program_id(1) * BLOCK_V
-    parts = _columns(own, real, 1, first, BLOCK_V, VALUE_DEPTH)
+    parts = _columns(own, valid, 1, first, BLOCK_V, VALUE_DIM)
     sink = None
     if sinks is not None:
         sink = tl.load(_rows(sinks, batch, head, token)).to(tl.float32)
     totals = tl.sum(shares[:, None] * parts, 0, keep_dims=True)
-    result = _normalised(totals, weight, most, sink, EMPTY_IS_NAN)
+    result = _normalised(totals, weight, row_max, sink, EMPTY_IS_NAN)
     column = (first + tl.arange(0, BLOCK_V))[None, :]
     pointers = _rows(out, batch, head, token) + column
-    tl.store(pointers, result.to(out[0].dtype.element_ty), column < VALUE_DEPTH)
+    tl.store(pointers, result.to(out[0].dtype.element_ty), column < VALUE_DIM)

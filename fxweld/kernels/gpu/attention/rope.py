@@ -1,4 +1,4 @@
-"""Launches the rotary embedding. ops/rotary.py gives its meaning."""
+"""Launches the rotary embedding. ops/rotary.py defines its result."""
 
 import math
 from typing import Any
@@ -9,23 +9,24 @@ from triton import cdiv, next_power_of_2
 from fxweld.kernels.gpu.attention import rope_templates
 from fxweld.kernels.gpu.runtime.launching import strided
 
-# Elements of a tile of rows to rotate.
-_ROTATED = 512
+# One program rotates about this many elements.
+_TILE_ELEMENTS = 512
 
 
-def _broadcast(table: Tensor) -> tuple[Any, ...]:
+def _broadcast(table: Tensor) -> tuple[Tensor | int, ...]:
     return table, *(step * (n != 1) for n, step in zip(table.shape, table.stride(), strict=True))
 
 
 def rotate(a: Any, query_out: Tensor, key_out: Tensor) -> None:
+    """`a` is the `Arguments` of ops/rotary.py, which the kernels may not import."""
     shapes = [tuple(x.shape[:3]) for x in (a.query, a.key)]
-    rows, depth = max(map(math.prod, shapes)), a.query.shape[3]
+    rows, head_dim = max(map(math.prod, shapes)), a.query.shape[3]
     places = None
     if a.keys is not None:
         source = strided(a.positions) or (a.length, 0)
         places = *source, a.keys.shape[2]
-    block = next_power_of_2(max(depth, 1))
-    height = max(_ROTATED // block, 1)
+    block = next_power_of_2(max(head_dim, 1))
+    height = max(_TILE_ELEMENTS // block, 1)
     if rows:
         rope_templates.rotate[cdiv(rows, height), 2](
             *map(strided, (a.query, a.key)),
@@ -34,12 +35,12 @@ def rotate(a: Any, query_out: Tensor, key_out: Tensor) -> None:
             *map(_broadcast, (a.cos, a.sin)),
             *map(strided, (a.value, a.keys, a.values)),
             *(places, float(a.eps), float(a.offset)),
-            FORM=(depth, a.cos.shape[3], a.interleaved),
-            FOLLOWS=a.positions is None,
-            VALUE_DEPTH=0 if a.keys is None else a.value.shape[3],
+            FORM=(head_dim, a.cos.shape[3], a.interleaved),
+            APPENDS=a.positions is None,
+            VALUE_DIM=0 if a.keys is None else a.value.shape[3],
             ROWS=height,
             BLOCK=block,
         )
     if a.keys is not None and a.positions is None:
-        # Apart, because every program reads it.
+        # The length advances in a launch of its own, because every program above reads it.
         a.length.add_(a.key.shape[2])

@@ -11,7 +11,7 @@ from fxweld.kernels.gpu.matmul.pointwise_templates import load_vector
 
 @triton.jit
 def _rows(shape: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
-    """This program's (batch, head, token), and which of them exist."""
+    """Returns the (batch, head, token) of this program's rows, and which of them exist."""
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     batch = row // shape[1] // shape[2]
     return batch, row % shape[1], row // shape[1] % shape[2], batch < shape[0]
@@ -38,10 +38,10 @@ def _store(
 
 
 @triton.jit
-def _slots(rows: tl.tuple, places: tl.tuple, FOLLOWS: tl.constexpr) -> tl.tuple:
-    """The same rows in a cache. `places` is (positions or length, stride, capacity)."""
+def _slots(rows: tl.tuple, places: tl.tuple, APPENDS: tl.constexpr) -> tl.tuple:
+    """Maps the rows to their cache slots. `places` is (positions or length, stride, capacity)."""
     slot = tl.load(places[0] + rows[2] * places[1], mask=rows[3], other=0)
-    if FOLLOWS:
+    if APPENDS:
         slot += rows[2]
     fits = (slot >= 0) & (slot < places[2])
     tl.device_assert(fits | (rows[3] == 0), "a position is out of bounds for its cache")
@@ -60,21 +60,21 @@ def _rotated(
     offset: tl.tensor,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    DEPTH: tl.constexpr = FORM[0]
+    HEAD_DIM: tl.constexpr = FORM[0]
     WIDTH: tl.constexpr = FORM[1]
     if FORM[2]:
         leads, partner = d % 2 == 0, d ^ 1
     else:
         leads = d < WIDTH // 2
         partner = tl.where(leads, d + WIDTH // 2, d - WIDTH // 2)
-    own, other = _load(x, rows, d, DEPTH), _load(x, rows, partner, DEPTH)
+    own, other = _load(x, rows, d, HEAD_DIM), _load(x, rows, partner, HEAD_DIM)
     if norm is not None:
-        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DEPTH + eps)
-        own *= factor * (load_vector(norm, d, d < DEPTH) + offset)
-        other *= factor * (load_vector(norm, partner, partner < DEPTH) + offset)
-    turned = own * _load(cos, rows, d, WIDTH)
-    turned += tl.where(leads, -other, other) * _load(sin, rows, d, WIDTH)
-    return tl.where(d < WIDTH, turned, own)
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD_DIM + eps)
+        own *= factor * (load_vector(norm, d, d < HEAD_DIM) + offset)
+        other *= factor * (load_vector(norm, partner, partner < HEAD_DIM) + offset)
+    rotated = own * _load(cos, rows, d, WIDTH)
+    rotated += tl.where(leads, -other, other) * _load(sin, rows, d, WIDTH)
+    return tl.where(d < WIDTH, rotated, own)
 
 
 @triton.jit(debug=True)  # keeps the assertion
@@ -96,12 +96,12 @@ def rotate(
     eps: tl.tensor,
     offset: tl.tensor,
     FORM: tl.constexpr,
-    FOLLOWS: tl.constexpr,
-    VALUE_DEPTH: tl.constexpr,
+    APPENDS: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of rows, query or key). FORM is (depth, width of cos, interleaved)."""
+    """Grid: (blocks of rows, query or key). FORM is (head_dim, width of cos, interleaved)."""
     d = tl.arange(0, BLOCK).to(tl.int64)[None, :]
     if tl.program_id(1) == 0:
         rows = _rows(query_shape, ROWS)
@@ -112,8 +112,8 @@ def rotate(
         result = _rotated(key, key_norm, cos, sin, rows, d, eps, offset, FORM)
         _store(key_out, rows, d, FORM[0], result)
         if keys is not None:
-            slots = _slots(rows, places, FOLLOWS)
+            slots = _slots(rows, places, APPENDS)
             _store(keys, slots, d, FORM[0], result)
-            for first in tl.static_range(0, VALUE_DEPTH, BLOCK):
-                part = _load(value, rows, first + d, VALUE_DEPTH)
-                _store(values, slots, first + d, VALUE_DEPTH, part)
+            for first in tl.static_range(0, VALUE_DIM, BLOCK):
+                part = _load(value, rows, first + d, VALUE_DIM)
+                _store(values, slots, first + d, VALUE_DIM, part)

@@ -51,7 +51,7 @@ def launch(
         partials=partials,
         K=k,
         FRAGMENTS=fragments and fragments.order,
-        siblings=siblings_argument(m, outs, weights[1:]),
+        others=others_argument(m, outs, weights[1:]),
         **result_arguments(m, outs[0]),
         **_tile_arguments(target, shape, tile),
     )
@@ -66,7 +66,7 @@ def launch_grouped(
     gating: Gating | None,
     out: Tensor,
 ) -> None:
-    """The same, with the weights [experts, N, K] of the expert that each row belongs to."""
+    """Multiplies each row by the weights of its own expert. The weights are [experts, N, K]."""
     (rows, k), n = x.shape, out.shape[1]
     if not out.numel():
         return
@@ -84,10 +84,10 @@ def launch_grouped(
 def tiling(
     target: Target, shape: tiles.Shape, tile: tiles.Tile | None, floats: int, outs: Sequence[Tensor]
 ) -> tuple[tiles.Tile, tuple[int, int, int]]:
-    """The tile and the grid of a launch that has so many floats for its partial sums."""
+    """Chooses the tile and the grid of a launch, given the floats of scratch for partial sums."""
     widths = [out.shape[1] for out in outs]
-    tile = tile or tiles.choose(target, shape._replace(features=sum(widths))).tile
-    # A graph whose weights have symbolic sizes plans no partial sums. Siblings need none.
+    tile = tile or tiles.choose(target, shape._replace(out_features=sum(widths))).tile
+    # K is not split for fused QKV, nor where symbolic weight sizes left no room for partial sums.
     splits = tile.splits if floats >= tiles.partials_size(tile, shape) and len(outs) == 1 else 1
     return tile, (cdiv(max(widths), tile.block_n), splits, len(widths))
 
@@ -104,10 +104,10 @@ def _tile_arguments(target: Target, shape: tiles.Shape, tile: tiles.Tile) -> dic
     }
 
 
-def siblings_argument(
+def others_argument(
     m: Matmul, outs: Sequence[Tensor], *tables: Sequence[Tensor]
 ) -> tuple[tuple[object, ...], ...] | None:
-    """For the projections after the first: their results, their Ns, `tables`, and any biases."""
+    """Lists the results, Ns, `tables` and any biases of the projections after the first."""
     if len(outs) == 1:
         return None
     biases = [p.bias for p in m.projections[1:] if p.bias is not None]
@@ -116,7 +116,7 @@ def siblings_argument(
 
 
 def result_arguments(m: Matmul, out: Tensor) -> dict[str, object]:
-    """The arguments that say what becomes of the finished sums."""
+    """Returns the kernel's arguments for the bias, the gating, the epilogue and the output."""
     return {
         "out": out,
         "M": len(out),

@@ -11,8 +11,8 @@ Where N alone cannot fill the GPU, K is split: each split stores its sums in scr
 launch adds them in order. There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
-Siblings share a launch: the grid's third axis picks the layer. With FRAGMENTS, x and the weight
-are in that order of formats/layouts.py, and K is padded.
+Projections that share an input, as in QKV fusion, share a launch: the grid's third axis picks the
+layer. With FRAGMENTS, x and the weight are in that layout of formats/layouts.py, and K is padded.
 """
 
 import triton
@@ -30,8 +30,8 @@ def _biased(sums: tl.tensor, bias: tl.tuple, n: tl.tensor, N: tl.tensor) -> tl.t
 
 
 @triton.jit
-def of_sibling(first: tl.tensor, others: tl.tuple) -> tl.tensor:
-    """The value for the layer that this program serves."""
+def for_layer(first: tl.tensor, others: tl.tuple) -> tl.tensor:
+    """Selects the value that belongs to this program's layer."""
     for i in tl.static_range(len(others)):
         first = tl.where(tl.program_id(2) == i + 1, others[i], first)
     return first
@@ -76,7 +76,7 @@ def store_sums(
     epilogue: tl.tuple,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Into `out`, or with several splits into `partials`, which is [splits, layers, M, N]."""
+    """Finishes the sums into `out`, or with split-K stores `partials` [splits, layers, M, N]."""
     split = tl.program_id(1).to(tl.int64)
     n = (first + tl.arange(0, sums.shape[0]))[:, None]
     m = tl.arange(0, sums.shape[1]).to(tl.int64)[None, :]
@@ -105,24 +105,24 @@ def store_sums(
 
 @triton.jit
 def _from_fragments(
-    flat: tl.tensor, ROWS: tl.constexpr, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr
+    flat: tl.tensor, ROWS: tl.constexpr, TILE_K: tl.constexpr, FRAGMENTS: tl.constexpr
 ) -> tl.tensor:
     if FRAGMENTS == "mma":
-        digits = tl.reshape(flat, (ROWS // 16, DEPTH // 16, 8, 4, 2, 2, 2))
+        digits = tl.reshape(flat, (ROWS // 16, TILE_K // 16, 8, 4, 2, 2, 2))
         digits = tl.permute(digits, (0, 5, 2, 1, 4, 3, 6))
     else:
-        digits = tl.permute(tl.reshape(flat, (ROWS // 16, DEPTH // 8, 16, 8)), (0, 2, 1, 3))
-    return tl.reshape(digits, (ROWS, DEPTH))
+        digits = tl.permute(tl.reshape(flat, (ROWS // 16, TILE_K // 8, 16, 8)), (0, 2, 1, 3))
+    return tl.reshape(digits, (ROWS, TILE_K))
 
 
 @triton.jit
-def _to_fragments(tile: tl.tensor, DEPTH: tl.constexpr, FRAGMENTS: tl.constexpr) -> tl.tensor:
-    """The inverse, for 16 rows."""
+def _to_fragments(tile: tl.tensor, TILE_K: tl.constexpr, FRAGMENTS: tl.constexpr) -> tl.tensor:
+    """Undoes `_from_fragments`, for 16 rows."""
     if FRAGMENTS == "mma":
-        digits = tl.permute(tl.reshape(tile, (2, 8, DEPTH // 16, 2, 4, 2)), (2, 1, 4, 3, 0, 5))
+        digits = tl.permute(tl.reshape(tile, (2, 8, TILE_K // 16, 2, 4, 2)), (2, 1, 4, 3, 0, 5))
     else:
-        digits = tl.permute(tl.reshape(tile, (16, DEPTH // 8, 8)), (1, 0, 2))
-    return tl.reshape(digits, (16 * DEPTH,))
+        digits = tl.permute(tl.reshape(tile, (16, TILE_K // 8, 8)), (1, 0, 2))
+    return tl.reshape(digits, (16 * TILE_K,))
 
 
 @triton.jit
@@ -133,21 +133,21 @@ def load_tile(
     rows: tl.tensor,
     K: tl.tensor,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_K: tl.constexpr,
     FRAGMENTS: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, DEPTH] from (row, k) on, with zeros outside the matrix."""
+    """Loads [ROWS, TILE_K] from (row, k) on, with zeros outside the matrix."""
     if FRAGMENTS is None:
         r = (row + tl.arange(0, ROWS))[:, None]
-        c = (k + tl.arange(0, DEPTH))[None, :]
+        c = (k + tl.arange(0, TILE_K))[None, :]
         pointers = matrix[0] + r * matrix[1] + c * matrix[2]
         tile = tl.load(pointers, mask=(r < rows) & (c < K), other=0)
     else:
         # Each strip of 16 rows is contiguous along K.
         r = (row + 16 * tl.arange(0, ROWS // 16))[:, None]
-        pointers = matrix[0] + r * K + 16 * k + tl.arange(0, 16 * DEPTH)[None, :]
+        pointers = matrix[0] + r * K + 16 * k + tl.arange(0, 16 * TILE_K)[None, :]
         flat = tl.load(pointers, mask=(r < rows) & (k < K), other=0.0)
-        tile = _from_fragments(flat, ROWS, DEPTH, FRAGMENTS)
+        tile = _from_fragments(flat, ROWS, TILE_K, FRAGMENTS)
     return tile
 
 
@@ -183,7 +183,7 @@ def _multiply(
     BLOCK_K: tl.constexpr,
     MMA: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """This split's sums, [BLOCK_N, BLOCK_M], for each layer."""
+    """Returns this split's sums, [BLOCK_N, BLOCK_M], for each layer."""
     split = tl.program_id(1).to(tl.int64)
     steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
@@ -214,7 +214,7 @@ def gemv(
     gate_clamp: tl.tuple,
     up_clamp: tl.tuple,
     epilogue: tl.tuple,
-    siblings: tl.tuple,
+    others: tl.tuple,
     ACTIVATION: tl.constexpr,
     FRAGMENTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -222,13 +222,13 @@ def gemv(
     BLOCK_K: tl.constexpr,
     MMA: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K, layers). `siblings` is (outs, Ns, weights, any biases)."""
+    """Grid: (blocks of N, splits of K, layers). `others` is (outs, Ns, weights, any biases)."""
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
-    if siblings is not None:
-        out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
+    if others is not None:
+        out, N = for_layer(out, others[0]), for_layer(N, others[1])
         if bias is not None:
-            bias = of_sibling(bias[0], siblings[3]), bias[1]
-        layer = of_sibling(layer[0], siblings[2]), layer[1], layer[2]
+            bias = for_layer(bias[0], others[3]), bias[1]
+        layer = for_layer(layer[0], others[2]), layer[1], layer[2]
         if first >= N:
             return
     sums, up_sums = _multiply(

@@ -26,7 +26,7 @@ def affine_clamp(values: tl.tensor, clamp: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def hyperbolic_tangent(x: tl.tensor) -> tl.tensor:
-    """A series near zero, where a large cap would magnify what the quotient loses."""
+    """Uses a series near zero, where a large cap would magnify what the quotient loses."""
     s, decay = x * x, tl.exp(-2.0 * tl.abs(x))
     series = x + x * s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835))))
     quotient = (1.0 - decay) / (1.0 + decay)
@@ -103,7 +103,7 @@ def normalize(
 def apply_epilogue(
     out: tl.tensor, M: tl.tensor, N: tl.tensor, epilogue: tl.tuple, BLOCK: tl.constexpr
 ) -> None:
-    """Grid: (M, blocks of N). In place."""
+    """Grid: (M, blocks of N). It works in place."""
     m = tl.program_id(0).to(tl.int64)
     n = tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(out + m * N + n, mask=n < N, other=0.0).to(tl.float32)

@@ -27,7 +27,7 @@ def _weight_argument(weight: Quantized) -> tuple[Tensor | int, ...]:
 def _prepared(
     x: Tensor, order: Tensor | None, rounding: str | None, block: int, space: Tensor
 ) -> tuple[Tensor | int | None, ...]:
-    """x, with its columns in this order and rounded to this type."""
+    """Permutes the columns of x by `order`, and quantizes it to `rounding`, where they are set."""
     if (order is None and rounding is None) or not x.numel():
         return x, *x.stride(), None
     rows, k = x.shape
@@ -51,7 +51,7 @@ def _block_k(target: Target, longest: int, weight: Quantized, rounding: str | No
 def launch(
     target: Target, m: Matmul, scratch: Tensor, outs: Sequence[Tensor], tile: tiles.Tile | None
 ) -> None:
-    """As `gemv.launch`. The scratch holds x for gate and for up, and then the partial sums."""
+    """Works as `gemv.launch` does. The scratch holds x for gate and for up, then partial sums."""
     (rows, k), n = m.x.shape, outs[0].shape[1]
     if not outs[0].numel():
         return
@@ -73,7 +73,7 @@ def launch(
         *(*operands, None, None)[:4],
         partials=partials,
         K=k,
-        siblings=gemv.siblings_argument(m, outs, *zip(*addresses, strict=False)),
+        others=gemv.others_argument(m, outs, *zip(*addresses, strict=False)),
         **gemv.result_arguments(m, outs[0]),
         FORM=forms[0],
         UP_FORM=forms[-1],

@@ -2,7 +2,7 @@
 
     bytes [BLOCK_N, BLOCK_K * bits / 8]  ->  codes  ->  (code - zero) * scale  ->  MMA with x
 
-With rounded activations the codes go to an 8-bit MMA as they are. A step then lies in one group,
+With quantized activations the codes go to an 8-bit MMA as they are. A step then lies in one group,
 and its sums are corrected for the zero point and scaled afterwards.
 
 A weight arrives as (codes, stride, scales, stride, bytes a row), then any (zeros, stride).
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.encodings import decode, unsigned
-from fxweld.kernels.gpu.matmul.gemv_templates import load_tile, of_sibling, store_sums
+from fxweld.kernels.gpu.matmul.gemv_templates import for_layer, load_tile, store_sums
 from fxweld.kernels.gpu.runtime.mma import from_fp8, mma_transposed, to_fp8
 
 
@@ -27,16 +27,16 @@ def _codes(
     ENCODING: tl.constexpr,
     BITS: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_K: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, DEPTH], a byte each."""
+    """Loads [ROWS, TILE_K] codes, unpacked to a byte each."""
     n = (first + tl.arange(0, ROWS))[:, None]
     if BITS == 4:
-        at = tl.multiple_of(k // 2, DEPTH // 2) + tl.arange(0, DEPTH // 2)[None, :]
+        at = tl.multiple_of(k // 2, TILE_K // 2) + tl.arange(0, TILE_K // 2)[None, :]
         pairs = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[4]), other=0)
         codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint8)
     else:
-        at = k + tl.arange(0, DEPTH)[None, :]
+        at = k + tl.arange(0, TILE_K)[None, :]
         codes = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < K), other=0)
     return unsigned(codes, ENCODING)
 
@@ -74,24 +74,24 @@ def _dequantized(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_K: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
-    SPAN: tl.constexpr = GROUP if GROUP and GROUP < DEPTH else DEPTH
-    codes = _codes(weight, first, k, N, K, ENCODING, BITS, ROWS, DEPTH)
-    codes = tl.reshape(codes, (ROWS, DEPTH // SPAN, SPAN))
+    SPAN: tl.constexpr = GROUP if GROUP and GROUP < TILE_K else TILE_K
+    codes = _codes(weight, first, k, N, K, ENCODING, BITS, ROWS, TILE_K)
+    codes = tl.reshape(codes, (ROWS, TILE_K // SPAN, SPAN))
     n = (first + tl.arange(0, ROWS))[:, None, None]
-    starts = (k + SPAN * tl.arange(0, DEPTH // SPAN))[None, :, None]
+    starts = (k + SPAN * tl.arange(0, TILE_K // SPAN))[None, :, None]
     scales, zeros = _scales_and_zeros(weight, n, starts, N, K, ENCODING, BITS, GROUP)
     # TYPE itself serves where it holds the scale and the raised code exactly.
     narrow: tl.constexpr = scales.dtype == TYPE and (tl.float16 == TYPE or ENCODING == "uint4")
     WORK: tl.constexpr = TYPE if narrow else tl.float32
     values = decode(codes, zeros, ENCODING, WORK)
-    return tl.reshape((values * scales.to(WORK)).to(TYPE), (ROWS, DEPTH))
+    return tl.reshape((values * scales.to(WORK)).to(TYPE), (ROWS, TILE_K))
 
 
 @triton.jit
-def _rounded_step(
+def _quantized_step(
     rows: tl.tensor,
     blocks: tl.tensor,
     weight: tl.tuple,
@@ -107,11 +107,11 @@ def _rounded_step(
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
     BLOCK_M: tl.constexpr = rows.shape[0]
-    DEPTH: tl.constexpr = rows.shape[1]
-    codes = _codes(weight, first, k, N, K, ENCODING, BITS, BLOCK_N, DEPTH)
+    TILE_K: tl.constexpr = rows.shape[1]
+    codes = _codes(weight, first, k, N, K, ENCODING, BITS, BLOCK_N, TILE_K)
     n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
     scales, zeros = _scales_and_zeros(weight, n, k, N, K, ENCODING, BITS, GROUP)
-    block = blocks + 2 * (k // DEPTH * M + m)
+    block = blocks + 2 * (k // TILE_K * M + m)
     x_scales = tl.load(block, mask=(m < M) & (k < K), other=0.0)
     x_sums = tl.load(block + 1, mask=(m < M) & (k < K), other=0.0)
     if rows.dtype == tl.int8:
@@ -138,24 +138,24 @@ def _project(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> tl.tensor:
-    """This split's sums, [BLOCK_N, BLOCK_M]."""
+    """Returns this split's sums, [BLOCK_N, BLOCK_M]."""
     ENCODING: tl.constexpr = FORM[0]
     GROUP: tl.constexpr = FORM[1]
-    DEPTH: tl.constexpr = FORM[2]
+    TILE_K: tl.constexpr = FORM[2]
     MMA: tl.constexpr = FORM[3]
     BITS: tl.constexpr = FORM[4]
-    steps = tl.cdiv(tl.cdiv(K, DEPTH), tl.num_programs(1))
+    steps = tl.cdiv(tl.cdiv(K, TILE_K), tl.num_programs(1))
     sums = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(steps):
-        k = (tl.program_id(1).to(tl.int64) * steps + step) * DEPTH
-        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, DEPTH, None)
+        k = (tl.program_id(1).to(tl.int64) * steps + step) * TILE_K
+        rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, TILE_K, None)
         if x[3] is None:
             tile = _dequantized(
-                weight, first, k, N, K, ENCODING, BITS, GROUP, BLOCK_N, DEPTH, rows.dtype
+                weight, first, k, N, K, ENCODING, BITS, GROUP, BLOCK_N, TILE_K, rows.dtype
             )
             sums = mma_transposed(rows, tile, sums, MMA)
         else:
-            sums += _rounded_step(
+            sums += _quantized_step(
                 rows, x[3], weight, first, k, M, N, K, ENCODING, BITS, GROUP, MMA, BLOCK_N
             )
     return sums
@@ -177,7 +177,7 @@ def quant_gemv(
     gate_clamp: tl.tuple,
     up_clamp: tl.tuple,
     epilogue: tl.tuple,
-    siblings: tl.tuple,
+    others: tl.tuple,
     ACTIVATION: tl.constexpr,
     FORM: tl.constexpr,
     UP_FORM: tl.constexpr,
@@ -186,16 +186,16 @@ def quant_gemv(
 ) -> None:
     """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, step, MMA, bits).
 
-    `siblings` is (outs, Ns, codes, scales, any zeros, any biases).
+    `others` is (outs, Ns, codes, scales, any zeros, any biases).
     """
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
-    if siblings is not None:
-        out, N = of_sibling(out, siblings[0]), of_sibling(N, siblings[1])
+    if others is not None:
+        out, N = for_layer(out, others[0]), for_layer(N, others[1])
         if bias is not None:
-            bias = of_sibling(bias[0], siblings[len(siblings) - 1]), bias[1]
-        codes, scales = of_sibling(weight[0], siblings[2]), of_sibling(weight[2], siblings[3])
+            bias = for_layer(bias[0], others[len(others) - 1]), bias[1]
+        codes, scales = for_layer(weight[0], others[2]), for_layer(weight[2], others[3])
         if len(weight) > 5:
-            zeros = of_sibling(weight[5], siblings[4])
+            zeros = for_layer(weight[5], others[4])
             weight = codes, weight[1], scales, weight[3], weight[4], zeros, weight[6]
         else:
             weight = codes, weight[1], scales, weight[3], weight[4]
@@ -224,7 +224,7 @@ def quant_gemv(
 
 @triton.jit
 def _columns(order: tl.tuple, k: tl.tensor, K: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The column of x that each code meets, and whether that lies in x."""
+    """Returns the column of x that each code multiplies, and whether that lies in x."""
     columns = k
     if order is not None:
         columns = tl.load(order[0] + k * order[1], mask=k < K, other=-1).to(tl.int64)
@@ -240,8 +240,10 @@ def prepare(
     K: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of K, M). Gathers x into `values`, rounded if they are bytes. Then `blocks`
-    is [blocks of K, M, 2]: each one's scale, and the sum of its rounded values."""
+    """Grid: (blocks of K, M). Gathers x into `values`, and quantizes it if they are bytes.
+
+    `blocks` is then [blocks of K, M, 2]: each block's scale, and the sum of its quantized values.
+    """
     block, m = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     k = block * BLOCK + tl.arange(0, BLOCK)
     columns, inside = _columns(order, k, K)
@@ -273,14 +275,14 @@ def dequantize(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
+    TILE_K: tl.constexpr,
 ) -> None:
     """Grid: (blocks of N x blocks of K)."""
-    place, across = tl.program_id(0).to(tl.int64), tl.cdiv(K, DEPTH)
-    first, k = place // across * ROWS, place % across * DEPTH
+    place, across = tl.program_id(0).to(tl.int64), tl.cdiv(K, TILE_K)
+    first, k = place // across * ROWS, place % across * TILE_K
     tile = _dequantized(
-        weight, first, k, N, K, ENCODING, BITS, GROUP, ROWS, DEPTH, dense.dtype.element_ty
+        weight, first, k, N, K, ENCODING, BITS, GROUP, ROWS, TILE_K, dense.dtype.element_ty
     )
     n = (first + tl.arange(0, ROWS))[:, None]
-    columns, inside = _columns(order, (k + tl.arange(0, DEPTH))[None, :], K)
+    columns, inside = _columns(order, (k + tl.arange(0, TILE_K))[None, :], K)
     tl.store(dense + n * K + columns, tile, mask=(n < N) & inside)

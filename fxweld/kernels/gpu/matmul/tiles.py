@@ -1,11 +1,11 @@
-"""Which tile serves which shape: from a measured table where there is one, else by a rule."""
+"""Chooses a GEMV's tile: from a measured table where there is one, and otherwise by a rule."""
 
 import functools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -22,11 +22,11 @@ Form = Literal["plain", "gated", "packed", "4-bit", "8-bit", "gated 4-bit", "gat
 
 @dataclass(frozen=True)
 class Tile:
-    block_n: int  # weight rows a program
-    step_bytes: int  # bytes of each row of x a step
+    block_n: int  # weight rows per program
+    step_bytes: int  # bytes of each row of x per step
     warps: int
     stages: int
-    splits: int = 1  # programs along K, whose partial sums meet in scratch
+    splits: int = 1  # programs along K, whose partial sums go to scratch
 
 
 # The first is the untuned choice for narrow layers, the second for wide ones. 64 rows reach wgmma.
@@ -37,14 +37,14 @@ TILES = (
     Tile(64, 256, 8, 4),
     Tile(128, 256, 8, 3),
 )
-# Longer steps, so that a row of 4-bit codes still gives each whole sectors of memory.
+# These have longer steps, so that each step still reads whole memory sectors of 4-bit codes.
 QUANTIZED_TILES = (
     Tile(16, 512, 4, 3),
     Tile(64, 256, 4, 3),
     Tile(64, 512, 8, 3),
     Tile(128, 256, 8, 3),
 )
-# Dense or quantized. A wave holds a whole step of both WMMA operands, so a longer one spills.
+# These serve every format. A wave holds a whole step of both WMMA operands, so a longer one spills.
 RDNA_TILES = (
     Tile(32, 128, 4, 3),
     Tile(64, 128, 4, 3),
@@ -53,18 +53,18 @@ RDNA_TILES = (
 
 
 class Shape(NamedTuple):
-    """One pass over the weights, as a table names it."""
+    """The shape of one GEMV, by which the tile table is keyed."""
 
     form: Form
     dtype: torch.dtype
     block_m: int
-    features: int
-    depth: int
+    out_features: int
+    in_features: int
 
     @property
     def key(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        return f"{self.form} {dtype} M<={self.block_m} N={self.features} K={self.depth}"
+        return f"{self.form} {dtype} M<={self.block_m} N={self.out_features} K={self.in_features}"
 
     @property
     def weight_count(self) -> int:
@@ -81,9 +81,9 @@ def quantized_form(bits: int, gated: bool) -> Form:
     return "gated 8-bit" if gated else "8-bit"
 
 
-def prepared_size(rows: Any, depth: Any) -> Any:
-    """Floats of scratch for x in a quantized layer's order and type, with its blocks' scales."""
-    return rows * ((depth + 31) // 32) * 48
+def prepared_size(rows: int, in_features: int) -> int:
+    """Returns the floats of scratch for a permuted or quantized x, with its blocks' scales."""
+    return rows * ((in_features + 31) // 32) * 48
 
 
 def row_block(target: Target, rows: int) -> int:
@@ -92,7 +92,7 @@ def row_block(target: Target, rows: int) -> int:
 
 
 def candidates(target: Target, shape: Shape) -> list[Tile]:
-    """Every tile that may be selected for a shape of this form, type and height."""
+    """Lists every tile that may be selected for a shape of this form, type and height."""
     if not target.has_matrix_cores(shape.dtype):
         # Without tensor cores, a step's operands all pass through registers.
         step = 32 * shape.dtype.itemsize if shape.is_quantized else 64
@@ -116,7 +116,7 @@ def candidates(target: Target, shape: Shape) -> list[Tile]:
 
 class Entry(NamedTuple):
     tile: Tile
-    library_wins: bool
+    fallback_wins: bool  # cuBLAS was measured to be faster; the tables call it "library_wins"
 
 
 @functools.cache
@@ -129,23 +129,23 @@ def table(target: Target) -> dict[str, Entry]:
 
 
 def _untuned(target: Target, shape: Shape) -> Tile:
-    """Aims at two programs a processor, each with at least 2 KiB of every row to stream."""
+    """Aims at two programs a processor, each with at least 2 KiB of every row to read."""
     narrow, wide = candidates(target, shape)[:2]
     wanted = 2 * target.processors
-    tile = wide if shape.features >= wanted * wide.block_n else narrow
-    programs = -(-shape.features // tile.block_n)
+    tile = wide if shape.out_features >= wanted * wide.block_n else narrow
+    programs = -(-shape.out_features // tile.block_n)
     useful = [
         splits
         for splits in SPLITS[1:]
-        if programs * splits <= wanted and shape.depth * shape.dtype.itemsize >= splits * 2048
+        if programs * splits <= wanted and shape.in_features * shape.dtype.itemsize >= splits * 2048
     ]
     return replace(tile, splits=max(useful, default=1))
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(target: Target, shape: Shape) -> Entry:
-    entry = table(target).get(shape.key) or Entry(_untuned(target, shape), library_wins=False)
-    return entry._replace(library_wins=False) if target.invariant or target.forces_gemv else entry
+    entry = table(target).get(shape.key) or Entry(_untuned(target, shape), fallback_wins=False)
+    return entry._replace(fallback_wins=False) if target.invariant or target.forces_gemv else entry
 
 
 def record(target: Target, shape: Shape, entry: Entry) -> None:
@@ -161,6 +161,6 @@ def record(target: Target, shape: Shape, entry: Entry) -> None:
 
 
 def partials_size(tile: Tile, shape: Shape) -> int:
-    """Floats of scratch that a tile needs for its partial sums."""
-    per_split = shape.weight_count * shape.block_m * shape.features
+    """Returns the floats of scratch that a tile needs for its partial sums."""
+    per_split = shape.weight_count * shape.block_m * shape.out_features
     return tile.splits * per_split if tile.splits > 1 else 0

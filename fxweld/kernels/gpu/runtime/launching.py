@@ -6,7 +6,7 @@ from fxweld.kernels.gpu.runtime.targets import Target
 
 
 def strided(tensor: Tensor | None) -> tuple[Tensor | int, ...] | None:
-    """A tensor as the templates take it: itself, then a stride for each axis."""
+    """Returns a tensor as the templates take it: itself, then a stride for each axis."""
     return None if tensor is None else (tensor, *tensor.stride())
 
 

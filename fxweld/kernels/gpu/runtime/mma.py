@@ -34,13 +34,13 @@ _NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 def is_native(target: Target, operands: str) -> bool:
-    """An unlisted GPU is taken to have only what all of its maker's recent ones have."""
+    """An unlisted GPU is taken to have only what all of its vendor's recent ones have."""
     common = ("fp16", "bf16") if target.is_amd else NATIVE["sm_80"]
     return operands in NATIVE.get(target.architecture, common)
 
 
 def form(target: Target, operands: torch.dtype | str) -> str:
-    """The MMA argument, for operands of a float dtype, "int8" or "fp8"."""
+    """Returns the MMA argument for operands of a float dtype, "int8" or "fp8"."""
     if isinstance(operands, str):
         return operands if is_native(target, operands) else f"widened {operands}"
     allows_tf32 = operands == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -49,7 +49,7 @@ def form(target: Target, operands: torch.dtype | str) -> str:
 
 @triton.jit
 def from_fp8(codes: tl.tensor) -> tl.tensor:
-    """Bytes of E4M3, as fp16. Shifted into place they lack only 8 of the exponent's bias."""
+    """Converts bytes of E4M3 to fp16: a shift, then a factor for the exponents' different bias."""
     bits = codes.to(tl.uint16)
     half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16)
     half = tl.where((bits & 0x7F) == 0x7F, 0x7E00, half).to(tl.uint16)
@@ -58,7 +58,7 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def to_fp8(values: tl.tensor) -> tl.tensor:
-    """fp32 of at most 448 in size, as bytes of E4M3. Ties go to even."""
+    """Converts fp32 of magnitude at most 448 to bytes of E4M3. Ties round to even."""
     bits = values.to(tl.int32, bitcast=True)
     size = bits & 0x7FFFFFFF
     normal = ((size + 0x7FFFF + (size >> 20 & 1)) >> 20) - (120 << 3)

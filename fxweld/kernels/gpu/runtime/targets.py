@@ -16,7 +16,7 @@ class Target:
     warp_size: int = 32
     has_flash_attention: bool = True  # whether torch's SDPA has a fused kernel there
     forces_gemv: bool = False  # no shape with a small M falls back, whatever the table says
-    invariant: bool = False  # every row count takes one tile, and none goes to the library
+    invariant: bool = False  # every row count takes one tile, and none falls back to cuBLAS
 
     @property
     def is_amd(self) -> bool:
@@ -45,7 +45,7 @@ class Target:
         return self.is_cdna or dtype != torch.float32
 
 
-# What is cross-compiled, with the limits of a typical card. A real card is asked for its own.
+# These are cross-compiled, with the limits of a typical card. A real card is asked for its own.
 TARGETS = {
     target.name: target
     for target in (
@@ -62,7 +62,7 @@ TARGETS = {
         Target("gfx1201", 64 * _KIB, 32),
     )
 }
-# By the start of a name: sm_103 is built like sm_100, and gfx1151 like gfx1100.
+# An unlisted GPU goes by its prefix: sm_103 is built like sm_100, and gfx1151 like gfx1100.
 _RELATIVES = {
     "sm_7": "sm_75",
     "sm_10": "sm_100",
@@ -73,7 +73,7 @@ _RELATIVES = {
 
 
 def target_of(device: torch.device) -> Target | None:
-    """The target whose templates serve this device; None for the CPU."""
+    """Returns the target whose templates serve this device, or None for the CPU."""
     return _installed(device.index) if device.type == "cuda" else None
 
 
@@ -86,6 +86,6 @@ def _installed(index: int | None) -> Target:
     else:
         name = f"sm_{properties.major}{properties.minor}"
         # Triton opts in to more than the 48 KiB that a block has by default.
-        shared_memory = properties.shared_memory_per_block_optin
+        shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     limits = shared_memory, properties.multi_processor_count, properties.warp_size
     return Target(name, *limits, has_flash_attention=not name.startswith("sm_7"))

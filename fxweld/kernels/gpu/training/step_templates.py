@@ -1,4 +1,4 @@
-"""What lies between the matmuls of the chunked ops. All arithmetic is in fp32.
+"""The kernels between the matmuls of the chunked ops. All arithmetic is in fp32.
 
 The gating's gradient is elementwise. The loss has a program for each row, which walks one chunk of
 the row's logits with an online softmax, and leaves {largest score, sum} for the next chunk.
@@ -15,7 +15,7 @@ _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit
-def _through(
+def _clamp_backward(
     clamp: tl.tuple, values: tl.tensor, gradient: tl.tensor, FLAT_CORNERS: tl.constexpr
 ) -> tl.tensor:
     if clamp is not None:
@@ -41,15 +41,15 @@ def gate_backward(
     FLAT_CORNERS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`hidden` holds its own gradient on entry. d_gate and d_up may lie where gate and up do."""
+    """`hidden` holds its own gradient on entry. d_gate and d_up may alias gate and up."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     gates = tl.load(gate + i, mask=i < count, other=0.0).to(tl.float32)
     ups = tl.load(up + i, mask=i < count, other=0.0).to(tl.float32)
     d_hidden = tl.load(hidden + i, mask=i < count, other=0.0).to(tl.float32)
     v, factor = affine_clamp(gates, gate_clamp), affine_clamp(ups, up_clamp)
     activated, derivative = activate(v, ACTIVATION)
-    d_gates = _through(gate_clamp, gates, d_hidden * factor * derivative, FLAT_CORNERS)
-    d_ups = _through(up_clamp, ups, d_hidden * activated, FLAT_CORNERS)
+    d_gates = _clamp_backward(gate_clamp, gates, d_hidden * factor * derivative, FLAT_CORNERS)
+    d_ups = _clamp_backward(up_clamp, ups, d_hidden * activated, FLAT_CORNERS)
     tl.store(d_gate + i, d_gates.to(gate.dtype.element_ty), mask=i < count)
     tl.store(d_up + i, d_ups.to(gate.dtype.element_ty), mask=i < count)
     tl.store(hidden + i, (activated * factor).to(gate.dtype.element_ty), mask=i < count)
@@ -57,12 +57,12 @@ def gate_backward(
 
 @triton.jit
 def _scores(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tuple:
-    """The scores and their slopes."""
+    """Returns the scaled and capped logits, and their derivatives."""
     scores = logits.to(tl.float32) * scale
     slopes = tl.full(scores.shape, 1.0, tl.float32) * scale
     if cap is not None:
-        bent = hyperbolic_tangent(scores)
-        scores, slopes = bent * cap, (1.0 - bent * bent) * cap * slopes
+        squashed = hyperbolic_tangent(scores)
+        scores, slopes = squashed * cap, (1.0 - squashed * squashed) * cap * slopes
     return scores, slopes
 
 
@@ -81,7 +81,7 @@ def loss(
     IN_MEMORY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Until the last chunk, `losses` holds the target's score. A target that is never met: NaN."""
+    """`losses` holds the target's score until the last chunk. An out-of-range target gives NaN."""
     if IN_MEMORY:
         scale = tl.load(scale)
         if cap is not None:

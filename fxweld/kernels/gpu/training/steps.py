@@ -1,7 +1,6 @@
-"""Launches of the steps of the chunked ops. cpu/steps.py has their schemas."""
+"""Launches of the steps of the chunked ops. cpu/training/steps.py has their schemas."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 from triton import cdiv
@@ -28,20 +27,31 @@ def gate_backward(
         )
 
 
-def _loss_constants(
-    first: int, target: Tensor, ignored: int, scale: float | Tensor, *rest: object
-) -> dict[str, int]:
-    return {"IN_MEMORY": isinstance(scale, Tensor), "BLOCK": _BLOCK}
-
-
-def loss(chunk: Tensor, *rest: Any) -> None:
+def loss(
+    chunk: Tensor, first: int, target: Tensor, ignored: int, scale: float | Tensor, *rest: object
+) -> None:
     if chunk.numel():
-        step_templates.loss[(len(chunk),)](chunk, chunk.shape[1], *rest, **_loss_constants(*rest))
+        step_templates.loss[(len(chunk),)](
+            *(chunk, chunk.shape[1], first, target, ignored, scale, *rest),
+            IN_MEMORY=isinstance(scale, Tensor),
+            BLOCK=_BLOCK,
+        )
 
 
-def loss_backward(chunk: Tensor, *rest: Any) -> None:
+def loss_backward(
+    chunk: Tensor,
+    first: int,
+    target: Tensor,
+    ignored: int,
+    scale: float | Tensor,
+    cap: float | Tensor | None,
+    statistics: Tensor,
+    grad: Tensor,
+) -> None:
     rows, columns = chunk.shape
     if chunk.numel():
         step_templates.loss_backward[rows, cdiv(columns, _BLOCK)](
-            chunk, columns, *rest, rest[-1].stride(0), **_loss_constants(*rest)
+            *(chunk, columns, first, target, ignored, scale, cap, statistics, grad, grad.stride(0)),
+            IN_MEMORY=isinstance(scale, Tensor),
+            BLOCK=_BLOCK,
         )

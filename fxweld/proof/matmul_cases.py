@@ -1,9 +1,9 @@
-"""The cases that prove the ops which stream weights."""
+"""The test cases of the matmuls over dense and prepacked weights."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
@@ -20,20 +20,20 @@ from fxweld.kernels.gpu.runtime import targets
 from fxweld.operands import Gating
 from fxweld.ops import matmul
 from fxweld.proof import simulation
-from fxweld.proof.subject import Context, Maker, Subject, Trial, replanning
+from fxweld.proof.op_info import Case, Context, OpInfo, Sizes, TensorFactory, replanning
 from fxweld.weights.prepack import prepack
 
 
 class Size(NamedTuple):
     rows: int
-    features: int
-    depth: int
-    # "plain": contiguous and without extras. The others have biases and strided operands.
+    out_features: int
+    in_features: int
+    # "plain" is contiguous and has no bias. The others have biases and strided operands.
     layout: str = "plain"
 
 
-# Ragged against every tile, on both sides of the band, and with nothing to do.
-AWKWARD = (
+# No tile divides most of these. They lie on both sides of the small-M threshold, and two are empty.
+EDGE_SIZES = (
     Size(1, 67, 72, "sliced"),
     Size(5, 20, 300, "transposed"),
     Size(17, 33, 130, "sliced"),
@@ -45,34 +45,44 @@ AWKWARD = (
 
 
 def forcing(index: int, splits: int) -> Context:
-    """Every launch takes its candidate tile of this index, whatever the table says."""
+    """Makes every launch take its candidate tile of this index, whatever the table says."""
 
     def choose(target: targets.Target, shape: tiles.Shape) -> tiles.Entry:
         candidates = tiles.candidates(target, shape)
         tile = replace(candidates[min(index, len(candidates) - 1)], splits=splits)
-        return tiles.Entry(tile, library_wins=False)
+        return tiles.Entry(tile, fallback_wins=False)
 
     return replanning(mock.patch.object(tiles, "choose", choose))
 
 
-def _trials(device: torch.device) -> Iterator[Trial]:
+SPLITTING = functools.partial(forcing, 1, splits=2)
+
+
+def across_dtypes(sizes: Iterable[Sizes], device: torch.device) -> Iterator[Case]:
+    """Pairs each size with every dtype, or under the slow interpreter with one dtype in turn."""
+    if simulation.is_active():
+        return map(Case, sizes, itertools.cycle(DTYPES))
+    return itertools.starmap(Case, itertools.product(sizes, DTYPES))
+
+
+def _cases(device: torch.device) -> Iterator[Case]:
     for dtype in DTYPES:
-        yield from (Trial(size, dtype) for size in AWKWARD)
+        yield from (Case(size, dtype) for size in EDGE_SIZES)
         if not simulation.is_active():
-            yield Trial(Size(3, 1000, 4096), dtype)
+            yield Case(Size(3, 1000, 4096), dtype)
         if targets.target_of(device) is not None:
             for index, splits in zip(range(len(tiles.TILES)), itertools.cycle(tiles.SPLITS)):
                 size = Size(3 if index % 2 else 20, 80, 528)
-                yield Trial(size, dtype, functools.partial(forcing, index, splits))
+                yield Case(size, dtype, functools.partial(forcing, index, splits))
 
 
-def _builds(target: targets.Target) -> Iterator[Trial]:
+def _compile_cases(target: targets.Target) -> Iterator[Case]:
     precisions = [(dtype, False) for dtype in DTYPES] + [(torch.float32, True)]
     choices = [functools.partial(forcing, index, 2) for index in range(len(tiles.TILES))]
     for (dtype, tf32), rows, choice in itertools.product(precisions, tiles.ROW_BLOCKS, choices):
-        yield Trial(Size(rows, 256, 512), dtype, choice, tf32)
+        yield Case(Size(rows, 256, 512), dtype, choice, tf32)
     # Strides and alignment specialise a kernel too.
-    yield from (Trial(size, torch.bfloat16, choices[0]) for size in AWKWARD)
+    yield from (Case(size, torch.bfloat16, choices[0]) for size in EDGE_SIZES)
 
 
 class Mlp(nn.Module):
@@ -89,12 +99,12 @@ def two_linears(width: int, inner: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, inner), nn.Linear(inner, width, bias=False))
 
 
-def _linear(size: Size, make: Maker) -> tuple[Any, ...]:
-    x = make.matrix(size.rows, size.depth)
-    return x, make.weight(size.features, size.depth), make.bias(size.features)
+def _linear(size: Size, make: TensorFactory) -> tuple[Tensor, Tensor, Tensor | None]:
+    x = make.matrix(size.rows, size.in_features)
+    return x, make.weight(size.out_features, size.in_features), make.bias(size.out_features)
 
 
-def _packed_linear(size: Size, make: Maker) -> tuple[Any, ...]:
+def _packed_linear(size: Size, make: TensorFactory) -> tuple[object, ...]:
     x, weight, bias = _linear(size, make)
     return x, layout_for(weight).pack(weight), weight, bias
 
@@ -107,20 +117,20 @@ _CLAMPS = {
 
 
 def gating_for(layout: str, rows: int) -> Gating:
-    """The activation goes by the row count, so that the sizes of a proof meet each one."""
+    """Picks the activation by the row count, so that the test cases cover every activation."""
     return Gating(list(ACTIVATIONS)[rows % 7 % len(ACTIVATIONS)], *_CLAMPS[layout])
 
 
-def _gated_mlp(size: Size, make: Maker) -> tuple[Any, ...]:
-    rows, features, depth, layout = size
-    shapes = (features, depth), (features, depth), (depth, features)
+def _gated_mlp(size: Size, make: TensorFactory) -> tuple[object, ...]:
+    rows, out_features, in_features, layout = size
+    shapes = (out_features, in_features), (out_features, in_features), (in_features, out_features)
     weights, biases = [make.weight(*s) for s in shapes], [make.bias(s[0]) for s in shapes]
-    return make.matrix(rows, depth), *weights, *biases, *gating_for(layout, rows)
+    return make.matrix(rows, in_features), *weights, *biases, *gating_for(layout, rows)
 
 
-_SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
-LINEAR = Subject(matmul.LINEAR.op, matmul.LINEAR.reference, _linear, *_SHARED, two_linears)
-PACKED_LINEAR = Subject(
+_SHARED = _cases, _compile_cases, SPLITTING
+LINEAR = OpInfo(matmul.LINEAR.op, matmul.LINEAR.reference, _linear, *_SHARED, two_linears)
+PACKED_LINEAR = OpInfo(
     matmul.PACKED_LINEAR.op,
     matmul.PACKED_LINEAR.reference,
     _packed_linear,
@@ -128,4 +138,4 @@ PACKED_LINEAR = Subject(
     two_linears,
     prepare=lambda model: prepack(model, layers="*"),
 )
-GATED_MLP = Subject(matmul.GATED_MLP.op, matmul.GATED_MLP.reference, _gated_mlp, *_SHARED, Mlp)
+GATED_MLP = OpInfo(matmul.GATED_MLP.op, matmul.GATED_MLP.reference, _gated_mlp, *_SHARED, Mlp)

@@ -1,10 +1,10 @@
-"""What the levels of proof need to know of an op."""
+"""Describes an op to the levels of proof, as PyTorch's OpInfo does to its tests."""
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -14,12 +14,12 @@ from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings.lowering import forget_plans
 from fxweld.torch_private import OpOverload
 
-Context = contextlib.AbstractContextManager[Any]
+Context = contextlib.AbstractContextManager[object]
 
 
 @contextlib.contextmanager
 def replanning(*patches: Context) -> Iterator[None]:
-    """Applies patches that change how ops are planned, and keeps no plan from the other side."""
+    """Applies patches that change how ops are planned, and clears the plans before and after."""
     with contextlib.ExitStack() as stack:
         stack.callback(forget_plans)
         for patch in patches:
@@ -28,19 +28,28 @@ def replanning(*patches: Context) -> Iterator[None]:
         yield
 
 
-class Trial(NamedTuple):
-    size: Any  # what the subject makes arguments from; it has a `layout`
+class Sizes(Protocol):
+    """The sizes and settings from which an op's arguments are made. Each op has its own fields."""
+
+    @property
+    def layout(self) -> str: ...
+
+
+class Case(NamedTuple):
+    """One test case."""
+
+    size: Sizes
     dtype: torch.dtype
-    choice: Callable[[], Context] = contextlib.nullcontext  # of tiles and splits
+    choice: Callable[[], Context] = contextlib.nullcontext  # forces tiles and splits
     tf32: bool = False
 
 
-# Chooses the trials to run. `list` takes them all.
-Sample = Callable[[Iterable[Trial]], list[Trial]]
+# This chooses the cases to run. `list` takes them all.
+Sample = Callable[[Iterable[Case]], list[Case]]
 
 
 @dataclass(frozen=True)
-class Maker:
+class TensorFactory:
     """Makes random operands."""
 
     dtype: torch.dtype
@@ -56,37 +65,37 @@ class Maker:
         return values
 
     def number(self, value: float) -> Tensor:
-        """For an op's `Tensor` overload."""
+        """Makes a scalar for an op's `Tensor` overload."""
         return torch.tensor(value, dtype=torch.float32, device=self.device)
 
-    def weight(self, features: int, depth: int) -> Tensor:
-        return self.matrix(features, depth, max(depth, 1) ** -0.5)
+    def weight(self, out_features: int, in_features: int) -> Tensor:
+        return self.matrix(out_features, in_features, max(in_features, 1) ** -0.5)
 
-    def bias(self, features: int) -> Tensor | None:
-        return None if self.layout == "plain" else self.matrix(features, 2)[:, 0]
+    def bias(self, out_features: int) -> Tensor | None:
+        return None if self.layout == "plain" else self.matrix(out_features, 2)[:, 0]
 
 
 @dataclass(frozen=True)
-class Subject:
+class OpInfo:
     op: OpOverload
-    reference: Callable[..., Any]
-    arguments: Callable[[Any, Maker], tuple[Any, ...]]
-    # From a device: the cases whose values are checked.
-    trials: Callable[[torch.device], Iterable[Trial]]
-    # Cases that between them select every tile of a target.
-    builds: Callable[[Target], Iterable[Trial]]
+    reference: Callable[..., Tensor | Sequence[Tensor]]
+    arguments: Callable[[Any, TensorFactory], tuple[Any, ...]]
+    # Gives the cases whose values are checked on a device.
+    cases: Callable[[torch.device], Iterable[Case]]
+    # Gives cases that between them select every tile of a target.
+    compile_cases: Callable[[Target], Iterable[Case]]
     # Makes even a small launch split its work, and so need its scratch.
     splitting: Callable[[], Context]
-    # From (width, inner width): a layer, [M, width] -> [M, width], that compiles to the op.
+    # Given a width and an inner width, makes a layer [M, width] -> [M, width] that uses the op.
     layer: Callable[[int, int], nn.Module]
     prepare: Callable[[nn.Module], object] = lambda model: None
-    # The kinds that would take its op into another.
+    # These kinds are disabled, because they would fuse the op into another.
     disable: tuple[str, ...] = ("siblings", "norm", "epilogue", "sequence")
-    # Inductor's own, for its model and the logits: by default, each layer's residual addition.
+    # Inductor generates this many kernels of its own: by default, each layer's residual addition.
     stock_kernels: int = 3
 
-    def sample(self, size: Any, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
-        return self.arguments(size, Maker(dtype, device, size.layout))
+    def sample(self, size: Sizes, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+        return self.arguments(size, TensorFactory(dtype, device, size.layout))
 
     def model(self, width: int, inner: int, dtype: torch.dtype, device: torch.device) -> "Residual":
         model = Residual(self.layer(width, inner) for _ in range(3))

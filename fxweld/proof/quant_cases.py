@@ -1,4 +1,4 @@
-"""The cases that prove the ops over quantized weights."""
+"""The test cases of the matmuls over quantized weights."""
 
 import functools
 import itertools
@@ -17,16 +17,16 @@ from fxweld.kernels.gpu.runtime import targets
 from fxweld.operands import Matmul, Projection, Quantized
 from fxweld.ops import matmul
 from fxweld.proof import simulation
-from fxweld.proof.matmul_subjects import Mlp, forcing, gating_for, two_linears
-from fxweld.proof.subject import Maker, Subject, Trial
+from fxweld.proof.matmul_cases import SPLITTING, Mlp, forcing, gating_for, two_linears
+from fxweld.proof.op_info import Case, OpInfo, TensorFactory
 from fxweld.weights.layers import QuantWeight
 from fxweld.weights.rounding import quantize
 
 
 class Size(NamedTuple):
     rows: int
-    features: int
-    depth: int
+    out_features: int
+    in_features: int
     encoding: str = "uint4"
     group: int = 128
     activations: str | None = None
@@ -35,7 +35,7 @@ class Size(NamedTuple):
     layout: str = "plain"
 
 
-AWKWARD: tuple[Size, ...] = (
+EDGE_SIZES: tuple[Size, ...] = (
     Size(1, 35, 144, "uint4", 32, None, "sliced"),
     Size(5, 20, 201, "uint4", 64, "int8", "transposed"),
     Size(17, 17, 130, "int8", 0, None, "sliced"),
@@ -49,22 +49,22 @@ AWKWARD: tuple[Size, ...] = (
     Size(2, 5, 0, "uint8", 0, "int8", "sliced"),
 )
 # An encoding that has no case above gets one on each side of the small-M threshold.
-_OTHERS = sorted(ENCODINGS.keys() - {size.encoding for size in AWKWARD})
-AWKWARD += tuple(Size(m, 19, 150, each, 64, None, "sliced") for each in _OTHERS for m in (3, 33))
+_OTHERS = sorted(ENCODINGS.keys() - {size.encoding for size in EDGE_SIZES})
+EDGE_SIZES += tuple(Size(m, 19, 150, each, 64, None, "sliced") for each in _OTHERS for m in (3, 33))
 # Hopper sums fp8 products in fewer bits than fp32 has, so these are judged in bf16 alone.
 IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8", "sliced"))
 
 
-def _trials(device: torch.device) -> Iterator[Trial]:
+def _cases(device: torch.device) -> Iterator[Case]:
     for dtype in DTYPES:
-        yield from (Trial(size, dtype) for size in AWKWARD)
+        yield from (Case(size, dtype) for size in EDGE_SIZES)
         if not simulation.is_active():
-            yield Trial(Size(3, 1000, 4096), dtype)
-    yield from (Trial(size, torch.bfloat16) for size in IN_FP8)
+            yield Case(Size(3, 1000, 4096), dtype)
+    yield from (Case(size, torch.bfloat16) for size in IN_FP8)
     if targets.target_of(device) is not None:
         for index, splits in enumerate((2, 1, 4, 8)):
             size = Size(3 if index % 2 else 20, 80, 528, "uint4", 32, (None, "int8")[index // 2])
-            yield Trial(size, torch.bfloat16, functools.partial(forcing, index, splits))
+            yield Case(size, torch.bfloat16, functools.partial(forcing, index, splits))
 
 
 _FORMS = (
@@ -80,18 +80,18 @@ _FORMS = (
 )
 
 
-def _builds(target: targets.Target) -> Iterator[Trial]:
-    """Each tile with each form at its greater height, and with the first at its lesser one."""
+def _compile_cases(target: targets.Target) -> Iterator[Case]:
+    """Selects each tile with every form at 32 rows, and with the first form at 16 rows."""
     choices = [functools.partial(forcing, i, 2) for i in range(len(tiles.QUANTIZED_TILES))]
     heights = [(16, _FORMS[0]), *((32, form) for form in _FORMS)]
     for (rows, (dtype, *form)), choice in itertools.product(heights, choices):
-        yield Trial(Size._make((rows, 256, 512, *form)), dtype, choice)
-    yield from (Trial(size, torch.bfloat16, choices[0]) for size in AWKWARD[:2] + AWKWARD[4:5])
+        yield Case(Size._make((rows, 256, 512, *form)), dtype, choice)
+    yield from (Case(size, torch.bfloat16, choices[0]) for size in EDGE_SIZES[:2] + EDGE_SIZES[4:5])
 
 
-def random_projection(size: Size, make: Maker) -> Projection:
-    _, features, depth, encoding, group, activations, layout = size
-    bits, groups = ENCODINGS[encoding].bits, quantized.group_count(depth, group)
+def random_projection(size: Size, make: TensorFactory) -> Projection:
+    _, out_features, in_features, encoding, group, activations, layout = size
+    bits, groups = ENCODINGS[encoding].bits, quantized.group_count(in_features, group)
 
     def table(values: Tensor) -> Tensor:
         if layout != "sliced":
@@ -101,27 +101,29 @@ def random_projection(size: Size, make: Maker) -> Projection:
         return F.pad(values, (16, 16, 1, 1), value=fill)[1:-1, 16:-16]
 
     def random_bytes(most: int, columns: int) -> Tensor:
-        return torch.randint(most, (features, columns), dtype=torch.uint8, device=make.device)
+        return torch.randint(most, (out_features, columns), dtype=torch.uint8, device=make.device)
 
-    codes = random_bytes(256, quantized.row_bytes(depth, encoding))
+    codes = random_bytes(256, quantized.row_bytes(in_features, encoding))
     if encoding == "fp8":
         codes = codes.where(codes & 127 != 127, 1)
-    scales = (torch.rand(features, groups, device=make.device) + 0.5) / 2 ** (bits - 1)
-    scales = (scales / max(depth, 1) ** 0.5).to(
+    scales = (torch.rand(out_features, groups, device=make.device) + 0.5) / 2 ** (bits - 1)
+    scales = (scales / max(in_features, 1) ** 0.5).to(
         torch.float32 if layout == "transposed" else make.dtype
     )
     zeros = None
     if layout != "plain" and ENCODINGS[encoding].zero is not None:
         zeros = table(random_bytes(2**bits, groups))
-    order = torch.randperm(depth, device=make.device).int() if layout == "transposed" else None
+    order = (
+        torch.randperm(in_features, device=make.device).int() if layout == "transposed" else None
+    )
     weight = Quantized(table(codes), table(scales), zeros, order, encoding, group)
-    return Projection(weight, make.bias(features), activations)
+    return Projection(weight, make.bias(out_features), activations)
 
 
-def random_x(size: Size, make: Maker, p: Projection) -> Tensor:
-    """If it may be rounded, it is exact in that type, in any block of four or more columns."""
+def random_x(size: Size, make: TensorFactory, p: Projection) -> Tensor:
+    """Makes an x that the layer's activation type holds exactly, in blocks of 4 or more columns."""
     assert isinstance(p.weight, Quantized)
-    x, order = make.matrix(size.rows, size.depth), p.weight.order
+    x, order = make.matrix(size.rows, size.in_features), p.weight.order
     if size.activations is None:
         return x
     if size.activations == "int8":
@@ -132,34 +134,36 @@ def random_x(size: Size, make: Maker, p: Projection) -> Tensor:
     return x.copy_((values if order is None else values[:, order.argsort()]) / 128)
 
 
-def _linear(size: Size, make: Maker) -> tuple[object, ...]:
+def _linear(size: Size, make: TensorFactory) -> tuple[object, ...]:
     p = random_projection(size, make)
     return matmul.QUANT_LINEAR.flatten(Matmul(random_x(size, make, p), [p]))
 
 
-def _gated_mlp(size: Size, make: Maker) -> tuple[object, ...]:
+def _gated_mlp(size: Size, make: TensorFactory) -> tuple[object, ...]:
     gate, up = random_projection(size, make), random_projection(size, make)
     if size.layout == "transposed":  # x is exact in the gate's order alone
         up = up._replace(activations=None)
-    turned = size._replace(features=size.depth, depth=size.features, activations=None)
-    x, down = random_x(size, make, gate), random_projection(turned, make)
+    down_size = size._replace(
+        out_features=size.in_features, in_features=size.out_features, activations=None
+    )
+    x, down = random_x(size, make, gate), random_projection(down_size, make)
     gating = gating_for(size.layout, size.rows)
     return matmul.QUANT_GATED_MLP.flatten(Matmul(x, [gate, up, down], gating))
 
 
 def _quantize(model: nn.Module) -> None:
-    """With an activation order, so that x too passes through scratch on every device."""
+    """Quantizes with an activation order, so that x too passes through scratch on every device."""
     quantize(model, "int4", group_size=32, activations=None)
     for weight in model.modules():
         if isinstance(weight, QuantWeight):
             weight.order = torch.randperm(weight.shape[1], device=weight.device).int()
 
 
-_SHARED = _trials, _builds, functools.partial(forcing, 1, splits=2)
-QUANT_LINEAR = Subject(
+_SHARED = _cases, _compile_cases, SPLITTING
+QUANT_LINEAR = OpInfo(
     matmul.QUANT_LINEAR.op, matmul.QUANT_LINEAR.reference, _linear, *_SHARED, two_linears, _quantize
 )
-QUANT_GATED_MLP = Subject(
+QUANT_GATED_MLP = OpInfo(
     matmul.QUANT_GATED_MLP.op,
     matmul.QUANT_GATED_MLP.reference,
     _gated_mlp,

@@ -1,11 +1,11 @@
-"""The cases that prove attention."""
+"""The test cases of attention."""
 
 import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -17,26 +17,26 @@ from fxweld.kernels.gpu.attention import flash_tiles
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.ops import attention
 from fxweld.proof import simulation
-from fxweld.proof.subject import Context, Maker, Subject, Trial
+from fxweld.proof.op_info import Case, Context, OpInfo, TensorFactory
 
 
 class Size(NamedTuple):
     tokens: int
     keys: int
-    depth: int
-    value_depth: int
+    head_dim: int
+    value_dim: int
     group: int = 3
     kv_heads: int = 1
     batch: int = 1
-    # "sdpa": a boolean mask. "by hand": an additive one, a cap and sinks. "lowest": the dtype's
-    # minimum fills, for each head apart. "causal": the flag alone. "latent": V is a view of K.
-    # "tensors": the scale and the cap are in memory.
+    # "sdpa" has a boolean mask, and "by hand" an additive one, a cap and sinks. "lowest" has a mask
+    # for each head, filled with the dtype's minimum. "causal" has the flag alone. In "latent", V is
+    # a view of K. "tensors" passes the scale and the cap as tensors.
     kind: str = "sdpa"
     layout: str = "plain"
 
 
-# Ragged against every tile, with masks that empty blocks, splits and whole rows.
-AWKWARD = (
+# No tile divides these sizes, and their masks hide whole blocks, splits and rows.
+EDGE_SIZES = (
     Size(1, 300, 24, 24, kv_heads=2, batch=2),
     Size(3, 270, 40, 12, kind="by hand", layout="sliced"),
     Size(8, 150, 16, 16, group=10, kind="lowest", layout="transposed"),
@@ -54,14 +54,14 @@ _WIDE = (
     Size(2, 40, 320, 256, group=2),
     Size(130, 150, 192, 128, group=1, kind="causal"),
 )
-# Padded sequences of any length, whose masks' rows are not aligned.
+# This stands for padded sequences of any length, whose masks' rows are not aligned.
 MASKED_PROMPT = Size(255, 255, 128, 128, group=1)
 _RAGGED = (
     MASKED_PROMPT,
     Size(255, 255, 256, 256, group=1),
     Size(7, 255, 128, 128, group=32, kind="by hand"),
 )
-# The widest of each class of widths that share their tiles.
+# Each (head_dim, value_dim) here is the largest of a class that shares its tiles.
 _WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256), (576, 512))
 
 
@@ -74,7 +74,7 @@ def _visible(shape: tuple[int, ...], keys: int, device: torch.device) -> Tensor:
     return visible
 
 
-def _arguments(size: Size, make: Maker) -> tuple[Any, ...]:
+def _arguments(size: Size, make: TensorFactory) -> attention.Arguments:
     heads = size.kv_heads * size.group
 
     def tensor(count: int, length: int, width: int) -> Tensor:
@@ -82,14 +82,12 @@ def _arguments(size: Size, make: Maker) -> tuple[Any, ...]:
             0, (size.batch, count, length)
         )
 
-    key = tensor(size.kv_heads, size.keys, size.depth)
+    key = tensor(size.kv_heads, size.keys, size.head_dim)
     latent = size.kind == "latent"
     value = (
-        key[..., : size.value_depth]
-        if latent
-        else tensor(size.kv_heads, size.keys, size.value_depth)
+        key[..., : size.value_dim] if latent else tensor(size.kv_heads, size.keys, size.value_dim)
     )
-    args = attention.Arguments(tensor(heads, size.tokens, size.depth), key, value)
+    args = attention.Arguments(tensor(heads, size.tokens, size.head_dim), key, value)
     rows = size.batch, heads if size.kind == "lowest" else 1, size.tokens
     visible = _visible(rows, size.keys, make.device)
     if size.kind == "causal":
@@ -106,33 +104,35 @@ def _arguments(size: Size, make: Maker) -> tuple[Any, ...]:
 
 
 def splitting(splits: int) -> Context:
-    """Decode splits its keys this often, however few they are."""
+    """Makes decode split its keys this many ways, however few they are."""
     return mock.patch.object(
         flash_tiles, "key_splits", lambda tile, *sizes: splits if tile.token_gen else 1
     )
 
 
-def _trials(device: torch.device) -> Iterator[Trial]:
+def _cases(device: torch.device) -> Iterator[Case]:
     on_gpu = targets.target_of(device) is not None
     for dtype in DTYPES:
-        for size in (*AWKWARD, *_WIDE):
-            yield Trial(size, dtype)
+        for size in (*EDGE_SIZES, *_WIDE):
+            yield Case(size, dtype)
             if on_gpu and size.tokens <= attention.DECODE_TOKENS and dtype != torch.float16:
-                yield Trial(size, dtype, functools.partial(splitting, 3))
+                yield Case(size, dtype, functools.partial(splitting, 3))
         if not simulation.is_active():
-            yield Trial(Size(1, 9000, 128, 128, group=4, kv_heads=3), dtype)
-            yield Trial(Size(700, 700, 64, 64, kv_heads=2, kind="by hand"), dtype)
+            yield Case(Size(1, 9000, 128, 128, group=4, kv_heads=3), dtype)
+            yield Case(Size(700, 700, 64, 64, kv_heads=2, kind="by hand"), dtype)
 
 
-def _builds(target: targets.Target) -> Iterator[Trial]:
-    """Each tile once, with the mask, cap and sinks that need the most registers."""
+def _compile_cases(target: targets.Target) -> Iterator[Case]:
+    """Selects each tile once, with the mask, cap and sinks that need the most registers."""
     shapes = [(1, 4), (2, 16), (7, 32), (255, 1)]
     seen = set()
-    choices: dict[Any, Any] = defaultdict(lambda: functools.partial(splitting, 2))
+    choices: dict[object, Callable[[], Context]] = defaultdict(
+        lambda: functools.partial(splitting, 2)
+    )
     for dtype, widths, (tokens, group) in itertools.product(DTYPES[::-1], _WIDTHS, shapes):
         for kind in ("by hand", "latent") if widths[0] > 256 else ("by hand",):
             size = Size(tokens, 64, widths[0], widths[1], group, kind=kind)
-            args = _arguments(size, Maker(dtype, torch.device("cpu"), size.layout))
+            args = _arguments(size, TensorFactory(dtype, torch.device("cpu"), size.layout))
             tile = flash_tiles.AttentionTile.of(target, *args[:3])
             # fp16 and bf16 take the same tiles, and differ in one instruction.
             key = dtype.itemsize, widths, kind, tile.token_gen, tile.block_m
@@ -140,10 +140,10 @@ def _builds(target: targets.Target) -> Iterator[Trial]:
                 seen.add(key)
                 choice = tile.token_gen, tile.block_m, tile.block_n, tile.warps
                 staging = tile.full_kv, tile.shared_kv, tile.double_buffer, tile.mla_mode
-                yield Trial(size, dtype, choices[choice, staging])
+                yield Case(size, dtype, choices[choice, staging])
     # Strides and alignment specialise a kernel too.
-    yield from (Trial(size, torch.bfloat16) for size in AWKWARD[:6])
-    yield from (Trial(size, torch.bfloat16) for size in _RAGGED)
+    yield from (Case(size, torch.bfloat16) for size in EDGE_SIZES[:6])
+    yield from (Case(size, torch.bfloat16) for size in _RAGGED)
 
 
 class _Layer(nn.Module):
@@ -153,8 +153,8 @@ class _Layer(nn.Module):
 
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
-        depth = math.gcd(width, 128)
-        shape = 1, max(width // depth // 4, 1), 9 * inner, depth
+        head_dim = math.gcd(width, 128)
+        shape = 1, max(width // head_dim // 4, 1), 9 * inner, head_dim
         self.keys, self.values = (nn.Parameter(torch.randn(shape)) for _ in range(2))
         self.register_buffer("visible", torch.arange(9 * inner).view(1, 1, 1, -1) < 3 * inner)
 
@@ -166,12 +166,12 @@ class _Layer(nn.Module):
         return result.transpose(1, 2).reshape(x.shape)
 
 
-ATTENTION = Subject(
+ATTENTION = OpInfo(
     attention.OP,
     attention.reference,
     _arguments,
-    _trials,
-    _builds,
+    _cases,
+    _compile_cases,
     functools.partial(splitting, 2),
     _Layer,
 )

@@ -1,9 +1,9 @@
-"""The cases that prove the chunked ops: those of training, and of LoRA."""
+"""The test cases of the chunked ops: those of training, and of LoRA."""
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -16,21 +16,22 @@ from fxweld.lowerings import gated_mlp_forward as forward_lowering
 from fxweld.operands import AffineClamp
 from fxweld.ops import gated_mlp_backward, gated_mlp_forward
 from fxweld.ops import linear_cross_entropy as loss
-from fxweld.proof import matmul_subjects, simulation
-from fxweld.proof.subject import Context, Maker, Subject, Trial, replanning
+from fxweld.proof import matmul_cases, simulation
+from fxweld.proof.op_info import Case, Context, OpInfo, TensorFactory, replanning
+from fxweld.torch_private import OpOverload
 
 
 class Size(NamedTuple):
     rows: int
-    features: int
-    depth: int
+    out_features: int
+    in_features: int
     layout: str = "plain"
-    # For an MLP: "keep", "frozen", "LoRA" in fp32 or "narrow LoRA", "dropout". For a loss: "cap",
-    # and "tensors" if its scale and cap are in memory.
+    # An MLP takes "keep", "frozen", "dropout", and "LoRA" (in fp32) or "narrow LoRA". A loss takes
+    # "cap", and "tensors" to pass its scale and cap as tensors.
     extras: tuple[str, ...] = ()
 
 
-AWKWARD = (
+EDGE_SIZES = (
     Size(70, 50, 24),
     Size(83, 45, 19, "sliced", ("keep", "cap")),
     Size(35, 90, 30, "transposed", ("LoRA", "frozen", "tensors")),
@@ -48,68 +49,68 @@ def chunking(length: int = 40) -> Context:
     )
 
 
-def _trials(device: torch.device) -> Iterator[Trial]:
+def _cases(device: torch.device) -> Iterator[Case]:
     for dtype in DTYPES:
-        yield from (Trial(size, dtype, chunking) for size in AWKWARD)
-        yield Trial(Size(40, 1100, 16, extras=("cap",)), dtype)
+        yield from (Case(size, dtype, chunking) for size in EDGE_SIZES)
+        yield Case(Size(40, 1100, 16, extras=("cap",)), dtype)
         if not simulation.is_active():
-            yield Trial(Size(4200, 4200 if device.type == "cuda" else 1100, 64), dtype)
+            yield Case(Size(4200, 4200 if device.type == "cuda" else 1100, 64), dtype)
 
 
-def _builds(target: targets.Target) -> Iterator[Trial]:
+def _compile_cases(target: targets.Target) -> Iterator[Case]:
     """The steps have no tiles. Dtypes, extras and alignment specialise them."""
-    for size, dtype in itertools.product((Size(64, 64, 16), *AWKWARD[:3]), DTYPES):
-        yield Trial(size, dtype)
+    for size, dtype in itertools.product((Size(64, 64, 16), *EDGE_SIZES[:3]), DTYPES):
+        yield Case(size, dtype)
 
 
-def _mlp_forward(size: Size, make: Maker) -> gated_mlp_forward.Arguments:
-    plain = matmul_subjects.GATED_MLP.arguments(size[:4], make)
+def _mlp_forward(size: Size, make: TensorFactory) -> gated_mlp_forward.Arguments:
+    plain = matmul_cases.GATED_MLP.arguments(size[:4], make)
     args = gated_mlp_forward.Arguments.of(*plain, keep="keep" in size.extras)
     if not {"LoRA", "narrow LoRA"} & set(size.extras):
         return args
-    own = Maker(torch.float32, make.device, make.layout) if "LoRA" in size.extras else make
+    own = TensorFactory(torch.float32, make.device, make.layout) if "LoRA" in size.extras else make
     lows, bs = ([own.weight(rows, 5) for _ in range(2)] for rows in size[:2])
-    mask = make.matrix(size.rows, size.features) < 1 if "dropout" in size.extras else None
+    mask = make.matrix(size.rows, size.out_features) < 1 if "dropout" in size.extras else None
     return args._replace(
         gate_low=lows[0],
         gate_b=bs[0],
         up_low=lows[1],
         up_b=bs[1],
-        down_a=own.weight(5, size.features),
+        down_a=own.weight(5, size.out_features),
         down_mask=mask,
     )
 
 
-def _mlp_backward(size: Size, make: Maker) -> tuple[Any, ...]:
+def _mlp_backward(size: Size, make: TensorFactory) -> tuple[object, ...]:
     a = _mlp_forward(size, make)
     if make.dtype != torch.float32:
         # At a clamp, one rounding decides between a whole gradient and none.
-        ramps = [r and [*r[:2], *AffineClamp()[2:]] for r in (a.gate_ramp, a.up_ramp)]
-        a = a._replace(gate_ramp=ramps[0], up_ramp=ramps[1])
+        clamps = [r and [*r[:2], *AffineClamp()[2:]] for r in (a.gate_ramp, a.up_ramp)]
+        a = a._replace(gate_ramp=clamps[0], up_ramp=clamps[1])
     results = gated_mlp_forward.reference(*a)
     low_grad = None if a.down_a is None else torch.randn_like(results[1])
     needed = [each is not None for each in a[: gated_mlp_forward.DIFFERENTIABLE]]
     if "frozen" in size.extras:
         needed[1:7] = [False] * 6
     kept = results[-2:] if a.keep else [None, None]
-    return *a[:-1], make.matrix(size.rows, size.depth), low_grad, *kept, needed
+    return *a[:-1], make.matrix(size.rows, size.in_features), low_grad, *kept, needed
 
 
-def _loss(size: Size, make: Maker) -> loss.Arguments:
-    target = torch.randint(size.features, (size.rows, 2), device=make.device)[:, 0]
+def _loss(size: Size, make: TensorFactory) -> loss.Arguments:
+    target = torch.randint(size.out_features, (size.rows, 2), device=make.device)[:, 0]
     target[::3] = 7
-    layer = make.weight(size.features, size.depth), make.bias(size.features)
-    args = loss.Arguments(make.matrix(size.rows, size.depth), *layer, target, ignore_index=7)
+    layer = make.weight(size.out_features, size.in_features), make.bias(size.out_features)
+    args = loss.Arguments(make.matrix(size.rows, size.in_features), *layer, target, ignore_index=7)
     number = make.number if "tensors" in size.extras else float
     if "cap" in size.extras:
         return args._replace(scale=number(0.25), cap=number(8.0))
     return args._replace(scale=number(1.0))
 
 
-def _loss_backward(size: Size, make: Maker) -> tuple[Any, ...]:
+def _loss_backward(size: Size, make: TensorFactory) -> tuple[object, ...]:
     a = _loss(size, make)
     trains = "frozen" not in size.extras
-    grad = Maker(torch.float32, make.device, make.layout).matrix(size.rows, 2)[:, 0]
+    grad = TensorFactory(torch.float32, make.device, make.layout).matrix(size.rows, 2)[:, 0]
     return *a, loss.reference(*a)[1], grad, [True, trains, trains and a.bias is not None]
 
 
@@ -120,7 +121,7 @@ class _Direct(nn.Module):
 
     def __init__(self, step: Callable[..., Tensor], width: int, inner: int) -> None:
         super().__init__()
-        self.step, self.mlp = step, matmul_subjects.Mlp(width, 6 * inner)
+        self.step, self.mlp = step, matmul_cases.Mlp(width, 6 * inner)
         self.register_buffer("targets", torch.randint(6 * inner, (128,)))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -128,26 +129,34 @@ class _Direct(nn.Module):
         return self.step(x, weights, self.targets[: x.shape[0]], torch.compiler.is_compiling())
 
 
-def _forward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+def _forward_step(
+    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
+) -> Tensor:
     call = gated_mlp_forward.OP if compiled else gated_mlp_forward.reference
     return call(*gated_mlp_forward.Arguments(x, *weights))[0]
 
 
-def _backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+def _backward_step(
+    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
+) -> Tensor:
     call = gated_mlp_backward.OP if compiled else gated_mlp_backward.reference
     needed = [True, True] + [False] * (gated_mlp_forward.DIFFERENTIABLE - 2)
     d_x, d_gate = call(*gated_mlp_forward.Arguments(x, *weights)[:-1], x, None, None, None, needed)
     return d_x + d_gate[0] / 16
 
 
-def _loss_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+def _loss_step(
+    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
+) -> Tensor:
     call = loss.OP if compiled else loss.reference
     return (
         call(*loss.Arguments(x, weights[0], None, target, -100, 1.0))[0][:, None].to(x.dtype) / 16
     )
 
 
-def _loss_backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool) -> Tensor:
+def _loss_backward_step(
+    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
+) -> Tensor:
     calls = (loss.OP, loss.BACKWARD_OP) if compiled else (loss.reference, loss.backward_reference)
     args = loss.Arguments(x, weights[0], None, target, -100, 1.0)
     losses, statistics = calls[0](*args)
@@ -155,18 +164,23 @@ def _loss_backward_step(x: Tensor, weights: Any, target: Tensor, compiled: bool)
     return d_x + d_weight[0] / 16
 
 
-def _subject(op: Any, reference: Any, arguments: Any, step: Any) -> Subject:
+def _op_info(
+    op: OpOverload,
+    reference: Callable[..., Sequence[Tensor]],
+    arguments: Callable[[Size, TensorFactory], tuple[object, ...]],
+    step: Callable[..., Tensor],
+) -> OpInfo:
     layer = functools.partial(_Direct, step)
-    return Subject(op, reference, arguments, _trials, _builds, chunking, layer)
+    return OpInfo(op, reference, arguments, _cases, _compile_cases, chunking, layer)
 
 
-MLP_FORWARD = _subject(
+MLP_FORWARD = _op_info(
     gated_mlp_forward.OP, gated_mlp_forward.reference, _mlp_forward, _forward_step
 )
-MLP_BACKWARD = _subject(
+MLP_BACKWARD = _op_info(
     gated_mlp_backward.OP, gated_mlp_backward.reference, _mlp_backward, _backward_step
 )
-LOSS = _subject(loss.OP, loss.reference, _loss, _loss_step)
-LOSS_BACKWARD = _subject(
+LOSS = _op_info(loss.OP, loss.reference, _loss, _loss_step)
+LOSS_BACKWARD = _op_info(
     loss.BACKWARD_OP, loss.backward_reference, _loss_backward, _loss_backward_step
 )
