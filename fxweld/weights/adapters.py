@@ -4,9 +4,13 @@ LoRA needs nothing from here to attach: a quantized layer is an instance of its 
 """
 
 import functools
+import sys
 from collections.abc import Callable
 
+import torch
 from torch import nn
+
+from fxweld.weights import owners
 
 # PEFT trains whole copies of some modules, and keeps them in a ModuleDict of this name.
 _COPIES = "modules_to_save"
@@ -36,33 +40,52 @@ def needing_dense_weights(model: nn.Module) -> dict[nn.Module, str]:
             reasons[layer] = "DoRA needs the dense weight"
         elif vars(wrapper).get("merged_adapters"):
             reasons[layer] = "its merged adapter could not be taken out again"
+        elif _adapts_weight_parameter(wrapper):
+            reasons |= dict.fromkeys(layer.modules(), "target_parameters needs the dense weight")
     return reasons
 
 
-def is_wrapped(prefix: str) -> bool:
-    """Whether the layer with this prefix in a state dict is one that an adapter wraps."""
-    return f".{prefix}".endswith(".base_layer.")
+def _adapts_weight_parameter(wrapper: nn.Module) -> bool:
+    return vars(wrapper).get("parameter_name") == "weight"
 
 
-def convert_future_copies(model: nn.Module, convert: Callable[[nn.Module], None]) -> None:
-    """Has `convert` called on each copy that PEFT makes for `modules_to_save` from now on.
+def is_matching_parameters() -> bool:
+    """Whether the caller was called by PEFT's search for `target_parameters`.
 
-    A copy of a quantized layer has no parameter, so it would silently not be trained.
+    That search would pass over a quantized weight in silence, and it has no hook. Any other code
+    that lists parameters expects true ones, so only the stack can tell the two apart.
     """
-    _watch_registrations(convert)
+    if torch.compiler.is_compiling():
+        return False
+    return sys._getframe(2).f_code.co_name == "_inject_parameters"
+
+
+def mark_copies(model: nn.Module) -> None:
+    """Marks the containers of copies that PEFT made before `watch_registrations` was called."""
     for name, module in model.named_modules():
         if name.rpartition(".")[2] == _COPIES:
             vars(module)[_MARK] = True
 
 
 @functools.cache
-def _watch_registrations(convert: Callable[[nn.Module], None]) -> None:
-    """PEFT calls nothing of a layer's own as it copies it, so only torch's hook sees that."""
+def watch_registrations(make_dense: Callable[[nn.Module], None]) -> None:
+    """From now on, calls `make_dense` on each module of which PEFT needs a true parameter.
+
+    PEFT calls no method of a layer as it wraps or copies it, so only torch's hook can see that.
+    """
 
     def on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if child is None:
+            return
         if isinstance(child, nn.ModuleDict) and name == _COPIES:
             vars(child)[_MARK] = True
-        elif child is not None and _MARK in vars(parent):
-            convert(child)
+        elif _MARK in vars(parent) or (name == "base_layer" and _adapts_weight_parameter(parent)):
+            make_dense(child)
+        elif name == "prompt_encoder" and hasattr(type(parent), "peft_config"):
+            # Prompt learning looks for the embedding among the parameters.
+            if (table := owners.vocabulary_layer(parent, "input")) is not None:
+                make_dense(table)
+        elif owners.is_unadjusted(child):
+            owners.adjust(child)
 
     nn.modules.module.register_module_module_registration_hook(on_registration)

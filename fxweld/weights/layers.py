@@ -3,7 +3,7 @@
 import abc
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from fxweld.checks import DTYPES
 from fxweld.formats import dequantize
-from fxweld.formats.encodings import ENCODINGS
 from fxweld.formats.quantized import describe, select_rows
 from fxweld.operands import Quantized
 from fxweld.ops import library
@@ -94,18 +93,9 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         """Being no tensor, this also stops a `save_pretrained` that `install` cannot reach."""
         return self.encoding, self.group
 
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        # PEFT saves an adapted head or embedding whole, in a file that holds only tensors.
-        if adapters.is_wrapped(prefix.removesuffix("weight.")):
-            numbers = list(ENCODINGS).index(self.encoding), self.group
-            state[f"{prefix}_extra_state"] = torch.tensor(numbers)
-
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # Before any code is copied: those of two encodings may have one shape.
         stored = state.get(f"{prefix}_extra_state", self.get_extra_state())
-        if isinstance(stored, Tensor):
-            stored = list(ENCODINGS)[int(stored[0])], int(stored[1])
         if tuple(stored) != self.get_extra_state():
             own = describe(self.encoding, self.group)
             raise RuntimeError(f"{prefix[:-1]} is {own}, and cannot load {describe(*stored)}.")
@@ -130,10 +120,26 @@ class _QuantLayer(nn.Module):
             self.__class__ = dense_class(self)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # An adapter may bring its own dense head, and PEFT would drop that without a word.
-        if adapters.is_wrapped(prefix) and f"{prefix}weight" in state:
-            make_dense(self)
+        # PEFT loads without `strict`, so an adapter's dense head would be dropped in silence.
+        if (given := state.get(key := f"{prefix}weight")) is not None:
+            if self.weight.has_values(given):
+                del state[key]
+                state.update(self.weight.state_dict(prefix=f"{key}."))
+            else:
+                make_dense(self)
         nn.Module._load_from_state_dict(self, state, prefix, *args)
+
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Parameter]]:
+        own = super().named_parameters(prefix, recurse, remove_duplicate)
+        if not recurse and adapters.is_matching_parameters():
+            return iter([("weight", self.weight), *own])
+        return own
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        super().__setstate__(state)
+        adapters.watch_registrations(make_dense)
 
 
 class _QuantMatmul(_QuantLayer):
@@ -234,7 +240,8 @@ def install(model: nn.Module, weights: Mapping[Any, QuantWeight], activations: s
         layer.__class__ = _quantized_class(dense_class(layer))
         layer.weight = weight.train(layer.training)
     owners.adjust(model)
-    adapters.convert_future_copies(model, make_dense)
+    adapters.mark_copies(model)
+    adapters.watch_registrations(make_dense)
 
 
 def make_dense(model: nn.Module, dtype: torch.dtype | None = None) -> None:

@@ -46,6 +46,9 @@ class ReadsAsTensor:
         """A new tensor with the values and the shape of this one."""
         raise NotImplementedError
 
+    def has_values(self, tensor: Tensor) -> bool:
+        return self.dense().equal(tensor.to(self.device, self.dtype))
+
     @property
     def data(self) -> "ReadsAsTensor":
         return self

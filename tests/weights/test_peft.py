@@ -50,6 +50,10 @@ def assert_same_logits(model, expected):
         (tied, {"target_modules": r".*\.(up|o)_proj"}),
         (tied, {"target_modules": ["q_proj", "lm_head", "embed_tokens"]}),
         (tied, {"modules_to_save": ["lm_head", "mlp"]}),
+        (tied, {"trainable_token_indices": [4, 6]}),
+        (tied, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (tied, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        (tied, {"target_modules": ["q_proj"], "target_parameters": ["up_proj.weight"]}),
         (gpt2, {}),
         (gpt2, {"target_modules": "all-linear"}),
     ],
@@ -84,18 +88,68 @@ def test_lora_attaches_to_a_gptq_checkpoint_and_compiles(tmp_path):
     torch.testing.assert_close(compiled(x), mlps[1](x), atol=1e-3, rtol=1e-3)
 
 
-def test_an_adapter_that_brings_its_own_dense_head(tmp_path):
-    base = llama(scheme="int8")
-    trained = adapted(dequantized(base), target_modules=["lm_head"])
-    trained.model.lm_head.base_layer.weight.mul_(2)
-    trained.save_pretrained(tmp_path)
+@pytest.mark.parametrize("source", ["quantize", "load"])
+def test_trained_tokens_reach_the_tied_head(tmp_path, source):
+    model = tied()
+    if source == "load":
+        fxweld.save(model, tmp_path)
+        model = fxweld.load(tmp_path)
+    model.tie_weights()
+    model = adapted(model, trainable_token_indices=[20])
+    before = model(IDS).logits
+    model.model.model.embed_tokens.token_adapter.trainable_tokens_delta["default"].data.add_(1)
+    assert (model(IDS).logits != before).any(1).nonzero()[:, 1].tolist() == [20]
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("target", ["lm_head", "q_proj"])
+def test_an_adapter_that_brings_its_own_dense_head(tmp_path, target, is_tied):
+    base = llama(scheme="int8", tie_word_embeddings=is_tied)
+    trained = adapted(dequantized(base), target_modules=[target])
+    trained.model.lm_head.weight.mul_(2)
+    trained.save_pretrained(tmp_path, save_embedding_layers=True)
+    if not is_tied:
+        (other := copy.deepcopy(base)).load_adapter(str(tmp_path))
+        assert_same_logits(other, trained)
     assert_same_logits(peft.PeftModel.from_pretrained(base, tmp_path), trained)
 
 
-def test_transformers_own_adapter_methods(tmp_path):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_quantized_head_is_saved_with_the_adapter_for_any_base(tmp_path, is_tied):
+    base = llama(scheme="int8", tie_word_embeddings=is_tied)
+    model, dense = adapted(copy.deepcopy(base)), dequantized(base)
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    dense.lm_head.weight.zero_()
+    for each in (base, dense):
+        assert_same_logits(peft.PeftModel.from_pretrained(each, tmp_path), model)
+    assert isinstance(base.lm_head, QuantLinear)
+    model.load_state_dict(model.state_dict())
+    fxweld.save(model.unload(), tmp_path / "base")
+
+
+def test_prompt_tuning_finds_a_quantized_embedding():
+    config = peft.PromptTuningConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=2, prompt_tuning_init="SAMPLE_VOCAB"
+    )
+    models, base = [], tied()
+    for each in (dequantized(base), base):
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(each, config))
+    assert_same_logits(*models)
+
+
+def test_quantize_leaves_the_layers_of_target_parameters():
+    model = adapted(llama(), target_modules=[], target_parameters=["up_proj.weight"])
+    with pytest.warns(UserWarning, match=r"up_proj\.base_layer\.weight: target_parameters"):
+        fxweld.quantize(model, "int8", activations=None)
+    assert_same_logits(model, dequantized(model))
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["embed_tokens", "lm_head"]])
+def test_transformers_own_adapter_methods(tmp_path, targets):
     base = tied()
     model = copy.deepcopy(base)
-    model.add_adapter(peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.add_adapter(peft.LoraConfig(target_modules=targets, init_lora_weights=False))
     model.save_pretrained(tmp_path)
     base.load_adapter(str(tmp_path))
     assert_same_logits(base, model)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxweld.formats.quantized import check_rounding
-from fxweld.weights import layers
+from fxweld.weights import layers, owners
 from fxweld.weights.checkpoints import awq, skeletons, strays
 from fxweld.weights.checkpoints.fields import Place
 from fxweld.weights.checkpoints.files import Tensors
@@ -68,9 +68,18 @@ def load(
     keywords.pop("quantization_config", None)  # it tunes other libraries' kernels
     model = type(skeleton).from_pretrained(None, **keywords | {"state_dict": state, "dtype": dtype})
     layers.install(model, {model.get_submodule(p): w for p, w in weights.items()}, activations)
+    _restore_tie_flag(model)
     for path, scales in divisors.items():
         model.set_submodule(path, awq.ScaledActivation(model.get_submodule(path), scales.to(dtype)))
     return model.to(device)
+
+
+def _restore_tie_flag(model: "PreTrainedModel") -> None:
+    """`save` clears the flag of a quantized tied head, but PEFT needs it to adapt both layers."""
+    ends = (owners.vocabulary_layer(model, side) for side in ("input", "output"))
+    table, head = (getattr(end, "weight", None) for end in ends)
+    if isinstance(table, QuantWeight) and table is head and not model.config.is_encoder_decoder:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True
 
 
 def _places(naming: Naming, form: Format, tensors: Tensors) -> dict[str, Place]:
