@@ -84,6 +84,24 @@ def test_changes_that_load_reproduces_are_accepted(tmp_path):
     assert opens_as(tmp_path, model)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rope_that_was_cast_or_has_grown_is_accepted(tmp_path, dtype):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e9}
+    model = llama(max_position_embeddings=2, rope_parameters=rope).to(dtype)
+    model(IDS)
+    fxweld.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("scheme", [None, "int8"])
+def test_load_takes_a_configs_path_and_a_dict_of_dtypes(tmp_path, scheme):
+    fxweld.save(model := llama(scheme=scheme), tmp_path)
+    model.config.rms_norm_eps = 0.25
+    model.config.save_pretrained(other := tmp_path / "other")
+    for path in (str(other), other / "config.json"):
+        loaded = fxweld.load(tmp_path, config=path, dtype={"": torch.bfloat16})
+        assert (loaded.config.rms_norm_eps, loaded.dtype) == (0.25, torch.bfloat16)
+
+
 def inject_lora(model):
     peft = pytest.importorskip("peft")
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["lm_head"]), model)
@@ -124,6 +142,9 @@ REFUSALS = {
     "lm_head.weight: it is on the meta device": lambda model: model.lm_head.to("meta"),
     "model.norm.weight: it is torch.float32, and would load as torch.bfloat16": lambda model: (
         model.bfloat16().model.norm.float()
+    ),
+    "model.rotary_emb.original_inv_freq: its config's rope_parameters": lambda model: (
+        model.config.rope_parameters.update(rope_theta=10010.0)
     ),
     "lm_head.weight: its scales are not finite": overflow_scales,
     "generation_config": lambda model: setattr(model.generation_config, "max_new_tokens", -1),

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping
 
+import torch
 from torch import Tensor, nn
 
 from fxweld import torch_private
@@ -68,6 +69,40 @@ def _setting_differences(path: str, own: nn.Module, built: nn.Module) -> Iterato
             found = vars(own).get(name, expected)
             if isinstance(found, int | float | None) and found != expected:
                 yield f"{path}.{name}".lstrip("."), f"it is {found}, and would load as {expected}"
+
+
+def rope_differences(own: Mapping[str, nn.Module], built: nn.Module) -> Iterator[tuple[str, str]]:
+    """Finds RoPE that an edited config no longer describes. No file stores its frequencies."""
+    theirs = modules_of(built)
+    for path, module in theirs.items():
+        names = [name for name, _ in module.named_buffers(recurse=False) if "inv_freq" in name]
+        if not names or list(module.parameters()):
+            continue
+        kind, loaded = (getattr(each, "rope_type", None) for each in (own[path], module))
+        if kind != loaded:
+            yield f"{path}.rope_type", f"it is {kind!r}, and would load as {loaded!r}"
+        # The innermost model fills these buffers as it loads.
+        outer = (each for name, each in theirs.items() if not name or path.startswith(f"{name}."))
+        fill = [method for each in outer if (method := getattr(each, "_init_weights", None))][-1]
+        for name in names:
+            setattr(module, name, torch.full_like(module.get_buffer(name), torch.nan, device="cpu"))
+        fill(module)
+        # Dynamic RoPE changes its frequencies as it runs, and keeps the original ones beside them.
+        for name in [name for name in names if "original" in name] or names:
+            found, expected = getattr(own[path], name), module.get_buffer(name)
+            if not (found.is_meta or expected.isnan().any() or _is_rounded(found, expected)):
+                yield f"{path}.{name}", "its config's rope_parameters give other frequencies"
+
+
+def _is_rounded(found: Tensor, exact: Tensor) -> bool:
+    """Whether they differ by no more than a cast of the model to 16 bits would explain."""
+    found, exact = found.cpu().float(), exact.float()
+    narrow = (
+        dtype for dtype in (torch.bfloat16, torch.float16) if found.equal(found.to(dtype).float())
+    )
+    info = torch.finfo(next(narrow, torch.float32))
+    rtol, atol = max(info.eps, 1e-5), max(info.tiny * info.eps, 1e-12)
+    return found.shape == exact.shape and found.allclose(exact, rtol, atol)
 
 
 def tensor_differences(

@@ -7,6 +7,7 @@ generation config.
 import contextlib
 import copy
 import json
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -37,6 +38,14 @@ def read(folder: Folder) -> Settings:
     if config is None:
         raise FileNotFoundError(f"{folder.source} has no {name}.")
     return config
+
+
+def read_at(path: str | os.PathLike[str], beside: Folder) -> Settings:
+    """Reads the config that the caller names by its file, its folder or its id on the hub."""
+    file = Path(path)
+    if file.is_file() and (config := Folder(str(file.parent), {}, beside.stack).read(file.name)):
+        return config
+    return read(Folder(os.fspath(path), beside.hub, beside.stack))
 
 
 def without_quantization(config: Settings) -> Settings:

@@ -38,6 +38,7 @@ def load(
 
     Quantized weights stay packed. `activations` may be "int8" or "fp8", to allow their rounding.
     Where a PEFT adapter lies beside the weights, `adapter` must say whether to apply it.
+    The result is always the model alone: `output_loading_info` is ignored.
     """
     source, keywords = os.fspath(folder_or_hub_id), from_pretrained_kwargs
     check_rounding(activations, "uint4")
@@ -97,9 +98,15 @@ def _prepare(
     own = {key: each for key, each in keywords.items() if key not in HUB_KEYWORDS}
     trusts = bool(own.pop("trust_remote_code", False))
     older, dtype = own.pop("torch_dtype", None), own.pop("dtype", None)
-    if (dtype := dtype or older) not in (None, "auto"):
+    if isinstance(dtype := dtype or older, dict):
+        # As in transformers, the entry for the whole model applies to all its parts.
+        dtype = dtype.get("", torch.get_default_dtype())
+    if dtype not in (None, "auto"):
         own["dtype"] = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    if "config" not in own:
+    gives_config = own.get("config") is not None
+    if isinstance(own.get("config"), str | os.PathLike):
+        config = configs.without_quantization(configs.read_at(own.pop("config"), folder))
+    if own.get("config") is None:
         configs.require_plausible_counts(config, tensors)
     built, options = configs.model_config(folder, config, own, trusts)
     for file in filter(None, map(folder.find, getattr(type(built), "extra_files", ()))):
@@ -108,8 +115,8 @@ def _prepare(
         skeleton = skeletons.build(built, trusts)
 
     naming = Naming(skeleton, keywords.get("key_mapping"))
-    is_shortened = any(
-        key == "config" or key in built.sub_configs or configs.COUNT.search(key) for key in own
+    is_shortened = gives_config or any(
+        key in built.sub_configs or configs.COUNT.search(key) for key in own
     )
     strays.drop_unused_layers(naming, tensors, is_shortened)
     if skeleton.can_generate() and options.get("generation_config") is None:

@@ -131,6 +131,7 @@ def _obstacles(
             yield name, f"it is a {type(tensor).__name__}, not a plain, dense tensor"
     dense = {name: module for name, module in modules.items() if name not in weights}
     yield from comparing.module_differences(dense, built)
+    yield from comparing.rope_differences(dense, built)
     own: dict[str, Tensor | QuantWeight] = {**state, **weights}
     theirs, naming = built.state_dict(), Naming(built)
     shapes: dict[str, tuple[int, ...]] = {name: tensor.shape for name, tensor in state.items()}
