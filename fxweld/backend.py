@@ -19,7 +19,7 @@ from fxweld.graph.conditions import Settings
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.report import Report, grouped
-from fxweld.weights import twins
+from fxweld.weights import packed_copies
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ class Backend:
         declined = [s for s in report.sites if not s.fused and s.kind != unfused.KIND]
         if self.strict and declined:
             raise DeclinedError("\n".join(grouped(declined)))
-        return twins.supplying(compiled, [position for position, _ in added])
+        return packed_copies.supplying(compiled, [position for position, _ in added])
 
     def _compile(
         self,

@@ -12,7 +12,7 @@ from fxweld.ops import experts, rotary
 from fxweld.proof import simulation
 from fxweld.proof.accuracy import expect_like_reference
 from fxweld.proof.training_cases import chunking
-from fxweld.weights.twins import twin_of
+from fxweld.weights.packed_copies import packed_copy_of
 
 
 def compiled(function, device, kind):
@@ -31,14 +31,14 @@ def compiled(function, device, kind):
 def new_weights_after_a_refresh(graphs, device):
     model, other = (nn.Sequential(nn.Linear(576, 211)).to(device) for _ in range(2))
     fxweld.prepack(model.requires_grad_(False))
-    x, address = torch.randn(4, 576, device=device), twin_of(model[0].weight).data_ptr()
+    x, address = torch.randn(4, 576, device=device), packed_copy_of(model[0].weight).data_ptr()
     graph = graphs.capture(compiled(model, device, "linear"), x)
     old = graph.replay().clone()
     model[0].weight.copy_(other[0].weight.detach())
     assert torch.equal(graph.replay(), old), "the graph does not read the packed copy"
     model.load_state_dict(other.state_dict())
     fxweld.refresh(model)
-    assert twin_of(model[0].weight).data_ptr() == address
+    assert packed_copy_of(model[0].weight).data_ptr() == address
     expect_like_reference(graph.replay(), F.linear, x, *other.parameters())
 
 

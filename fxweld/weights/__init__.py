@@ -1,1 +1,1 @@
-"""What fxweld knows about weights outside a graph."""
+"""Prepacks, quantizes, loads and saves a model's weights, outside any graph."""

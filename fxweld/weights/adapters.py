@@ -1,4 +1,4 @@
-"""What quantized layers must know of PEFT's wrappers. PEFT itself is never imported.
+"""Lets quantized layers work with PEFT's wrappers. PEFT itself is never imported.
 
 LoRA needs nothing from here to attach: a quantized layer is an instance of its dense class.
 """
@@ -18,7 +18,7 @@ _MARK = "_fxweld_holds_copies"
 
 
 def trained_modules(model: nn.Module) -> set[nn.Module]:
-    """The modules that belong to adapters."""
+    """Returns the modules that belong to adapters."""
     trained: set[nn.Module] = set()
     for module in model.modules():
         names = getattr(type(module), "adapter_layer_names", ())
@@ -31,7 +31,7 @@ def trained_modules(model: nn.Module) -> set[nn.Module]:
 
 
 def needing_dense_weights(model: nn.Module) -> dict[nn.Module, str]:
-    """The layers whose adapters could not work over quantized weights, with the reason."""
+    """Returns the layers whose adapters cannot work over quantized weights, with the reason."""
     reasons = {}
     for wrapper in model.modules():
         if (layer := dict(wrapper.named_children()).get("base_layer")) is None:

@@ -32,16 +32,16 @@ class QuantWeight(ReadsAsTensor, nn.Module):
     scales: Tensor
     zeros: Tensor | None
     order: Tensor | None
-    # Whether it stands for a Conv1D's weight, whose shape is [in_features, out_features].
+    # This is set where it stands for a Conv1D's weight, whose shape is [in_features, out_features].
     is_transposed = False
 
-    def __init__(self, weight: Quantized, depth: int, dtype: torch.dtype) -> None:
+    def __init__(self, weight: Quantized, in_features: int, dtype: torch.dtype) -> None:
         super().__init__()
         for name in ("codes", "scales", "zeros", "order"):
             self.register_buffer(name, getattr(weight, name))
         self.dtype = dtype
         self.encoding, self.group = weight.encoding, weight.group
-        self.shape = len(weight.codes), depth
+        self.shape = len(weight.codes), in_features
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The dtype follows the model's casts, whichever the checkpoint gave the scales.
@@ -53,7 +53,7 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         return self.codes.device
 
     @property
-    def depth(self) -> int:
+    def in_features(self) -> int:
         return self.shape[0 if self.is_transposed else 1]
 
     @property
@@ -61,8 +61,8 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         return Quantized(self.codes, self.scales, self.zeros, self.order, self.encoding, self.group)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """A dense copy, [out_features, in_features]."""
-        return dequantize(self.parts, self.depth, dtype or self.dtype)
+        """Returns a dense copy of shape [out_features, in_features]."""
+        return dequantize(self.parts, self.in_features, dtype or self.dtype)
 
     def dense(self, dtype: torch.dtype | None = None) -> Tensor:
         matrix = self.dequantize(dtype)
@@ -90,11 +90,11 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         super().__setattr__(name, value)
 
     def get_extra_state(self) -> tuple[str, int]:
-        """Being no tensor, this also stops a `save_pretrained` that `install` cannot reach."""
+        """This is no tensor, so it also stops a `save_pretrained` that `install` cannot reach."""
         return self.encoding, self.group
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Before any code is copied: those of two encodings may have one shape.
+        # This is checked before the codes are copied, since two encodings may have one shape.
         stored = state.get(f"{prefix}_extra_state", self.get_extra_state())
         if tuple(stored) != self.get_extra_state():
             own = describe(self.encoding, self.group)
@@ -102,7 +102,7 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
     def set_extra_state(self, state: object) -> None:
-        """It equals our own, as checked above."""
+        """There is nothing to set: `_load_from_state_dict` has checked that it equals ours."""
 
     def extra_repr(self) -> str:
         return f"{list(self.shape)}, {describe(self.encoding, self.group)}"
@@ -143,7 +143,7 @@ class _QuantLayer(nn.Module):
 
 
 class _QuantMatmul(_QuantLayer):
-    bias: Any
+    bias: Any  # nn.Linear and Conv1D declare different types
     in_features: int
     out_features: int
     activations: str | None
@@ -181,7 +181,7 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """transformers' linear layer whose weight is stored [K, N]."""
+    """Whether this is transformers' linear layer whose weight is stored as [K, N]."""
     return (type(module).__module__, type(module).__name__) == (
         "transformers.pytorch_utils",
         "Conv1D",
@@ -193,12 +193,12 @@ def is_embedding(module: nn.Module) -> bool:
 
 
 def matrix_of(module: Any) -> Tensor:
-    """A dense layer's weight, as [N, K]."""
+    """Returns a dense layer's weight as [N, K]."""
     return module.weight.t() if is_conv1d(module) else module.weight
 
 
 def dense_class(module: nn.Module) -> type:
-    """The class that it had before it was quantized or prepacked."""
+    """Returns the class that the module had before it was quantized or prepacked."""
     kinds = type(module).__mro__
     return next(k for k in kinds if not issubclass(k, _QuantLayer) and k is not PrepackedLinear)
 
@@ -232,7 +232,7 @@ def install(model: nn.Module, weights: Mapping[Any, QuantWeight], activations: s
     """Converts each of these layers where it stands, so that its hooks and its aliases remain."""
     for layer, weight in weights.items():
         if not isinstance(layer, nn.Embedding):
-            layer.out_features, layer.in_features = len(weight.codes), weight.depth
+            layer.out_features, layer.in_features = len(weight.codes), weight.in_features
             layer.activations = activations
         if is_conv1d(layer):
             weight.shape, weight.is_transposed = (layer.in_features, layer.out_features), True
@@ -255,7 +255,7 @@ def make_dense(model: nn.Module, dtype: torch.dtype | None = None) -> None:
 
 
 def dequantized(model: _Model, dtype: torch.dtype | None = None) -> _Model:
-    """A copy in plain torch, with the weights that the codes stand for."""
+    """Returns a copy in plain torch, with the weights that the codes stand for."""
     model = copy.deepcopy(model)
     make_dense(model, dtype)
     for module in model.modules():

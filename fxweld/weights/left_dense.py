@@ -16,7 +16,7 @@ _NAMES_SHOWN = 3
 def describe(
     model: nn.Module, left: Mapping[str, nn.Module], reasons: Mapping[nn.Module, str]
 ) -> str:
-    """A sentence on the matrices of the modules in `left`, or "" if there is nothing to say.
+    """Returns a warning about the matrices of the modules in `left`, or "" if none is due.
 
     A step reads one row of an embedding table, so those are not counted.
     """

@@ -147,7 +147,7 @@ def refuse_to_save(*args: object, **kwargs: object) -> NoReturn:
 
 
 class _SaveAdapterOnly:
-    """Stands for `save_pretrained`, which after `add_adapter` writes nothing but the adapter."""
+    """Replaces `save_pretrained`, and allows it only where it would write just an adapter."""
 
     def __init__(self, owner: nn.Module) -> None:
         # A cycle would keep the weights in memory after the model is dropped.

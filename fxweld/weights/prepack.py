@@ -1,33 +1,33 @@
-"""`prepack` and `refresh`: opting layers in to pre-shuffled weights."""
+"""`prepack` and `refresh` give layers a copy of their weight in the kernels' own layout."""
 
 import fnmatch
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from fxweld import torch_private
 from fxweld.checks import DEVICE_TYPES, DTYPES
-from fxweld.weights import twins
+from fxweld.weights import packed_copies
 from fxweld.weights.reading import ReadsAsTensor
 
 
 class PrepackedLinear(nn.Linear):
-    """An `nn.Linear` whose compiled calls stream a twin of its weight.
+    """An `nn.Linear` whose compiled small-M calls read a packed copy of its weight.
 
     Dynamo guards on a module's type, so prepacking takes effect in a model that is compiled
     already, and a prepacked model never shares a graph with a plain one.
     """
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        with twins.changing(self):
-            super()._load_from_state_dict(*args, **kwargs)
+    def _load_from_state_dict(self, *args: Any) -> None:
+        with packed_copies.changing(self):
+            super()._load_from_state_dict(*args)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        with twins.changing(self):
-            return super()._apply(*args, **kwargs)
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        with packed_copies.changing(self):
+            return super()._apply(fn, recurse)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Prepacked:
 
 
 def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
-    """Gives the vocabulary head a pre-shuffled twin, and reports the memory that twins add.
+    """Gives the vocabulary head a packed copy of its weight, and reports the memory it adds.
 
     `layers` adds the `nn.Linear` layers whose names match these patterns, such as "*.o_proj".
     """
@@ -63,7 +63,9 @@ def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
         if obstacle := _obstacle(layer):
             raise ValueError(f"Cannot prepack {name or 'the layer'}: {obstacle}.")
 
-    added = {id(layer.weight): twins.repack(layer.weight).nbytes for layer in chosen.values()}
+    added = {
+        id(layer.weight): packed_copies.repack(layer.weight).nbytes for layer in chosen.values()
+    }
     for layer in chosen.values():
         layer.__class__ = PrepackedLinear
         # torch 2.11 skips the guard on a module's type while its attributes stay as they were.
@@ -72,14 +74,14 @@ def prepack(model: nn.Module, *, layers: Iterable[str] = ()) -> Prepacked:
 
 
 def refresh(model: nn.Module) -> None:
-    """Repacks every twin in place, so that captured graphs stay valid and see the new weights.
+    """Repacks every packed copy in place, so that captured graphs see the new weights.
 
     Call it before replaying your own graph, and after a write that leaves no trace on the
     parameter, such as one through `.data` or by a fused optimizer.
     """
     for layer in unwrapped(model).modules():
         if isinstance(layer, PrepackedLinear) and not _obstacle(layer):
-            twins.repack(layer.weight)
+            packed_copies.repack(layer.weight)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -88,10 +90,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return torch_private.original_module(model)
 
 
-def _head(model: Any, linears: dict[str, nn.Linear]) -> list[tuple[str, nn.Linear]]:
-    """The layer that the model calls its output embeddings; otherwise its last widest one."""
-    if hasattr(model, "get_output_embeddings"):
-        return [item for item in linears.items() if item[1] is model.get_output_embeddings()]
+def _head(model: nn.Module, linears: dict[str, nn.Linear]) -> list[tuple[str, nn.Linear]]:
+    """Returns the model's output embeddings if it names them, or else its last widest layer."""
+    if get_head := getattr(model, "get_output_embeddings", None):
+        return [item for item in linears.items() if item[1] is get_head()]
     return sorted(linears.items(), key=lambda item: item[1].out_features)[-1:]
 
 
@@ -102,7 +104,7 @@ def _obstacle(layer: nn.Linear) -> str | None:
 
 
 def obstacle_of(weight: torch.Tensor) -> str | None:
-    """Why our kernels cannot be given this weight in another form."""
+    """Says why this weight can be neither prepacked nor quantized, or returns None."""
     if type(weight) is not nn.Parameter or weight.layout != torch.strided:
         return "its weight is not a plain, dense parameter"
     if weight.dtype not in DTYPES:

@@ -5,7 +5,7 @@ Each read dequantizes a temporary copy. A write to that copy would be lost, so i
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -32,7 +32,7 @@ def refuse_write(what: str) -> NoReturn:
 
 
 class ReadsAsTensor:
-    """Has the methods and operators of a tensor, and is accepted by torch's functions."""
+    """This mixin has the methods and operators of a tensor, and torch's functions accept it."""
 
     shape: tuple[int, int]
     dtype: torch.dtype
@@ -43,7 +43,7 @@ class ReadsAsTensor:
         def device(self) -> torch.device: ...
 
     def dense(self) -> Tensor:
-        """A new tensor with the values and the shape of this one."""
+        """Returns a new tensor with the values and the shape of this one."""
         raise NotImplementedError
 
     def has_values(self, tensor: Tensor) -> bool:
@@ -61,14 +61,18 @@ class ReadsAsTensor:
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         if torch.compiler.is_compiling() and _was_swapped(function, *args):
             args = args[::-1]
         return _call(function, *args, **(kwargs or {}))
 
 
-def _was_swapped(function: Callable[..., Any], *args: Any) -> bool:
+def _was_swapped(function: Callable[..., object], *args: Any) -> bool:
     """Dynamo hands over `weight[x]` as `x[weight]`, and `weight @ x` as `x @ weight`."""
     if len(args) != 2 or not isinstance(args[0], Tensor):
         return False
@@ -84,12 +88,16 @@ def _was_swapped(function: Callable[..., Any], *args: Any) -> bool:
 
 
 class _View(Tensor):
-    """A result that would have shared the dense weight's memory, such as `weight[0]`."""
+    """Marks a result that would have shared the dense weight's memory, such as `weight[0]`."""
 
     @classmethod
     def __torch_function__(
-        cls, function: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        cls,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
         return _call(function, *args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: object) -> Tensor:
@@ -104,7 +112,7 @@ def _map(convert: Callable[[object], object], value: Any) -> Any:
     return convert(value)
 
 
-def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _call(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     if torch.compiler.is_compiling():
         # Dynamo can trace neither version counters nor storages.
         args, kwargs = _map(
@@ -171,7 +179,7 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[..., object]:
 
 
 def _add_members() -> None:
-    """As class attributes, since a `__getattr__` would take Dynamo off its path for buffers."""
+    """Adds them to the class, since with a `__getattr__` Dynamo would not see the buffers."""
     add = functools.partial(setattr, ReadsAsTensor)
     # A module's own method must not be hidden by a tensor's.
     own = {*vars(ReadsAsTensor), "shape", "dtype", "device", "order", "requires_grad_"}

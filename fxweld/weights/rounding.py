@@ -67,10 +67,10 @@ def quantize(
         key = id(layer.weight), layers.is_conv1d(layer)
         if key not in made:
             matrix = layers.matrix_of(layer).detach()
-            depth = matrix.shape[1]
-            rounded = FORMATS[encoding].pack(matrix, _group_for(depth, group_size))
+            in_features = matrix.shape[1]
+            rounded = FORMATS[encoding].pack(matrix, _group_for(in_features, group_size))
             assert isinstance(rounded, Quantized)
-            made[key] = layers.QuantWeight(rounded, depth, matrix.dtype)
+            made[key] = layers.QuantWeight(rounded, in_features, matrix.dtype)
         weights[layer] = made[key]
     others = {name: module for name, module in modules.items() if name not in chosen}
     if left := left_dense.describe(model, others, kept):
@@ -103,8 +103,8 @@ def _obstacle(layer: Any) -> str | None:
     return None
 
 
-def _group_for(depth: int, most: int | None) -> int:
-    """The largest that divides the depth. If none does, the last group is ragged."""
+def _group_for(in_features: int, most: int | None) -> int:
+    """Returns the largest group that divides K. If none does, the last group is ragged."""
     if most is None:
         return BY_CHANNEL
-    return max((g for g in GROUPS if g <= most and depth % g == 0), default=GROUPS[0])
+    return max((g for g in GROUPS if g <= most and in_features % g == 0), default=GROUPS[0])

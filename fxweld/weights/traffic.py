@@ -1,14 +1,12 @@
-"""The bytes that a decode step must read, which set its floor."""
-
-from typing import Any
+"""Counts the bytes that a decode step must read, which set a floor under its time."""
 
 import torch
 
 from fxweld.weights.layers import QuantLinear
 
 
-def weights_read(model: Any) -> list[torch.Tensor]:
-    """Every weight but the embedding tables, of which a step reads one row.
+def weights_read(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Returns every weight but the embedding tables, of which a step reads only one row.
 
     A table that is tied to the head counts, once. So does every routed expert, chosen or not.
     """
@@ -24,5 +22,5 @@ def weights_read(model: Any) -> list[torch.Tensor]:
     return list(read.values())
 
 
-def bytes_a_token(model: Any) -> int:
+def bytes_a_token(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in weights_read(model))

@@ -1,4 +1,4 @@
-"""Each format against its own library."""
+"""Tests each format against the package that defines it."""
 
 import copy
 

@@ -15,9 +15,9 @@ def test_unpack_undoes_pack(dtype, shape):
         assert torch.equal(layout.unpack(layout.pack(w), *shape, dtype), w)
 
 
-def lanes_of(layout, depth):
-    """The (row, k) that each lane holds, in the first fragment."""
-    codes = (torch.arange(16)[:, None] * 64 + torch.arange(depth)).half()
+def lanes_of(layout, columns):
+    """Returns the (row, k) that each lane holds, in the first fragment."""
+    codes = (torch.arange(16)[:, None] * 64 + torch.arange(columns)).half()
     lanes = layout.pack(codes).view(torch.half)[0, 0].reshape(-1, 8)
     return [[divmod(int(code), 64) for code in lane] for lane in lanes]
 
@@ -33,12 +33,12 @@ def test_mfma_order_is_that_of_the_a_operand_of_16x16x32():
         assert held == [(lane % 16, lane // 16 * 8 + i) for i in range(8)]
 
 
-def test_only_a_twin_is_read_as_one():
+def test_only_a_packed_copy_is_read_as_one():
     x, w = torch.randn(2, 256).bfloat16(), weight(32, 256, torch.bfloat16)
-    twin = layout_for(w).pack(w)
-    for impostor in (w, w.view(twin.shape), w.view(torch.bits16), MMA.pack(w)):
+    packed = layout_for(w).pack(w)
+    for impostor in (w, w.view(packed.shape), w.view(torch.bits16), MMA.pack(w)):
         for run in (PACKED_LINEAR.op, lambda *args: run_poisoned(PACKED_LINEAR.op, args)):
             with pytest.raises(ValueError, match="packed must be the weight in"):
                 run(x, impostor, w, None)
     with pytest.raises(RuntimeError):
-        x @ twin.view(32, 256).T
+        x @ packed.view(32, 256).T

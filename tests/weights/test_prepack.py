@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fxweld
-from fxweld.weights.twins import twin_of
+from fxweld.weights.packed_copies import packed_copy_of
 from tests import zoo
 from tests.support import launches, profiled
 
@@ -50,7 +50,7 @@ def test_the_head_alone_is_prepacked_unless_more_is_asked_for():
 
 
 @pytest.mark.parametrize("inner", ["inductor", "aot_eager", "eager"])
-def test_one_graph_serves_both_sides_of_the_band(inner):
+def test_one_graph_serves_both_sides_of_the_small_m_threshold(inner):
     compiled, model = prepacked(inner, dynamic=True)
     assert_packed_and_right(compiled, model, rows=2)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -85,25 +85,25 @@ VISIBLE_CHANGES = {
 
 
 @pytest.mark.parametrize("change", VISIBLE_CHANGES)
-def test_the_twin_is_never_stale(change):
+def test_the_packed_copy_is_never_stale(change):
     compiled, model = prepacked()
     assert_packed_and_right(compiled, model)
     VISIBLE_CHANGES[change](model)
     assert_packed_and_right(compiled, model)
 
 
-@pytest.mark.parametrize("twin", [True, False])
-def test_a_lora_that_is_merged_through_data(twin):
+@pytest.mark.parametrize("is_prepacked", [True, False])
+def test_a_lora_that_is_merged_through_data(is_prepacked):
     model = small_model()
     compiled = torch.compile(model, backend="fxweld")
     assert_packed_and_right(compiled, model, packed=0)
-    if twin:  # in a model that is compiled already
+    if is_prepacked:  # in a model that is compiled already
         fxweld.prepack(compiled)
-    assert_packed_and_right(compiled, model, packed=twin)
+    assert_packed_and_right(compiled, model, packed=is_prepacked)
     model[2].weight.data += torch.randn(211, 4) @ torch.randn(4, 72) / 20
-    if twin:
+    if is_prepacked:
         fxweld.refresh(compiled)
-    assert_packed_and_right(compiled, model, packed=twin)
+    assert_packed_and_right(compiled, model, packed=is_prepacked)
 
 
 def test_inference_tensors():
@@ -118,7 +118,7 @@ def test_inference_tensors():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_has_a_twin_of_its_own(duplicate):
+def test_a_copy_has_a_packed_copy_of_its_own(duplicate):
     compiled, model = prepacked()
     other = duplicate(model)
     other[2].weight.neg_()
@@ -184,17 +184,17 @@ def test_refusals(model, layers, message):
 def test_parameters_that_torch_swaps():
     model, other = (nn.Sequential(nn.Linear(8, 8)) for _ in range(2))
     fxweld.prepack(model)
-    address = twin_of(model[0].weight).data_ptr()
+    address = packed_copy_of(model[0].weight).data_ptr()
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
         model.load_state_dict(other.state_dict())
-        assert twin_of(model[0].weight).data_ptr() == address
+        assert packed_copy_of(model[0].weight).data_ptr() == address
         assert model.half()[0].weight.equal(other[0].weight.half())
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
 
 
-def test_a_saved_parameter_leaves_its_twin_behind(tmp_path):
+def test_a_saved_parameter_leaves_its_packed_copy_behind(tmp_path):
     model = nn.Sequential(nn.Linear(256, 256))
     fxweld.prepack(model)
     torch.save(model[0].weight, tmp_path / "weight.pt")

@@ -8,7 +8,7 @@ from torch import nn
 
 import fxweld
 from fxweld.proof.accuracy import expect_close
-from fxweld.proof.matmul_subjects import Mlp
+from fxweld.proof.matmul_cases import Mlp
 from fxweld.weights.layers import dequantized
 from tests import zoo
 from tests.support import DTYPES, launches, profiled, reasons
@@ -30,7 +30,7 @@ def test_weights_are_near_the_originals(scheme, error, dtype, group_size):
 
 
 def test_each_layer_takes_its_largest_dividing_group():
-    model = nn.Sequential(*(nn.Linear(depth, 8) for depth in (256, 576, 96, 72, 256)))
+    model = nn.Sequential(*(nn.Linear(k, 8) for k in (256, 576, 96, 72, 256)))
     groups = fxweld.quantize(model, "int4", skip="4")
     assert groups == {"0": 128, "1": 64, "2": 32, "3": 32}
     assert type(model[4]) is nn.Linear

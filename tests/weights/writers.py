@@ -46,11 +46,11 @@ def write(
     for name, layer in model.named_modules():
         if not isinstance(layer, nn.Linear) or layer is model.get_output_embeddings():
             continue
-        features, depth = layer.weight.shape
-        groups = torch.arange(depth) // (group if group > 0 else depth)
-        groups = groups[torch.randperm(depth)] if shuffled else groups
-        codes = torch.randint(2**bits, (depth, features))
-        zeros = torch.randint(2**bits, (int(groups.max()) + 1, features))
+        out_features, in_features = layer.weight.shape
+        groups = torch.arange(in_features) // (group if group > 0 else in_features)
+        groups = groups[torch.randperm(in_features)] if shuffled else groups
+        codes = torch.randint(2**bits, (in_features, out_features))
+        zeros = torch.randint(2**bits, (int(groups.max()) + 1, out_features))
         zeros[0, :4] = torch.tensor([0, 2**bits - 1, 0, 0])
         if name.endswith(symmetric):
             zeros.fill_(2 ** (bits - 1))
@@ -65,7 +65,7 @@ def write(
                 stored = words(zeros, bits) - words(torch.ones_like(zeros), bits)
             own = {"qweight": words(codes.t(), bits).t(), "qzeros": stored, "g_idx": groups.int()}
             if layer.bias is None:
-                own["bias"] = torch.zeros(features).half()
+                own["bias"] = torch.zeros(out_features).half()
         del state[f"{name}.weight"]
         state |= {
             f"{name}.{key}": each.contiguous() for key, each in {**own, "scales": scales}.items()

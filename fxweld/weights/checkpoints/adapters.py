@@ -1,4 +1,4 @@
-"""A PEFT adapter in a checkpoint's folder.
+"""Finds and applies a PEFT adapter in a checkpoint's folder.
 
 No file says whether the weights beside an adapter are its base, or have it merged in already.
 """
@@ -39,7 +39,7 @@ class Adapter(NamedTuple):
 
 
 def chosen(folder: Folder, applies: bool | None) -> Adapter | None:
-    """The adapter to apply. `applies` is None where the caller has not said."""
+    """Returns the adapter to apply, if any. `applies` is None where the caller has not said."""
     if applies is False:
         return None
     if (settings := folder.read(CONFIG)) is None:
@@ -62,7 +62,7 @@ def chosen(folder: Folder, applies: bool | None) -> Adapter | None:
 
 
 def refuse_lone(folder: Folder) -> None:
-    """For a folder that has no model of its own."""
+    """Raises if this folder, which has no model of its own, holds an adapter."""
     if settings := folder.read(CONFIG):
         base = settings.values.get("base_model_name_or_path")
         raise ValueError(

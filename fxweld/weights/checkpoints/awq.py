@@ -8,7 +8,7 @@ from fxweld.formats import quantized
 from fxweld.operands import Quantized
 from fxweld.weights import layers
 from fxweld.weights.checkpoints import fields
-from fxweld.weights.checkpoints.fields import WORDS, Place
+from fxweld.weights.checkpoints.fields import WORDS, StoredLayer
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.naming import Naming
 from fxweld.weights.checkpoints.settings import Merged
@@ -33,20 +33,22 @@ class Awq:
         layer, _, part = name.rpartition(".")
         return layer if part in ("qweight", "qzeros") else None
 
-    def read(self, place: Place, tensors: Tensors) -> Quantized:
-        name, features, depth = place.name, place.features, place.depth
-        settings = fields.with_overrides(self.settings, place)
+    def read(self, layer: StoredLayer, tensors: Tensors) -> Quantized:
+        name, out_features, in_features = layer.name, layer.out_features, layer.in_features
+        settings = fields.with_overrides(self.settings, layer)
         settings.get("bits", (4,), 4)
-        group = fields.stated_group(settings, place, tensors)
-        count, width = quantized.group_count(depth, group), fields.word_count(features, 4)
+        group = fields.stated_group(settings, layer, tensors)
+        count, width = quantized.group_count(in_features, group), fields.word_count(out_features, 4)
 
-        def by_feature(words: Tensor) -> Tensor:
+        def by_channel(words: Tensor) -> Tensor:
             nibbles = fields.fields_of(words, 4, 8 * width).unflatten(1, (width, 8))
-            return nibbles[..., _NIBBLE_OF_COLUMN].flatten(1)[:, :features].t()
+            return nibbles[..., _NIBBLE_OF_COLUMN].flatten(1)[:, :out_features].t()
 
-        codes = quantized.pack(by_feature(tensors.take(f"{name}.qweight", WORDS, (depth, width))))
-        scales = tensors.take_scales(f"{name}.scales", (count, features))
-        zeros = by_feature(tensors.take(f"{name}.qzeros", WORDS, (count, width)))
+        codes = quantized.pack(
+            by_channel(tensors.take(f"{name}.qweight", WORDS, (in_features, width)))
+        )
+        scales = tensors.take_scales(f"{name}.scales", (count, out_features))
+        zeros = by_channel(tensors.take(f"{name}.qzeros", WORDS, (count, width)))
         return fields.assemble(codes, scales.t(), zeros, "uint4", group)
 
 
@@ -69,7 +71,7 @@ class ScaledActivation(nn.Module):
 
 
 def take_activation_scales(naming: Naming, tensors: Tensors) -> dict[str, Tensor]:
-    """By the path of the activation that they divide. Those that are all 1 are left out."""
+    """Returns the scales by the path of the activation that they divide, unless all are 1."""
     found = {}
     for name in tensors:
         owner, _, part = name.rpartition(".")
@@ -78,9 +80,9 @@ def take_activation_scales(naming: Naming, tensors: Tensors) -> dict[str, Tensor
         parent, _, own = path.rpartition(".")
         if not _ACTIVATION.search(own) or naming.modules[path].state_dict():
             continue
-        # The MLP's last layer takes the activation.
-        siblings = naming.modules[parent].children()
-        widths = [layers.matrix_of(each).shape[1:] for each in siblings if layers.is_linear(each)]
+        # The MLP's last layer takes the activation, so its K is the scales' length.
+        mlp = naming.modules[parent].children()
+        widths = [layers.matrix_of(each).shape[1:] for each in mlp if layers.is_linear(each)]
         scales = tensors.take_scales(name, *map(tuple, reversed(widths)))
         if not scales.all():
             tensors.fail(name, "divides the activation by 0")

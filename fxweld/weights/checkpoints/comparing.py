@@ -18,13 +18,13 @@ _HARMLESS = re.compile(
 
 
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they would have without torch's wrappers. A wrapper's child replaces it."""
+    """Returns the modules by their names without torch's wrappers, whose children replace them."""
     named = model.named_modules(remove_duplicate=False)
     return {torch_private.without_wrappers(name): module for name, module in named}
 
 
 def module_differences(own: Mapping[str, nn.Module], built: nn.Module) -> Iterator[tuple[str, str]]:
-    """Each module or setting that differs, by its name, and how."""
+    """Yields the name of each module or setting that differs, and how it differs."""
     theirs = modules_of(built)
     for name, module in own.items():
         kind = layers.dense_class(module)
@@ -47,7 +47,7 @@ def _full_name(kind: type) -> str:
 
 
 def _behaves_as(kind: type, base: type) -> bool:
-    """A subclass does, if it overrides no method."""
+    """A subclass behaves as its base if it overrides no method."""
     # torch makes a class anew for each layer that it parametrizes.
     if _full_name(kind) == _full_name(base):
         return True
@@ -63,7 +63,7 @@ def _behaves_as(kind: type, base: type) -> bool:
 
 
 def _setting_differences(path: str, own: nn.Module, built: nn.Module) -> Iterator[tuple[str, str]]:
-    """The numbers and flags that a module took from the config, such as a norm's epsilon."""
+    """Compares the numbers and flags that a module took from the config, such as an epsilon."""
     for name, expected in vars(built).items():
         if isinstance(expected, int | float) and not _HARMLESS.search(name):
             found = vars(own).get(name, expected)

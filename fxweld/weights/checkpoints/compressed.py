@@ -1,4 +1,4 @@
-"""compressed-tensors, read and written.
+"""Reads and writes the compressed-tensors format.
 
 pack-quantized     weight_packed int32 [N, K / fields], offset to be unsigned; weight_shape;
                    weight_zero_point int32 [N / fields, G], packed down the columns
@@ -10,7 +10,7 @@ import, so that waits for a checkpoint that needs it.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from fxweld.formats.encodings import ENCODINGS
 from fxweld.formats.quantized import BY_CHANNEL
 from fxweld.operands import Quantized
 from fxweld.weights.checkpoints import fields
-from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
+from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, StoredLayer, word_count
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
 from fxweld.weights.layers import QuantWeight
@@ -39,7 +39,7 @@ class _Scheme(NamedTuple):
 
 
 def reader(settings: Merged) -> "CompressedTensors | None":
-    """None where the weights are dense, and only activations or the KV cache are rounded."""
+    """Returns None if the weights are dense, and only activations or the KV cache are rounded."""
     settings.refuse("transform_config", "moe_sparsity_config")
     if settings.get("sparsity_config", dict, None):
         settings.within("sparsity_config").get("format", ("dense",))
@@ -49,7 +49,7 @@ def reader(settings: Merged) -> "CompressedTensors | None":
 
 
 def _schemes(settings: Settings) -> Iterator[tuple[str, _Scheme]]:
-    """Each target of a scheme that rounds weights."""
+    """Yields each target of a scheme that quantizes weights, with that scheme."""
     from compressed_tensors import quantization
 
     groups = Settings(
@@ -88,59 +88,61 @@ class CompressedTensors:
         holds_codes = part == "weight" and tensors.stored_dtype(name) in ("I8", "F8_E4M3")
         return layer if holds_codes or part in ("weight_packed", "weight_scale") else None
 
-    def _scheme_for(self, place: Place) -> _Scheme:
+    def _scheme_for(self, layer: StoredLayer) -> _Scheme:
         """Older writers name modules in their targets, and newer ones the tensors on disk."""
         from compressed_tensors.utils import match_targets
 
-        classes = {kind.__name__ for kind in type(place.module).__mro__}
+        classes = {kind.__name__ for kind in type(layer.module).__mro__}
         matches = [
             target
-            for name in {place.path, place.name}
-            for target in match_targets(name, place.module, self.schemes)
+            for name in {layer.path, layer.name}
+            for target in match_targets(name, layer.module, self.schemes)
         ]
         if not matches:
-            self.settings.fail("config_groups", f"has no scheme for {place.path}")
+            self.settings.fail("config_groups", f"has no scheme for {layer.path}")
         # This is the package's order too: a layer's own name, then patterns, then its class.
         return self.schemes[min(matches, key=lambda t: (t in classes, t.startswith("re:"), t))]
 
-    def read(self, place: Place, tensors: Tensors) -> Quantized:
-        name, features, depth = place.name, place.features, place.depth
-        scheme = self._scheme_for(place)
+    def read(self, layer: StoredLayer, tensors: Tensors) -> Quantized:
+        name, out_features, in_features = layer.name, layer.out_features, layer.in_features
+        scheme = self._scheme_for(layer)
         scheme.group.get("format", _FORMATS, None)
         settings = scheme.weights
         is_packed = f"{name}.weight_packed" in tensors or f"{name}.weight" not in tensors
         is_float = settings.get("type", ("int", "float")) == "float"
         bits = settings.get("num_bits", (8,) if is_float else UNSIGNED)
         symmetric = settings.get("symmetric", (True,) if is_float else bool)
-        group, rows = _granularity(settings, place)
+        group, rows = _granularity(settings, layer)
 
         # The codes come first, since their shape vouches for the size of all that follows.
         if is_float:
-            codes = tensors.take(f"{name}.weight", [torch.float8_e4m3fn], (features, depth))
+            codes = tensors.take(
+                f"{name}.weight", [torch.float8_e4m3fn], (out_features, in_features)
+            )
         elif is_packed:
-            codes = _take_packed(tensors, place, bits)
+            codes = _take_packed(tensors, layer, bits)
         else:
-            codes = _take_signed(tensors, f"{name}.weight", bits, (features, depth))
+            codes = _take_signed(tensors, f"{name}.weight", bits, (out_features, in_features))
             codes = quantized.pack(codes) if bits == 4 else codes
 
-        table = -(-features // rows), quantized.group_count(depth, group)
+        table = -(-out_features // rows), quantized.group_count(in_features, group)
         shapes: list[tuple[int, ...]] = [table]
         shapes += [table[:1]] * (table[1] == 1) + [()] * (table == (1, 1))
 
-        def by_feature(values: Tensor) -> Tensor:
-            return values.reshape(table).repeat_interleave(rows, 0)[:features]
+        def by_channel(values: Tensor) -> Tensor:
+            return values.reshape(table).repeat_interleave(rows, 0)[:out_features]
 
-        scales = by_feature(tensors.take_scales(f"{name}.weight_scale", *shapes))
+        scales = by_channel(tensors.take_scales(f"{name}.weight_scale", *shapes))
         zeros, zeros_name = None, f"{name}.weight_zero_point"
         if symmetric:
             if zeros_name in tensors and tensors.take(zeros_name).float().any():
                 tensors.fail(zeros_name, "is not zero, though its scheme is symmetric")
         # Older writers left the zero points of packed weights unpacked.
         elif is_packed and rows == 1 and tensors.peek(zeros_name).dtype != torch.int8:
-            words = tensors.take(zeros_name, WORDS, (word_count(features, bits), table[1]))
-            zeros = fields.fields_of(words.t(), bits, features).t()
+            words = tensors.take(zeros_name, WORDS, (word_count(out_features, bits), table[1]))
+            zeros = fields.fields_of(words.t(), bits, out_features).t()
         else:
-            zeros = by_feature(_take_signed(tensors, zeros_name, bits, *shapes))
+            zeros = by_channel(_take_signed(tensors, zeros_name, bits, *shapes))
         encoding = "fp8" if is_float else UNSIGNED[bits]
         weight = fields.assemble(codes.view(torch.uint8), scales, zeros, encoding, group)
 
@@ -148,16 +150,16 @@ class CompressedTensors:
         if order in tensors and tensors.peek(order).eq(-1).all():
             tensors.drop(order)  # the writer made room for an order, and then found none
         elif scheme.is_ordered or order in tensors:
-            return fields.in_order(weight, tensors, order, depth)
+            return fields.in_order(weight, tensors, order, in_features)
         return weight
 
 
-def _take_packed(tensors: Tensors, place: Place, bits: int) -> Tensor:
-    name, whole = place.name, [place.features, place.depth]
+def _take_packed(tensors: Tensors, layer: StoredLayer, bits: int) -> Tensor:
+    name, whole = layer.name, [layer.out_features, layer.in_features]
     words = tensors.take(f"{name}.weight_packed", WORDS, (whole[0], word_count(whole[1], bits)))
     if (shape := tensors.take(f"{name}.weight_shape").tolist()) != whole:
         tensors.fail(f"{name}.weight_shape", f"is {shape}, and must be {whole}")
-    return fields.codes_of(words, bits, place.depth)
+    return fields.codes_of(words, bits, layer.in_features)
 
 
 def _take_signed(tensors: Tensors, name: str, bits: int, *shapes: tuple[int, ...]) -> Tensor:
@@ -167,29 +169,31 @@ def _take_signed(tensors: Tensors, name: str, bits: int, *shapes: tuple[int, ...
     return codes
 
 
-def _granularity(settings: Settings, place: Place) -> tuple[int, int]:
-    """The columns and the rows that share a scale."""
+def _granularity(settings: Settings, layer: StoredLayer) -> tuple[int, int]:
+    """Returns how many columns and how many rows share a scale."""
     strategy = settings.get("strategy", ("tensor", "channel", "group", "block"))
     if strategy == "group":
-        return fields.group_of(settings, "group_size", settings.get("group_size", int), place), 1
+        return fields.group_of(settings, "group_size", settings.get("group_size", int), layer), 1
     if strategy != "block":
-        return BY_CHANNEL, place.features if strategy == "tensor" else 1
+        return BY_CHANNEL, layer.out_features if strategy == "tensor" else 1
     rows, columns = settings.get("block_structure", list)
-    return fields.group_of(settings, "block_structure", columns, place), min(rows, place.features)
+    return fields.group_of(settings, "block_structure", columns, layer), min(
+        rows, layer.out_features
+    )
 
 
 def written(
     name: str, weight: QuantWeight, is_table: bool
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """A layer's scheme, and its tensors. transformers cannot open a packed embedding table."""
+) -> tuple[dict[str, object], dict[str, Tensor]]:
+    """Returns a layer's scheme and tensors. transformers opens only unpacked embedding tables."""
     encoding = ENCODINGS[weight.encoding]
-    features, depth, bits = len(weight.codes), weight.depth, encoding.bits
+    out_features, in_features, bits = len(weight.codes), weight.in_features, encoding.bits
     if encoding.stored_as is None:
         raise ValueError(f"Cannot save {name}: compressed-tensors has no {encoding.scheme}.")
-    if weight.group and depth % weight.group:
+    if weight.group and in_features % weight.group:
         raise ValueError(
-            f"Cannot save {name}: groups of {weight.group} do not divide its {depth} columns, and "
-            "compressed-tensors has no ragged groups."
+            f"Cannot save {name}: groups of {weight.group} do not divide its {in_features} "
+            "columns, and compressed-tensors has no ragged groups."
         )
     if weight.order is not None:
         raise ValueError(
@@ -200,12 +204,12 @@ def written(
     if encoding.stored_as == "float":
         tensors["weight"] = codes.view(encoding.dtype)
     elif is_table:
-        signed = {"weight": quantized.unpack(codes)[:, :depth] if bits == 4 else codes}
+        signed = {"weight": quantized.unpack(codes)[:, :in_features] if bits == 4 else codes}
         signed |= {} if zeros is None else {"weight_zero_point": zeros}
         tensors |= {part: (t - 2 ** (bits - 1)).view(torch.int8) for part, t in signed.items()}
     else:
         tensors["weight_packed"] = fields.words_of(codes)
-        tensors["weight_shape"] = torch.tensor([features, depth])
+        tensors["weight_shape"] = torch.tensor([out_features, in_features])
         if zeros is not None:
             by_group = quantized.pack(zeros.t()) if bits == 4 else zeros.t()
             tensors["weight_zero_point"] = fields.words_of(by_group).t()
@@ -216,20 +220,24 @@ def written(
         "strategy": "group" if weight.group else "channel",
         "group_size": weight.group or None,
     }
-    scheme = {"format": _NAIVE if "weight" in tensors else _PACKED, "weights": settings}
+    scheme: dict[str, object] = {
+        "format": _NAIVE if "weight" in tensors else _PACKED,
+        "weights": settings,
+    }
     return scheme, {f"{name}.{part}": tensor for part, tensor in tensors.items()}
 
 
-def settings_of(schemes: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """The model's quantization_config, from each layer's scheme."""
-    groups: dict[str, dict[str, Any]] = {}
+def settings_of(schemes: dict[str, dict[str, object]]) -> dict[str, object]:
+    """Builds the model's quantization_config from each layer's scheme."""
+    alike: dict[str, list[str]] = {}
     for name, scheme in schemes.items():
-        groups.setdefault(repr(scheme), {**scheme, "targets": []})["targets"].append(name)
+        alike.setdefault(repr(scheme), []).append(name)
+    groups = [{**schemes[names[0]], "targets": names} for names in alike.values()]
     formats = {scheme["format"] for scheme in schemes.values()}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else _MIXED,
-        "config_groups": {f"group_{i}": group for i, group in enumerate(groups.values())},
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
         "ignore": [],
     }

@@ -1,4 +1,4 @@
-"""config.json and generation_config.json, as transformers' objects.
+"""Reads config.json and generation_config.json into transformers' objects.
 
 transformers is never left to read them: it refuses a byte-order mark, and passes over a damaged
 generation config.
@@ -49,7 +49,7 @@ def read_at(path: str | os.PathLike[str], beside: Folder) -> Settings:
 
 
 def without_quantization(config: Settings) -> Settings:
-    """So that transformers builds a dense model, and looks for no library of its own."""
+    """Drops the settings that would send transformers looking for a quantization package."""
 
     def pruned(values: dict[str, object]) -> dict[str, object]:
         return {key: value for key, value in values.items() if key not in CONFIG_KEYS}
@@ -58,7 +58,7 @@ def without_quantization(config: Settings) -> Settings:
 
 
 def require_plausible_counts(config: Settings, tensors: Tensors) -> None:
-    """Each thing that is counted has tensors of its own, or a row in one."""
+    """Bounds each count, since what is counted has tensors of its own, or a row in one."""
     longest = max((size for shape in tensors.shapes.values() for size in shape), default=0)
     limit = max(_SMALL_COUNT, len(tensors.shapes), longest)
     for path, value in config.leaves():
@@ -68,7 +68,7 @@ def require_plausible_counts(config: Settings, tensors: Tensors) -> None:
 
 @contextlib.contextmanager
 def blaming(config: Settings) -> Iterator[None]:
-    """transformers meets a bad setting with whichever error its first use happens to raise."""
+    """Turns whichever error a bad setting causes in transformers into one that names it."""
     from huggingface_hub.errors import StrictDataclassError
 
     try:
@@ -97,7 +97,7 @@ def blaming(config: Settings) -> Iterator[None]:
 def model_config(
     folder: Folder, config: Settings, keywords: Mapping[str, object], trusts: bool
 ) -> tuple["PreTrainedConfig", dict[str, object]]:
-    """With the keywords that set its fields applied. The other keywords are returned."""
+    """Returns the config with the keywords that set its fields applied, and the other keywords."""
     from transformers import AutoConfig, dynamic_module_utils
 
     keywords = dict(keywords)

@@ -1,4 +1,4 @@
-"""What the formats share: fields packed into int32, zero points, and activation order."""
+"""The formats share this code for fields packed into int32, zero points and activation order."""
 
 from typing import NamedTuple
 
@@ -18,14 +18,14 @@ UNSIGNED = {4: "uint4", 8: "uint8"}
 TRANSFORMS = ("rotation", "adapter", "rotation_config", "spinquant_config")
 
 
-class Place(NamedTuple):
-    """A quantized layer. Writers' settings call it by either of its names."""
+class StoredLayer(NamedTuple):
+    """Describes a quantized layer. A writer's settings may call it by either of its names."""
 
     name: str  # in the checkpoint
     path: str  # in the model
     module: nn.Module
-    features: int
-    depth: int
+    out_features: int
+    in_features: int
 
 
 def word_count(fields: int, bits: int) -> int:
@@ -37,13 +37,13 @@ def bytes_of(words: Tensor) -> Tensor:
 
 
 def fields_of(words: Tensor, bits: int, count: int) -> Tensor:
-    """int32 [R, words] -> uint8 [R, count]. A word's first field is its lowest."""
+    """Unpacks int32 [R, words] into uint8 [R, count]. A word's first field is its lowest."""
     return (quantized.unpack(bytes_of(words)) if bits == 4 else bytes_of(words))[:, :count]
 
 
-def codes_of(words: Tensor, bits: int, depth: int) -> Tensor:
+def codes_of(words: Tensor, bits: int, in_features: int) -> Tensor:
     """Rows of words are rows of our codes already."""
-    return bytes_of(words)[:, : quantized.row_bytes(depth, UNSIGNED[bits])].contiguous()
+    return bytes_of(words)[:, : quantized.row_bytes(in_features, UNSIGNED[bits])].contiguous()
 
 
 def words_of(packed: Tensor) -> Tensor:
@@ -51,24 +51,24 @@ def words_of(packed: Tensor) -> Tensor:
     return padded.contiguous().flatten().view(torch.int32).view(len(packed), -1)
 
 
-def group_of(settings: Settings, key: str, size: int, place: Place) -> int:
+def group_of(settings: Settings, key: str, size: int, layer: StoredLayer) -> int:
     if size in GROUPS:
         return size
-    if size != -1 and size < place.depth:
+    if size != -1 and size < layer.in_features:
         settings.fail(key, f"is {size}, and fxweld supports 32, 64, 128 and whole rows")
     return BY_CHANNEL
 
 
-def stated_group(settings: Settings, place: Place, tensors: Tensors) -> int:
+def stated_group(settings: Settings, layer: StoredLayer, tensors: Tensors) -> int:
     """Where none is stated, readers take 128 or whole rows, and the scales show which."""
-    has_one = tensors.shapes.get(f"{place.name}.scales", ())[:1] == (1,)
+    has_one = tensors.shapes.get(f"{layer.name}.scales", ())[:1] == (1,)
     size = settings.get("group_size", int, -1 if has_one else 128)
-    return group_of(settings, "group_size", size, place)
+    return group_of(settings, "group_size", size, layer)
 
 
-def with_overrides(settings: Merged, place: Place) -> Merged:
-    """The layer's own settings: those of the first pattern in `dynamic` that matches."""
-    for name in (place.name, place.path):
+def with_overrides(settings: Merged, layer: StoredLayer) -> Merged:
+    """Returns the layer's settings, led by those of the first matching pattern in `dynamic`."""
+    for name in (layer.name, layer.path):
         for key in settings.get("dynamic", dict, {}):
             pattern = settings.pattern("dynamic", key.removeprefix("+:").removeprefix("-:"))
             if pattern.match(name):
@@ -88,15 +88,15 @@ def assemble(
     return Quantized(codes, scales.contiguous(), zeros, None, encoding, group)
 
 
-def in_order(weight: Quantized, tensors: Tensors, name: str, depth: int) -> Quantized:
+def in_order(weight: Quantized, tensors: Tensors, name: str, in_features: int) -> Quantized:
     """Sorts the columns by the group that the tensor `name` gives each."""
-    groups = tensors.take(name, (torch.int32, torch.int64), (depth,)).long()
-    count = quantized.group_count(depth, weight.group)
+    groups = tensors.take(name, (torch.int32, torch.int64), (in_features,)).long()
+    count = quantized.group_count(in_features, weight.group)
     if groups.min() < 0 or groups.max() >= count:
         worst = int(groups.min() if groups.min() < 0 else groups.max())
         tensors.fail(name, f"holds {worst}, which is out of range for {count} groups")
     ascending, order = groups.sort(stable=True)
-    if not ascending.equal(torch.arange(depth) // (weight.group or depth)):
+    if not ascending.equal(torch.arange(in_features) // (weight.group or in_features)):
         tensors.fail(name, f"does not put {weight.group} columns in each group")
     if groups.equal(ascending):
         return weight

@@ -1,4 +1,4 @@
-"""A checkpoint's files. An error names the file, the tensor or setting, and the cause."""
+"""Reads a checkpoint's files. An error names the file, the tensor or setting, and the cause."""
 
 import contextlib
 import json
@@ -49,7 +49,7 @@ class Folder:
         return Settings(values, file)
 
     def open(self, names: Sequence[str]) -> "Tensors | None":
-        """The tensors of the first of these that is there: a safetensors file, or an index."""
+        """Opens the first of these that exists, each being a safetensors file or an index."""
         for name in names:
             if name.endswith(".safetensors") and (file := self.find(name)):
                 return Tensors(file, [file], self.stack)
@@ -58,8 +58,8 @@ class Folder:
         return None
 
     def _shards(self, index: Settings) -> Iterator[str]:
-        homes = index.within("weight_map")
-        for name in dict.fromkeys(homes.get(tensor, str) for tensor in homes.values):
+        file_of = index.within("weight_map")
+        for name in dict.fromkeys(file_of.get(tensor, str) for tensor in file_of.values):
             if os.path.dirname(name) or not (file := self.find(name)):
                 raise FileNotFoundError(f"{index.file}: the shard {name} is missing.")
             yield file
@@ -69,15 +69,15 @@ class Tensors:
     """The tensors of safetensors files. Each is taken once, so that what remains is known."""
 
     def __init__(self, listing: str, files: Collection[str], stack: contextlib.ExitStack) -> None:
-        self.listing = listing  # the file that answers for a tensor which is nowhere
-        self.homes: dict[str, str] = {}
+        self.listing = listing  # the file that an error names when a tensor is missing
+        self.file_of: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.remaining: dict[str, safe_open] = {}
         for file in files:
             self.add(file, stack)
 
     def add(self, file: str, stack: contextlib.ExitStack) -> None:
-        """Only its header is read."""
+        """Adds a file's tensors, and reads only its header."""
         from safetensors import SafetensorError, safe_open
 
         try:
@@ -85,9 +85,9 @@ class Tensors:
         except SafetensorError as error:
             raise ValueError(f"{file}: it is truncated or damaged: {error}.") from error
         for name in opened.keys():  # noqa: SIM118
-            if name in self.homes:
+            if name in self.file_of:
                 self.fail(name, f"is also in {file}")
-            self.homes[name], self.remaining[name] = file, opened
+            self.file_of[name], self.remaining[name] = file, opened
             self.shapes[name] = tuple(opened.get_slice(name).get_shape())
 
     def __contains__(self, name: str) -> bool:
@@ -97,10 +97,10 @@ class Tensors:
         return iter(list(self.remaining))
 
     def fail(self, name: str, cause: str) -> NoReturn:
-        raise ValueError(f"{self.homes.get(name, self.listing)}: the tensor {name} {cause}.")
+        raise ValueError(f"{self.file_of.get(name, self.listing)}: the tensor {name} {cause}.")
 
     def stored_dtype(self, name: str) -> str:
-        """As safetensors names it, such as "BF16"."""
+        """Returns the dtype as safetensors names it, such as "BF16"."""
         return self.remaining[name].get_slice(name).get_dtype()
 
     def drop(self, name: str) -> None:
@@ -114,7 +114,7 @@ class Tensors:
     def take(
         self, name: str, dtypes: Collection[torch.dtype] = (), *shapes: tuple[int, ...]
     ) -> Tensor:
-        """It must have one of these dtypes and one of these shapes, where any are given."""
+        """Removes and returns a tensor, which must have one of any dtypes and shapes given."""
         tensor = self.peek(name)
         self.drop(name)
         if dtypes and tensor.dtype not in dtypes:
@@ -130,5 +130,5 @@ class Tensors:
         return scales
 
     def take_all(self) -> dict[str, Tensor]:
-        """They are views of the mapped files, so nothing is read yet."""
+        """Takes all that remain. They are views of the mapped files, so nothing is read yet."""
         return {name: self.take(name) for name in self}

@@ -1,4 +1,4 @@
-"""Which format a checkpoint is in, from all the places where writers keep their settings."""
+"""Finds a checkpoint's format, from all the places where writers keep their settings."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from fxweld.operands import Quantized
 from fxweld.weights.checkpoints import compressed
 from fxweld.weights.checkpoints.awq import Awq
-from fxweld.weights.checkpoints.fields import Place
+from fxweld.weights.checkpoints.fields import StoredLayer
 from fxweld.weights.checkpoints.files import Folder, Tensors
 from fxweld.weights.checkpoints.gptq import Gptq
 from fxweld.weights.checkpoints.settings import Merged, Settings
@@ -14,9 +14,9 @@ from fxweld.weights.checkpoints.settings import Merged, Settings
 
 class Format(Protocol):
     def layer_of(self, name: str, tensors: Tensors) -> str | None:
-        """The quantized layer that this tensor gives away, if it does."""
+        """Returns the name of the layer, if this tensor shows that it is quantized."""
 
-    def read(self, place: Place, tensors: Tensors) -> Quantized: ...
+    def read(self, layer: StoredLayer, tensors: Tensors) -> Quantized: ...
 
 
 class Quantization(NamedTuple):
@@ -70,7 +70,7 @@ def quantization_of(folder: Folder, config: Settings) -> Quantization | None:
 
 
 def _in_config(config: Settings) -> Iterator[Settings]:
-    """The model's own come first, then those of its parts, such as `text_config`."""
+    """Yields the model's settings, and then those of its parts, such as `text_config`."""
     pending = [config]
     for part in pending:
         for key, value in part.values.items():

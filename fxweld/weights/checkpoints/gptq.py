@@ -7,11 +7,11 @@ from torch import Tensor
 from fxweld.formats import quantized
 from fxweld.operands import Quantized
 from fxweld.weights.checkpoints import fields
-from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, Place, word_count
+from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, StoredLayer, word_count
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
 
-# What each version takes from a zero point before it stores it.
+# Each version subtracts this from a zero point before it stores it.
 _OFFSETS = {"gptq": 1, "gptq_v2": 0}
 # GPTQModel takes v1's ones from a whole word at once, up to this release at least.
 _BORROWS_UNTIL = (7, 7)
@@ -38,7 +38,7 @@ class Gptq:
         }
         # Writers that name no version came before the second.
         self.version = next(iter(labels), "gptq")
-        # Why the version cannot be trusted, and a tensor that cannot be read without it.
+        # These hold why the version cannot be trusted, and a tensor that depends on it.
         self.doubt = ", but ".join(labels.values()) if len(labels) > 1 else None
         self.asymmetric: str | None = None
         writers = [each.get("meta", dict, {}).get("quantizer") for each in settings.sources]
@@ -49,31 +49,33 @@ class Gptq:
         layer, _, part = name.rpartition(".")
         return layer if part in ("qweight", "qzeros") else None
 
-    def read(self, place: Place, tensors: Tensors) -> Quantized:
-        name, features, depth = place.name, place.features, place.depth
-        settings = fields.with_overrides(self.settings, place)
+    def read(self, layer: StoredLayer, tensors: Tensors) -> Quantized:
+        name, out_features, in_features = layer.name, layer.out_features, layer.in_features
+        settings = fields.with_overrides(self.settings, layer)
         bits = settings.get("bits", UNSIGNED)
-        group = fields.stated_group(settings, place, tensors)
-        count = quantized.group_count(depth, group)
-        words = tensors.take(f"{name}.qweight", WORDS, (word_count(depth, bits), features))
-        scales = tensors.take_scales(f"{name}.scales", (count, features))
-        zeros = self._zeros(settings, tensors, f"{name}.qzeros", count, features)
+        group = fields.stated_group(settings, layer, tensors)
+        count = quantized.group_count(in_features, group)
+        words = tensors.take(
+            f"{name}.qweight", WORDS, (word_count(in_features, bits), out_features)
+        )
+        scales = tensors.take_scales(f"{name}.scales", (count, out_features))
+        zeros = self._zeros(settings, tensors, f"{name}.qzeros", count, out_features)
         if self.doubt and self.asymmetric:
             cause = f"is asymmetric, so it must be known to be v1 or v2, and {self.doubt}"
             tensors.fail(self.asymmetric, cause)
-        codes = fields.codes_of(words.t(), bits, depth)
+        codes = fields.codes_of(words.t(), bits, in_features)
         weight = fields.assemble(codes, scales.t(), zeros, UNSIGNED[bits], group)
         if f"{name}.g_idx" in tensors or (group and settings.get("desc_act", bool, False)):
-            return fields.in_order(weight, tensors, f"{name}.g_idx", depth)
+            return fields.in_order(weight, tensors, f"{name}.g_idx", in_features)
         return weight
 
     def _zeros(
-        self, settings: Settings, tensors: Tensors, name: str, count: int, features: int
+        self, settings: Settings, tensors: Tensors, name: str, count: int, out_features: int
     ) -> Tensor | None:
-        """[N, G], or None where they are all the middle code."""
+        """Returns the zero points as [N, G], or None where they are all the middle code."""
         bits, offset = settings.get("bits", UNSIGNED), _OFFSETS[self.version]
-        words = tensors.take(name, WORDS, (count, word_count(features, bits)))
-        stored = fields.fields_of(words, bits, features)
+        words = tensors.take(name, WORDS, (count, word_count(out_features, bits)))
+        stored = fields.fields_of(words, bits, out_features)
         if settings.get("sym", bool, True):
             # The zero point is the middle code, so what is stored shows the true version.
             middle, first = 2 ** (bits - 1), int(stored[0, 0])
@@ -90,8 +92,8 @@ class Gptq:
         by_field = (stored + offset) & (2**bits - 1)
         if not (offset and self.gptqmodel):
             return by_field.t()
-        # Writers differ in whether a zero point of 0 borrows from its neighbour.
-        by_word = fields.fields_of(words + (2**32 - 1) // (2**bits - 1), bits, features)
+        # Writers differ in whether a zero point of 0 borrows from the next field.
+        by_word = fields.fields_of(words + (2**32 - 1) // (2**bits - 1), bits, out_features)
         if self.gptqmodel > _BORROWS_UNTIL and not by_word.equal(by_field):
             tensors.fail(name, "has a 0, which this GPTQModel may store in two ways: save it as v2")
         return by_word.t()

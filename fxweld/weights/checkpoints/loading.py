@@ -16,7 +16,7 @@ from fxweld.weights.checkpoints import (
     packed,
     replacing,
     skeletons,
-    strays,
+    unexpected,
 )
 from fxweld.weights.checkpoints.files import HUB_KEYWORDS, INDEX, WEIGHTS, Folder, Tensors
 from fxweld.weights.checkpoints.formats import Quantization
@@ -94,7 +94,7 @@ def _open_weights(
 def _prepare(
     folder: Folder, config: Settings, tensors: Tensors, keywords: Mapping[str, Any]
 ) -> tuple[Naming, dict[str, object]]:
-    """The model's skeleton with its names, and the keywords for `from_pretrained`."""
+    """Returns the names of the model on the meta device, and `from_pretrained`'s keywords."""
     own = {key: each for key, each in keywords.items() if key not in HUB_KEYWORDS}
     trusts = bool(own.pop("trust_remote_code", False))
     older, dtype = own.pop("torch_dtype", None), own.pop("dtype", None)
@@ -118,7 +118,7 @@ def _prepare(
     is_shortened = gives_config or any(
         key in built.sub_configs or configs.COUNT.search(key) for key in own
     )
-    strays.drop_unused_layers(naming, tensors, is_shortened)
+    unexpected.drop_unused_layers(naming, tensors, is_shortened)
     if skeleton.can_generate() and options.get("generation_config") is None:
         options["generation_config"] = configs.generation_config(folder, config)
     return naming, options | {"config": built, "dtype": dtype, "output_loading_info": False}
@@ -128,7 +128,7 @@ def _load_dense(
     folder: Folder, naming: Naming, tensors: Tensors, config: Settings, options: dict[str, object]
 ) -> "PreTrainedModel":
     skeletons.require_fit(naming, tensors, config, [])
-    strays.settle(naming, tensors, allows_other_heads=True)
+    unexpected.drop_or_refuse(naming, tensors, allows_other_heads=True)
     kind, devices = type(naming.model), options.get("device_map")
     may_offload = (
         "disk" in devices.values() if isinstance(devices, dict) else devices in packed.POLICIES

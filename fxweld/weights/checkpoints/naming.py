@@ -40,12 +40,12 @@ class Naming:
         return any(each.rename_source_key(self._renamed(tensor))[1] for each in self.converters)
 
     def path_of(self, layer: str) -> str | None:
-        """The module that this layer's weight goes to."""
+        """Returns the path of the module that this layer's weight goes to."""
         paths = (each.removesuffix(".weight") for each in self._spellings(f"{layer}.weight"))
         return next((path for path in paths if path in self.modules), None)
 
     def nearest(self, tensor: str) -> tuple[str, list[str]]:
-        """The innermost module that this tensor's name leads into, and the rest of the name."""
+        """Returns the innermost module that this tensor's name leads into, and the name's rest."""
         splits = [
             (".".join(parts[:length]), parts[length:])
             for parts in (each.split(".") for each in self._spellings(tensor))
@@ -63,7 +63,7 @@ class Naming:
         return _is_listed(key, self.model._keys_to_ignore_on_load_missing)
 
     def _routes(self, tensors: Iterable[str]) -> Iterator[tuple[str, str, str | None]]:
-        """Each tensor that has a place, its key in the model, and its converter's pattern."""
+        """Yields each expected tensor's name, its key in the model, and its converter's pattern."""
         from transformers.core_model_loading import dot_natural_key, rename_source_key
 
         # Some renamings depend on the names that came before, so the order is transformers'.
@@ -76,14 +76,14 @@ class Naming:
             if key in self.state:
                 yield name, key, pattern
 
-    def unplaced(self, tensors: Tensors) -> list[str]:
+    def unexpected(self, tensors: Tensors) -> list[str]:
         placed = {name for name, _, _ in self._routes(tensors)}
         return [name for name in tensors if name not in placed]
 
     def loaded_shapes(
         self, names: Iterable[str], tensors: Tensors
     ) -> Iterator[tuple[str, str, tuple[int, ...]]]:
-        """Each key that loading would fill, a tensor that it comes from, and the shape it gets."""
+        """Yields each key that loading would fill, a tensor that it comes from, and its shape."""
         by_pattern = {each: one for one in self.converters for each in one.source_patterns}
         conversions: dict[str, tuple[str, WeightConverter]] = {}
         for name, key, pattern in self._routes(names):

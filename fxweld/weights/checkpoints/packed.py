@@ -10,8 +10,8 @@ from torch import nn
 
 from fxweld.formats.quantized import check_rounding
 from fxweld.weights import layers, owners
-from fxweld.weights.checkpoints import awq, skeletons, strays
-from fxweld.weights.checkpoints.fields import Place
+from fxweld.weights.checkpoints import awq, skeletons, unexpected
+from fxweld.weights.checkpoints.fields import StoredLayer
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.formats import Format, Quantization
 from fxweld.weights.checkpoints.naming import Naming
@@ -35,9 +35,11 @@ def load(
 ) -> "PreTrainedModel":
     skeleton, device = naming.model, _device(keywords.pop("device_map", None))
     try:
-        places = _places(naming, quantization.format, tensors)
-        skeletons.require_fit(naming, tensors, config, places.values())
-        read = {path: quantization.format.read(place, tensors) for path, place in places.items()}
+        stored_layers = _stored_layers(naming, quantization.format, tensors)
+        skeletons.require_fit(naming, tensors, config, stored_layers.values())
+        read = {
+            path: quantization.format.read(layer, tensors) for path, layer in stored_layers.items()
+        }
     except ValueError as error:
         if not quantization.disputes:
             raise
@@ -47,21 +49,21 @@ def load(
     for weight in read.values():
         check_rounding(activations, weight.encoding)
     divisors = awq.take_activation_scales(naming, tensors)
-    strays.settle(naming, tensors, allows_other_heads=False)
+    unexpected.drop_or_refuse(naming, tensors, allows_other_heads=False)
 
     if not isinstance(dtype := keywords["dtype"], torch.dtype):
         dtype = skeleton.config.dtype or next(iter(read.values())).scales.dtype
     weights, state = {}, tensors.take_all()
     dense = {naming.path_of(n.removesuffix(".weight")) for n in state if n.endswith(".weight")}
     stood_in = set()
-    for path, place in places.items():
-        own, original = _dtype_of(skeleton, path, dtype), place.module.get_parameter("weight")
-        weights[path] = QuantWeight(read[path], place.depth, own)
-        if f"{place.name}.weight" in state:
-            tensors.fail(f"{place.name}.weight", "is dense, and its layer has codes too")
+    for path, layer in stored_layers.items():
+        own, original = _dtype_of(skeleton, path, dtype), layer.module.get_parameter("weight")
+        weights[path] = QuantWeight(read[path], layer.in_features, own)
+        if f"{layer.name}.weight" in state:
+            tensors.fail(f"{layer.name}.weight", "is dense, and its layer has codes too")
         if id(original) not in stood_in:
             # One element stands in for each weight while transformers loads the rest.
-            state[f"{place.name}.weight"] = torch.full((), math.nan, dtype=own).expand_as(original)
+            state[f"{layer.name}.weight"] = torch.full((), math.nan, dtype=own).expand_as(original)
             stood_in.add(id(original))
     weights |= _shared(skeleton, weights, dense)
 
@@ -82,9 +84,9 @@ def _restore_tie_flag(model: "PreTrainedModel") -> None:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = True
 
 
-def _places(naming: Naming, form: Format, tensors: Tensors) -> dict[str, Place]:
-    """By their names in the model."""
-    places: dict[str, Place] = {}
+def _stored_layers(naming: Naming, form: Format, tensors: Tensors) -> dict[str, StoredLayer]:
+    """Returns the checkpoint's quantized layers by their paths in the model."""
+    stored_layers: dict[str, StoredLayer] = {}
     for tensor in tensors:
         if (name := form.layer_of(tensor, tensors)) is None:
             continue
@@ -95,12 +97,12 @@ def _places(naming: Naming, form: Format, tensors: Tensors) -> dict[str, Place]:
         if not (layers.is_linear(module) or layers.is_embedding(module)):
             owner = f"a {type(module).__name__}" if path else "nothing in the model"
             tensors.fail(tensor, f"belongs to {owner}, and must belong to a plain nn.Linear")
-        places[path] = Place(name, path, module, *layers.matrix_of(module).shape)
-    if not places:
+        stored_layers[path] = StoredLayer(name, path, module, *layers.matrix_of(module).shape)
+    if not stored_layers:
         raise ValueError(
             f"{tensors.listing}: no tensor is quantized in the way that its config says."
         )
-    return places
+    return stored_layers
 
 
 def _dtype_of(skeleton: "PreTrainedModel", path: str, dtype: torch.dtype) -> torch.dtype:
@@ -115,7 +117,7 @@ def _dtype_of(skeleton: "PreTrainedModel", path: str, dtype: torch.dtype) -> tor
 def _shared(
     skeleton: "PreTrainedModel", weights: Mapping[str, QuantWeight], dense: set[str | None]
 ) -> dict[str, QuantWeight]:
-    """The layers that take another's weight: those tied to it, and those that store its copy."""
+    """Returns the layers that share another's weight, being tied to it or storing its copy."""
     shared, modules = {}, dict(skeleton.named_modules())
     owners = {id(modules[path].weight): weight for path, weight in weights.items()}
     tables = [weight for path, weight in weights.items() if isinstance(modules[path], nn.Embedding)]

@@ -70,7 +70,7 @@ def _old_files(folder: Path, new_names: Iterable[str]) -> list[Path]:
 
 
 def _finish(folder: Path) -> None:
-    """Steps 3 and 4. They can be repeated, wherever they were cut short."""
+    """Does steps 3 and 4, which can be repeated wherever they were cut short."""
     unfinished = folder / _UNFINISHED
     if (unfinished / WEIGHTS).exists():
         names = [path.name for path in unfinished.iterdir() if path.name != WEIGHTS]
@@ -118,7 +118,7 @@ def _locked(folder: Path, waits: bool = True) -> Iterator[None]:
 
 
 def _flush(*paths: Path) -> None:
-    """So that the steps reach the disk in their order, even if the power fails."""
+    """Makes the steps reach the disk in their order, even if the power fails."""
     for path in paths:
         with _opened(path) as descriptor:
             os.fsync(descriptor)

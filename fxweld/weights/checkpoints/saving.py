@@ -54,7 +54,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 
 def _contents(model: "PreTrainedModel") -> tuple[dict[str, bytes], dict[str, Tensor]]:
-    """The small files by their names, and the tensors."""
+    """Returns the small files and the tensors, each by name."""
     modules, config = comparing.modules_of(model), _config_of(model)
     weights = {name: each for name, each in modules.items() if isinstance(each, QuantWeight)}
     state = {torch_private.without_wrappers(n): t for n, t in model.state_dict().items()}
@@ -106,7 +106,7 @@ def _config_of(model: "PreTrainedModel") -> "PreTrainedConfig":
 
 
 def _rebuilt(model: "PreTrainedModel", config: "PreTrainedConfig") -> "PreTrainedModel":
-    """What `load` would build from this config, with no memory behind it."""
+    """Returns the model that `load` would build from this config, on the meta device."""
     from transformers import AutoConfig
     from transformers.modeling_utils import local_torch_dtype
 
@@ -125,7 +125,7 @@ def _obstacles(
     weights: Mapping[str, QuantWeight],
     built: "PreTrainedModel",
 ) -> Iterator[tuple[str, str]]:
-    """Each name that would not load as it is, and why. Each check needs those before it to pass."""
+    """Yields each name that would not load as it is, and why. Later checks assume earlier ones."""
     for name, tensor in state.items():
         if type(tensor) is not Tensor or tensor.layout != torch.strided:
             yield name, f"it is a {type(tensor).__name__}, not a plain, dense tensor"
@@ -137,7 +137,7 @@ def _obstacles(
     shapes: dict[str, tuple[int, ...]] = {name: tensor.shape for name, tensor in state.items()}
     for name, weight in weights.items():
         is_conv1d = layers.is_conv1d(built.get_submodule(name.removesuffix(".weight")))
-        shapes[name] = (len(weight.codes), weight.depth)[:: -1 if is_conv1d else 1]
+        shapes[name] = (len(weight.codes), weight.in_features)[:: -1 if is_conv1d else 1]
     yield from comparing.tensor_differences(shapes, theirs)
     for name, each in own.items():
         if each.device.type == "meta":
@@ -154,7 +154,7 @@ def _obstacles(
 
 
 def _loaded_dtypes(built: "PreTrainedModel", name: str, own: torch.dtype) -> list[torch.dtype]:
-    """The dtype that a tensor would load in, then the model's, if that one is widened to it."""
+    """Returns the dtype that a tensor would load in, and the model's if that is widened to it."""
     dtype = built.config.dtype
     kept = (re.search(glob.replace("*", ".*"), name) for glob in built._get_dtype_plan(dtype))
     loaded = torch.float32 if own.is_floating_point and any(kept) else own

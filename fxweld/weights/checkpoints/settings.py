@@ -48,13 +48,13 @@ class Settings:
         return Settings(self.get(key, dict), self.file, f"{self.path}{key}.")
 
     def refuse(self, *keys: str) -> None:
-        """These would change what the weights mean."""
+        """Refuses any of these keys that is set, since it would change what the weights mean."""
         for key in keys:
             if self.values.get(key):
                 self.fail(key, "is set, and fxweld does not support it")
 
     def leaves(self) -> Iterator[tuple[str, object]]:
-        """Every value at any depth, with its path. A list's items have the list's path."""
+        """Yields every nested value with its path. A list's items have the list's path."""
         pending: list[tuple[str, object]] = list(self.values.items())
         for path, value in pending:
             if isinstance(value, dict):
@@ -65,14 +65,14 @@ class Settings:
                 yield path, value
 
     def suspects(self, is_suspect: Callable[[str, object], bool]) -> str:
-        """A few of the settings that may be at fault, for the end of a message."""
+        """Lists a few of the settings that may be at fault, for the end of a message."""
         found = {path: value for path, value in self.leaves() if is_suspect(path, value)}
         listed = ", ".join(f"{path} is {value!r}" for path, value in list(found.items())[:4])
         return f" ({listed})" if found else ""
 
 
 class Merged(Settings):
-    """Several objects that describe one thing. A setting comes from the first that has it."""
+    """Merges objects that describe one thing. A setting comes from the first that has it."""
 
     def __init__(self, sources: Sequence[Settings]) -> None:
         pairs = (pair for source in reversed(sources) for pair in source.values.items())
@@ -80,15 +80,15 @@ class Merged(Settings):
         super().__init__(values, sources[0].file, sources[0].path)
         self.sources = sources
 
-    def _home(self, key: str) -> Settings:
-        homes = (source for source in self.sources if source.values.get(key) is not None)
-        return next(homes, self.sources[0])
+    def _source_of(self, key: str) -> Settings:
+        holders = (source for source in self.sources if source.values.get(key) is not None)
+        return next(holders, self.sources[0])
 
     def where(self, key: str) -> str:
-        return self._home(key).where(key)
+        return self._source_of(key).where(key)
 
     def within(self, key: str) -> Settings:
-        return self._home(key).within(key)
+        return self._source_of(key).within(key)
 
     def refuse(self, *keys: str) -> None:
         for source in self.sources:

@@ -1,4 +1,4 @@
-"""The model with no memory behind it, which is held against the headers before any is spent."""
+"""Builds the model on the meta device, to check it against the headers before allocating."""
 
 import contextlib
 import copy
@@ -12,7 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from fxweld.weights.checkpoints import configs
-from fxweld.weights.checkpoints.fields import Place
+from fxweld.weights.checkpoints.fields import StoredLayer
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.naming import Naming
 from fxweld.weights.checkpoints.settings import Settings
@@ -49,7 +49,7 @@ def limited_by(tensors: Tensors, config: Settings) -> Iterator[None]:
     thread, counter = threading.get_ident(), itertools.count()
 
     def count(*registration: object) -> None:
-        # The hook is the whole process's.
+        # The hook is global, so other threads' models must not count.
         if threading.get_ident() == thread and next(counter) > limit:
             raise _TooManyParametersError
 
@@ -67,11 +67,13 @@ def limited_by(tensors: Tensors, config: Settings) -> Iterator[None]:
 
 
 def require_fit(
-    naming: Naming, tensors: Tensors, config: Settings, places: Iterable[Place]
+    naming: Naming, tensors: Tensors, config: Settings, stored_layers: Iterable[StoredLayer]
 ) -> None:
-    """transformers would allocate and make up whatever is missing or misshapen."""
+    """Refuses missing or misshapen tensors, which transformers would allocate and make up."""
     stored = sum(map(math.prod, tensors.shapes.values()))
-    quantized = {f"{place.name}.weight": place.module.get_parameter("weight") for place in places}
+    quantized = {
+        f"{layer.name}.weight": layer.module.get_parameter("weight") for layer in stored_layers
+    }
     for name, weight in quantized.items():
         # Its format will check its exact shape, but knows nothing of config.json.
         if weight.numel() > _CODES_PER_WORD * stored:
@@ -110,7 +112,7 @@ def _refuse_size(config: Settings, name: str, tensor: torch.Tensor) -> NoReturn:
 
 
 def _holds_codes(name: str, own: torch.Tensor, naming: Naming, tensors: Tensors) -> bool:
-    """transformers would cast them, and take them for the weight."""
+    """Whether it holds quantized codes, which transformers would cast and take for the weight."""
     if tensors.stored_dtype(name) in ("F16", "BF16", "F32", "F64") or not own.is_floating_point():
         return False
     is_matrix = isinstance(own, torch.nn.Parameter) and own.ndim > 1
@@ -118,7 +120,7 @@ def _holds_codes(name: str, own: torch.Tensor, naming: Naming, tensors: Tensors)
 
 
 def _sizes_in(config: Settings, sizes: set[int]) -> str:
-    """The settings that the largest of these sizes seems to come from."""
+    """Names the settings that the largest of these sizes seems to come from."""
     size = max(sizes, default=-1)
 
     def is_suspect(path: str, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Tensors that have no place in the model. None that would change a layer may be dropped."""
+"""Drops or refuses the tensors that the model does not expect. None that matters is dropped."""
 
 import re
 
@@ -22,14 +22,14 @@ _ADAPTER = re.compile(r"^base_model\.model\.|(^|[._])lora([._]|$)", re.IGNORECAS
 
 
 def drop_unused_layers(naming: Naming, tensors: Tensors, is_shortened: bool) -> None:
-    """Whole layers that the model leaves out on purpose, whether they are quantized or not.
+    """Drops whole layers that the model leaves out on purpose, whether quantized or not.
 
     `is_shortened` says that the caller may have asked for fewer layers than are stored.
     """
     config = naming.model.config.get_text_config()
     counts = (getattr(config, key, None) for key in _MTP_COUNTS)
     extra = max((count for count in counts if isinstance(count, int)), default=0)
-    for name in naming.unplaced(tensors):
+    for name in naming.unexpected(tensors):
         path, (absent, *rest) = naming.nearest(name)
         owner = naming.modules[path]
         is_surplus = isinstance(owner, nn.ModuleList) and absent.isdecimal()
@@ -41,12 +41,12 @@ def drop_unused_layers(naming: Naming, tensors: Tensors, is_shortened: bool) -> 
             tensors.drop(name)
 
 
-def settle(naming: Naming, tensors: Tensors, allows_other_heads: bool) -> None:
-    """Drops the strays that change nothing, and refuses the rest.
+def drop_or_refuse(naming: Naming, tensors: Tensors, allows_other_heads: bool) -> None:
+    """Drops the unexpected tensors that change nothing, and refuses the rest.
 
     One outside the model's layers, such as a pooler, may be left for transformers to warn of.
     """
-    for name in naming.unplaced(tensors):
+    for name in naming.unexpected(tensors):
         path, rest = naming.nearest(name)
         if _changes_nothing(name, naming.modules[path], rest, tensors) or naming.is_ignored(name):
             tensors.drop(name)
@@ -61,7 +61,7 @@ def _changes_nothing(name: str, owner: nn.Module, rest: list[str], tensors: Tens
     if _ROUNDING.fullmatch(rest[-1]) or _DERIVED.fullmatch(rest[-1]):
         return True
     if rest == ["bias"]:
-        # GPT-2 and its heirs stored their causal mask so, and some writers give every layer a bias.
+        # GPT-2 and its kin stored a causal mask as `bias`, and some writers add zero biases.
         is_mask = len(tensors.shapes[name]) == 4 and not layers.is_linear(owner)
         return is_mask or not tensors.peek(name).float().any()
     return len(rest) == 1 and rest[0] in dict(owner.named_buffers(recurse=False))

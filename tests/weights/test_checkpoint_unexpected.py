@@ -28,7 +28,7 @@ ATTENTION = "model.layers.0.self_attn"
 
 
 @either_kind
-def test_a_stray_that_would_change_a_layer_is_refused(tmp_path, writer):
+def test_an_unexpected_tensor_that_would_change_a_layer_is_refused(tmp_path, writer):
     writer(tmp_path)
     for name in (
         *(f"{LAYER}.{part}" for part in ("weight_scale_inv", "SCB", "lora_A.weight")),
@@ -52,7 +52,7 @@ def test_a_layer_with_both_codes_and_a_dense_weight_is_refused(tmp_path):
 
 
 @either_kind
-def test_strays_that_change_nothing_are_ignored(tmp_path, writer):
+def test_unexpected_tensors_that_change_nothing_are_ignored(tmp_path, writer):
     dense = writer(tmp_path)
     parts = ("k_scale", "v_zero_point", "attn.kv_scale", "q_proj.input_scale", "masked_bias")
     added = {f"{ATTENTION}.{part}": torch.ones(1) for part in (*parts, "rotary_emb.inv_freq")}
