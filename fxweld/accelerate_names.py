@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import cast
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +21,10 @@ _MODULE, _NAME = "accelerate.utils.dataclasses", "FXWELD"
 def _add_name(module: ModuleType) -> None:
     names = getattr(module, "DynamoBackend", None)
     # Whatever accelerate has become, its import must not fail on our account.
-    if not (isinstance(names, enum.EnumMeta) and issubclass(names, str)):
+    if not (isinstance(names, enum.EnumMeta) and str in names.__mro__):
         log.warning("accelerate has no enum of backends, so Trainer may refuse the name fxweld.")
     elif _NAME not in names.__members__:
-        member = str.__new__(names, _NAME)
+        member = str.__new__(cast(type[enum.StrEnum], names), _NAME)
         vars(member).update(_name_=_NAME, _value_=_NAME)
         setattr(names, _NAME, member)
         names._member_map_[_NAME] = names._value2member_map_[_NAME] = member
