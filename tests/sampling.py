@@ -3,6 +3,7 @@
     @pytest.mark.sampled                each value of each parameter, at least once
     @pytest.mark.sampled("dtype")       each value of these parameters, at least once
     @pytest.mark.sampled(count=2)       so many cases, as unlike one another as they can be
+    @pytest.mark.sampled(count=0)       no case: the test runs only with --full
 
 The choice depends on `--seed` and on the test's name alone, so every worker makes the same one.
 """
@@ -38,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
         if hasattr(item, "callspec") and not config.option.full:
             matrices[item.nodeid.partition("[")[0]].append(item)
     for name, own in matrices.items():
+        if len(own) == 1:  # It was named on the command line.
+            continue
         mark = own[0].get_closest_marker("sampled")
         rng = random.Random(f"{config.option.seed} {name}")
         cases = [item.callspec.params for item in own]

@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fxweld
-from fxweld.proof.matmul_subjects import Mlp
+from fxweld.proof.matmul_cases import Mlp
 from tests.support import launches, profiled, reasons
 
 
