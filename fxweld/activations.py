@@ -37,4 +37,7 @@ ACTIVATIONS = {
         slope=math.sqrt(2 / math.pi),
         cubic=0.044715,
     ),
+    "relu2": Activation(
+        "squared ReLU", lambda v: F.relu(v).square(), "relu", lambda v, f: [f * f, v * f]
+    ),
 }

@@ -83,7 +83,7 @@ def overlapping(start):
         (overlapping(23), "its gate and up overlap"),
         (other_offsets, "offsets differ"),
         (returned_gate, "an intermediate is also used"),
-        (lambda *args: merged(*args, activation=F.relu), "only SiLU and GELU"),
+        (lambda *args: merged(*args, activation=F.relu), "not SiLU, GELU or squared ReLU"),
     ],
 )
 def test_declined(function, reason):

@@ -41,6 +41,9 @@ MUST_MATCH = {
     "erf gelu by hand": lambda g, u: g * 0.5 * (1.0 + torch.erf(g / math.sqrt(2.0))) * u,
     "tanh gelu": lambda g, u: F.gelu(g, approximate="tanh") * u,
     "tanh gelu by hand": lambda g, u: tanh_gelu(g, 0.044715) * u,
+    "squared relu": lambda g, u: F.relu(g) ** 2 * u,
+    "squared relu of the negation": lambda g, u: u * (-2 * g).relu_().square(),
+    "times relu": lambda g, u: g * u * torch.relu(g),
     "multipliers": lambda g, u: (u * -0.3) * F.silu(g * 1.7) / 4,
     "clamps": lambda g, u: F.silu(g.clamp(max=0.7)) * u.clamp(min=-0.5, max=1.0),
     "clamp, then negated": lambda g, u: F.silu(1 - g.clamp_min(0.2)) * -u.clamp_max(0.1),
@@ -55,7 +58,8 @@ def test_gating_spellings(spelling, dynamic):
 
 
 @pytest.mark.parametrize(
-    "name", ["silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh"]
+    "name",
+    ["silu", "swish", "gelu", "gelu_new", "gelu_fast", "gelu_python", "gelu_pytorch_tanh", "relu2"],
 )
 def test_transformers_activations(name):
     activation = ACT2FN[name]
@@ -68,13 +72,15 @@ def _overwrites_shared(g, u):
 
 
 MUST_NOT_MATCH = {
-    "relu": (lambda g, u: F.relu(g) * u, "only SiLU and GELU"),
-    "plain sigmoid": (lambda g, u: torch.sigmoid(g) * u, "not SiLU or GELU"),
-    "no activation": (lambda g, u: g * u, "not SiLU or GELU"),
-    "both activated": (lambda g, u: F.silu(g) * F.silu(u), "not SiLU or GELU"),
+    "relu": (lambda g, u: F.relu(g) * u, "uses `relu`"),
+    "cubed relu": (lambda g, u: F.relu(g) ** 3 * u, "not SiLU, GELU"),
+    "squared gate": (lambda g, u: g * g * u, "not SiLU, GELU"),
+    "plain sigmoid": (lambda g, u: torch.sigmoid(g) * u, "not SiLU, GELU"),
+    "no activation": (lambda g, u: g * u, "not SiLU, GELU"),
+    "both activated": (lambda g, u: F.silu(g) * F.silu(u), "not SiLU, GELU"),
     "wrong sign": (lambda g, u: g / (1 - torch.exp(-g.clamp_min(1))) * u, "gating"),
-    "wrong cubic": (lambda g, u: tanh_gelu(g, 0.0447) * u, "not SiLU or GELU"),
-    "offset after": (lambda g, u: F.silu(g) * u + 1, "not SiLU or GELU"),
+    "wrong cubic": (lambda g, u: tanh_gelu(g, 0.0447) * u, "not SiLU, GELU"),
+    "offset after": (lambda g, u: F.silu(g) * u + 1, "not SiLU, GELU"),
     "clamp after": (lambda g, u: F.silu(g).clamp(max=1) * u, "uses `clamp`"),
     "floor division": (lambda g, u: F.silu(g) * u.div(2, rounding_mode="floor"), "uses `div`"),
     "softmax": (lambda g, u: g.softmax(-1) * u, "uses `softmax`"),

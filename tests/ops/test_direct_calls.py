@@ -110,6 +110,15 @@ def test_keeping_the_pre_activations():
     assert_gradients_match(keeping, lambda *a: plain_mlp(*a, None, None, None), [x, *weights])
 
 
+@pytest.mark.parametrize("rows", [3, 40])
+def test_squared_relu_and_its_gradients(rows):
+    def plain(x, gate, up, down):
+        return F.linear(F.relu(F.linear(x, gate)).square() * F.linear(x, up), down)
+
+    ours = functools.partial(fxweld.gated_mlp, activation="relu2")
+    assert_gradients_match(ours, plain, mlp_inputs(leading=(rows,))[:4])
+
+
 @each_op
 def test_batched_gradients(kind, ours, plain, inputs):
     args, jacobian = tuple(inputs()), torch.autograd.functional.jacobian

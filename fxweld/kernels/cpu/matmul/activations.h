@@ -46,10 +46,18 @@ inline Activated gelu_tanh_backward(Vec v) {
   return times_sigmoid(v, factor * v * (one + Vec(kCubic) * square), factor * (one + Vec(3 * kCubic) * square));
 }
 
+// `maximum` keeps a NaN, as eager's ReLU does.
+inline Activated relu2_backward(Vec v) {
+  const Vec positive = at::vec::maximum(v, Vec(0.f));
+  return {positive * positive, positive + positive};
+}
+inline Vec relu2(Vec v) { return relu2_backward(v).value; }
+
 inline constexpr Activation kTable[] = {
     {"silu", silu, silu_backward},
     {"gelu", gelu, gelu_backward},
     {"gelu_tanh", gelu_tanh, gelu_tanh_backward},
+    {"relu2", relu2, relu2_backward},
 };
 
 }  // namespace activations

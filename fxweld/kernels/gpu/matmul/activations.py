@@ -17,6 +17,9 @@ def activate(v: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
         share = tl.sigmoid(1.5957691216057308 * (v + 0.044715 * v * v * v))
         slope = share * (1.0 - share) * 1.5957691216057308 * (1.0 + 0.134145 * v * v)
         value, derivative = v * share, share + v * slope
+    elif ACTIVATION == "relu2":
+        positive = tl.where(v < 0.0, 0.0, v)  # This keeps a NaN, as eager's ReLU does.
+        value, derivative = positive * positive, 2.0 * positive
     else:
         tl.static_assert(False, "there is no kernel for this activation")
     return value, derivative
