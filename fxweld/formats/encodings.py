@@ -18,6 +18,11 @@ _Encode = Callable[[Tensor, torch.dtype], _Rounded]
 
 # Shares of a group's range that are tried with 4 bits: clipping a few weights refines the rest.
 _RANGES = (1.0, 0.95, 0.9, 0.85)
+# NormalFloat4, of QLoRA (Dettmers et al., 2023): quantiles of a normal distribution, and zero.
+_NF4 = (
+    *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
+)
 
 
 class Encoding(NamedTuple):
@@ -75,12 +80,19 @@ def _to_fp8(values: Tensor, dtype: torch.dtype) -> _Rounded:
     return scaled.to(torch.float8_e4m3fn).view(torch.uint8), scales, None
 
 
+def _to_nf4(values: Tensor, dtype: torch.dtype) -> _Rounded:
+    scaled, scales = _symmetric(values, dtype, 1)
+    levels = scaled.new_tensor(_NF4)
+    return torch.bucketize(scaled.contiguous(), (levels[1:] + levels[:-1]) / 2).byte(), scales, None
+
+
 # State dicts store a row's name or its position, so a new row goes last.
 ENCODINGS = {
     "uint4": Encoding("int4", 4, torch.uint8, 8, ("int8", "fp8"), _to_uint4, stored_as="int"),
     "uint8": Encoding("int8", 8, torch.uint8, 128, ("int8",), _to_uint8, stored_as="int"),
     "int8": Encoding("int8", 8, torch.int8, 0, ("int8",), stored_as="int"),
     "fp8": Encoding("fp8", 8, torch.float8_e4m3fn, None, ("fp8",), _to_fp8, stored_as="float"),
+    "nf4": Encoding("nf4", 4, torch.uint8, None, (), _to_nf4, levels=_NF4),
 }
 # The schemes that `quantize` takes, with the encoding that each makes.
 SCHEMES = {each.scheme: name for name, each in ENCODINGS.items() if each.encode}

@@ -53,16 +53,27 @@ def test_any_size(info, size, dtype):
 def test_every_code_is_exact(encoding, rows):
     codes = torch.arange(256, dtype=torch.uint8)[:, None]
     layer = Layer(codes, torch.ones(256, 1), None, None, encoding, 0, None, None)
-    in_features = 2 if encoding == "uint4" else 1
+    in_features = 8 // ENCODINGS[encoding].bits
     x = torch.eye(in_features).repeat(rows // in_features, 1)
+    nibbles = torch.cat([codes % 16, codes // 16], 1)
     decoded = {
-        "uint4": torch.cat([codes % 16, codes // 16], 1) - 8.0,
+        "uint4": nibbles - 8.0,
+        "nf4": torch.tensor(ENCODINGS["nf4"].levels)[nibbles.int()],
         "uint8": codes - 128.0,
         "int8": codes.view(torch.int8).float(),
         "fp8": codes.view(torch.float8_e4m3fn).float(),
     }
     found = QUANT_LINEAR.op(x, *layer)[:in_features].t()
     torch.testing.assert_close(found, decoded[encoding], atol=0, rtol=0, equal_nan=True)
+
+
+def test_the_levels_of_nf4_are_the_papers_quantiles():
+    def quantiles(count):
+        return torch.special.ndtri(torch.linspace(0.9677083, 0.5, count + 1)[:-1])
+
+    levels = torch.cat([-quantiles(7), torch.zeros(1), quantiles(8).flip(0)])
+    found = torch.tensor(ENCODINGS["nf4"].levels)
+    torch.testing.assert_close(found, levels / levels.max(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("activations", [None, "int8"])

@@ -17,7 +17,9 @@ IDS = torch.arange(3, 10)[None]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("scheme", "error"), [("int4", 0.1), ("int8", 0.01), ("fp8", 0.03)])
+@pytest.mark.parametrize(
+    ("scheme", "error"), [("int4", 0.1), ("nf4", 0.11), ("int8", 0.01), ("fp8", 0.03)]
+)
 @pytest.mark.parametrize("group_size", [32, None])
 def test_weights_are_near_the_originals(scheme, error, dtype, group_size):
     layer = nn.Linear(73, 50, dtype=dtype)
@@ -75,6 +77,24 @@ def test_one_graph_serves_every_batch_size():
 
 
 @torch.no_grad()
+def test_nf4_fuses_and_round_trips_but_is_not_saved(tmp_path):
+    model, backend = zoo.build(zoo.FAMILIES["llama_bias"]), fxweld.Backend("aot_eager", strict=True)
+    other = copy.deepcopy(model)
+    fxweld.quantize(model, "nf4")
+    found, ran = profiled(torch.compile(model, backend=backend), IDS)
+    torch.testing.assert_close(found.logits, dequantized(model)(IDS).logits, atol=1e-4, rtol=1e-4)
+    assert launches(ran, "quant_gated_mlp") == zoo.FAMILIES["llama_bias"].gated_mlps
+
+    fxweld.quantize(other, "int4")
+    with pytest.raises(RuntimeError, match="nf4"):
+        other.load_state_dict(model.state_dict())
+    assert torch.equal(pickle.loads(pickle.dumps(model))(IDS).logits, model(IDS).logits)
+    with pytest.raises(ValueError, match="compressed-tensors has no nf4"):
+        fxweld.save(model, tmp_path / "saved")
+    assert not any(tmp_path.iterdir())
+
+
+@torch.no_grad()
 def test_a_tied_head_serves_the_lookup_and_stays_tied():
     model = zoo.build(zoo.FAMILIES["llama_bias"])
     fxweld.quantize(model, "int8")
@@ -119,6 +139,7 @@ def test_gradients_and_autocast():
         ({"scheme": "int3"}, "scheme must be"),
         ({"group_size": 48}, "group_size must be"),
         ({"scheme": "fp8", "activations": "int8"}, "does not go with fp8"),
+        ({"scheme": "nf4", "activations": "int8"}, "does not go with nf4"),
         ({"skip": ["nothing"]}, "matches 'nothing'"),
         ({}, "Cannot quantize 1: its weight is not finite"),
     ],

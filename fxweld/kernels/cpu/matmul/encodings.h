@@ -57,6 +57,19 @@ struct Fp8 {
 #endif
 };
 
-using Encodings = std::tuple<Unsigned<4>, Unsigned<8>, Int8, Fp8>;
+struct Nf4 {
+  using Kernels = Nf4;
+  static constexpr std::string_view kName = "nf4";
+  static constexpr int kBits = 4;
+  static constexpr uint8_t kFlip = 0;
+  static constexpr bool kIsInteger = false, kPairs = false;  // bf16 does not hold its levels
+  static constexpr float kLevels[16] = {
+      -1.0f, -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f, -0.091050036f, 0.0f,
+      0.0795803f, 0.1609302f, 0.2461123f, 0.33791524f, 0.44070983f, 0.562617f, 0.72295684f, 1.0f};
+
+  C10_ALWAYS_INLINE static Floats decode(Words codes, int p, Floats) { return look_up(kLevels, codes >> 4 * p); }
+};
+
+using Encodings = std::tuple<Unsigned<4>, Unsigned<8>, Int8, Fp8, Nf4>;
 
 }  // namespace fxweld::quant

@@ -63,6 +63,22 @@ C10_ALWAYS_INLINE Floats by_group(Floats table, Ints groups) {
 #endif
 }
 
+// Lane i takes the entry that the last four bits of codes[i] name.
+C10_ALWAYS_INLINE Floats look_up(const float (&table)[16], Words codes) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return _mm512_permutexvar_ps((__m512i)codes, _mm512_loadu_ps(table));
+#elif defined(CPU_CAPABILITY_AVX2)
+  const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), (__m256i)codes);
+  const __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), (__m256i)codes);
+  return _mm256_blendv_ps(low, high, (__m256)(codes << 28));
+#else
+  Floats result;
+  FXWELD_UNROLL
+  for (int i = 0; i < kLanes; ++i) result[i] = table[codes[i] & 15];
+  return result;
+#endif
+}
+
 // In each lane, over its four bytes: low . x_low + kHigh * (high . x_high). `low` and `high` are
 // nibbles, so that no instruction set saturates; the bytes of x are signed.
 template <int kHigh>
