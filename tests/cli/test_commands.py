@@ -49,7 +49,8 @@ def test_generate_past_a_sliding_window(
     monkeypatch.setattr("fxweld.cli.generate.Backend", lambda: backend)
     assert main(["generate", str(folder), "w50 w60", "--max-new-tokens", "16"]) == 0
     expected = model.generate(torch.tensor([[9, 50, 60, 8]]), max_new_tokens=16)[0, 4:]
-    assert capsys.readouterr().out.split() == [f"w{token}" for token in expected.tolist()]
+    # The tokenizer's one special token, w2, is not printed.
+    assert capsys.readouterr().out.split() == [f"w{i}" for i in expected.tolist() if i != 2]
     assert [report.count("attention") for report in backend.reports] == [2] * graphs
     assert backend.reports[-1].count("sequence")
 

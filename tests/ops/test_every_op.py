@@ -32,7 +32,7 @@ def test_opcheck(name):
     cases = list(info.cases(CPU))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # This one compares the inputs before and after, and a packed dtype has no comparison.
-    checks += ["test_schema"] * (info.op is not PACKED_LINEAR.op)
+    checks += ["test_schema"] * (info.op not in (PACKED_LINEAR.op, FUSED[PACKED_LINEAR].op))
     # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
     frozen = {"quant_linear": range(1, 7), "linear_cross_entropy": (5, 6)}.get(name, ())
     for case in (cases[0], cases[3]):
