@@ -30,6 +30,8 @@ _FUNCTION_NAMES = list(dict.fromkeys([*(each.function for each in ACTIVATIONS.va
 _RING, _FIRST, _SECOND, *_SYMBOLS = sympy.ring(["first", "second", *_FUNCTION_NAMES], sympy.RR)
 _FUNCTIONS = dict(zip(_FUNCTION_NAMES, _SYMBOLS, strict=True))
 _MOST_FACTORS = 3
+# Constants move between the branches. One that is no larger leaves fp32 most of its range.
+_LARGEST = 2.0**30
 # Constants that are written to eight digits differ by less, and so does fp32's rounding.
 _TOLERANCE = 1.2e-7
 *_OTHERS, _LAST = dict.fromkeys(each.label for each in ACTIVATIONS.values())
@@ -55,9 +57,11 @@ def recognise(branches: Sequence[Node], region: Collection[Node]) -> Found:
     hidden = algebra.expand(max(region), region)
 
     for name, activation in ACTIVATIONS.items():
-        function = _FUNCTIONS[activation.function]
-        inner = algebra.arguments.get(function, _RING.zero)
         for index, (gate, up) in enumerate([(_FIRST, _SECOND), (_SECOND, _FIRST)]):
+            function = _FUNCTIONS[activation.function]
+            inner = algebra.arguments.get(function, _RING.zero)
+            if activation.function == "relu" and not inner and folded[index].low >= 0:
+                function = inner = gate  # A branch that is clamped at zero is its own ReLU.
             # hidden = factor * activation(scale * gate) * up, if it is this activation at all
             scale = _snapped(inner.coeff(gate) / activation.slope)
             if not (scale and _close(inner, _argument(activation, gate * scale))):
@@ -66,6 +70,10 @@ def recognise(branches: Sequence[Node], region: Collection[Node]) -> Found:
                 factor = _snapped(hidden.LC / (activated * up).LC)
                 if factor and _close(hidden, activated * up * factor):
                     both = folded[index].affine(scale), folded[1 - index].affine(factor)
+                    require(
+                        all(1 / _LARGEST <= abs(each.scale) <= _LARGEST for each in both),
+                        "its constants are too large or too small to be moved within fp32's range",
+                    )
                     clamps = (None if each == AffineClamp() else list(each) for each in both)
                     return Found(index, Gating(name, *clamps))
     calls = [label(node) for node in sorted(region) if read(node).name in _FUNCTIONS]

@@ -43,6 +43,8 @@ MUST_MATCH = {
     "tanh gelu by hand": lambda g, u: tanh_gelu(g, 0.044715) * u,
     "squared relu": lambda g, u: F.relu(g) ** 2 * u,
     "squared relu of the negation": lambda g, u: u * (-2 * g).relu_().square(),
+    "squared clamp": lambda g, u: g.clamp(min=0) ** 2 * u,
+    "squared relu6": lambda g, u: u * (-g).clamp(-6, 0).neg().square(),
     "times relu": lambda g, u: g * u * torch.relu(g),
     "multipliers": lambda g, u: (u * -0.3) * F.silu(g * 1.7) / 4,
     "clamps": lambda g, u: F.silu(g.clamp(max=0.7)) * u.clamp(min=-0.5, max=1.0),
@@ -74,6 +76,8 @@ def _overwrites_shared(g, u):
 MUST_NOT_MATCH = {
     "relu": (lambda g, u: F.relu(g) * u, "uses `relu`"),
     "cubed relu": (lambda g, u: F.relu(g) ** 3 * u, "not SiLU, GELU"),
+    "squared clamp below zero": (lambda g, u: g.clamp(min=-1) ** 2 * u, "not SiLU, GELU"),
+    "huge constant": (lambda g, u: F.relu(g * 1e-20) * (g / 1e-20) * u, "fp32's range"),
     "squared gate": (lambda g, u: g * g * u, "not SiLU, GELU"),
     "plain sigmoid": (lambda g, u: torch.sigmoid(g) * u, "not SiLU, GELU"),
     "no activation": (lambda g, u: g * u, "not SiLU, GELU"),
