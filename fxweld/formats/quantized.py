@@ -58,9 +58,10 @@ class QuantizedFormat(Format):
         e, group, wide = self.encoding, weight.group, torch.promote_types(dtype, torch.float32)
         codes = weight.codes.view(e.dtype)
         codes = (unpack(codes) if e.bits == 4 else codes)[..., :in_features]
-        values = codes.to(wide)
         if e.levels:
             values = torch.tensor(e.levels, device=codes.device, dtype=torch.float32)[codes.int()]
+        else:
+            values = codes.to(wide)
 
         def by_column(table: Tensor) -> Tensor:
             table = table.to(wide)
