@@ -2,6 +2,7 @@
 
 from fxweld import accelerate_names
 from fxweld.backend import Backend, default_backend
+from fxweld.engine.api import compile, uncompile
 from fxweld.errors import BuildError, DeclinedError
 from fxweld.ops.attention import attention
 from fxweld.ops.gated_mlp import gated_mlp
@@ -21,6 +22,7 @@ __all__ = [
     "Report",
     "Site",
     "attention",
+    "compile",
     "default_backend",
     "explain",
     "gated_mlp",
@@ -31,6 +33,7 @@ __all__ = [
     "refresh",
     "register_pass",
     "save",
+    "uncompile",
 ]
 
 accelerate_names.register()

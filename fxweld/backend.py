@@ -73,8 +73,7 @@ class Backend:
         mode: str | None = None,
         options: dict[str, object] | None = None,
     ) -> Callable[..., Any]:
-        settings = Settings(self.disable, self.recompute, self.batch_invariant)
-        module, outcomes = pipeline.rewrite(module, settings)
+        module, outcomes = pipeline.rewrite(module, self.settings)
         report = sites.report_of(module, outcomes, self.disable)
         added = prepacked.added_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
@@ -83,10 +82,18 @@ class Backend:
         # The report is kept only now, because Dynamo may abandon a graph and trace a better one.
         self.reports.append(report)
         log.info("compiled a graph:\n%s", report)
-        declined = [s for s in report.sites if not s.fused and s.kind != unfused.KIND]
-        if self.strict and declined:
-            raise DeclinedError("\n".join(grouped(declined)))
+        self.require_fused(report)
         return packed_copies.supplying(compiled, [position for position, _ in added])
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.disable, self.recompute, self.batch_invariant)
+
+    def require_fused(self, report: Report) -> None:
+        """Raises if this backend is strict and the report has a declined candidate."""
+        sites = report.sites if self.strict else ()
+        if declined := [site for site in sites if not site.fused and site.kind != unfused.KIND]:
+            raise DeclinedError("\n".join(grouped(declined)))
 
     def _compile(
         self,
@@ -101,7 +108,7 @@ class Backend:
         devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
         gpus = sorted({str(targets.target_of(device)) for device in devices})
         machine = cpu.instruction_set(), torch.get_num_threads(), gpus
-        version = f"{_source_digest()} {machine}"
+        version = f"{source_digest()} {machine}"
         return torch_private.compile_with_inductor(module, inputs, mode, options, version)
 
     def reset(self) -> None:
@@ -125,7 +132,7 @@ def _runs_on_cpu_kernels(outcome: pipeline.Outcome) -> bool:
 
 
 @functools.cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """A hash of our source, so that no graph is reused after a plan or a kernel changes."""
     digest, root = hashlib.sha256(), Path(__file__).parent
     for path in sorted(root.rglob("*")):

@@ -92,6 +92,11 @@ def register_pass(kind: str) -> Callable[[custom.Rewrite], custom.Rewrite]:
     return register
 
 
+def registered_passes() -> list[tuple[str, Pass]]:
+    """The passes that users have added."""
+    return [(kind, find) for kind, find in _FIRST.items() if find is not shards.candidates]
+
+
 def rewrite(
     module: GraphModule, settings: Settings = _DEFAULTS
 ) -> tuple[GraphModule, list[Outcome]]:

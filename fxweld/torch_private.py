@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import (
-    FakeTensor,
     FakeTensorMode,
     maybe_get_fake_mode,
     unset_fake_temporarily,
@@ -63,6 +63,14 @@ def mark_static_input(placeholder: Node) -> None:
     """Makes CUDA graphs read an added input in place, and record again if it moves."""
     placeholder._dynamo_source = None
     placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
+def copy_placeholder(node: Node, graph: Graph) -> Node:
+    """Adds an input to the graph that stands for a node of another one."""
+    placeholder = graph.placeholder(node.name)
+    if hasattr(node, "_dynamo_source"):
+        placeholder._dynamo_source = node._dynamo_source
+    return placeholder
 
 
 def as_example_input(example: Tensor) -> Tensor:
@@ -142,7 +150,11 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
 
 
 def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if is_plain(tensor) else id(tensor)
+    return address_of_storage(tensor) if is_plain(tensor) else id(tensor)
+
+
+def address_of_storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -399,6 +411,32 @@ def allocation_changes(profile: Any) -> list[int]:
     """The bytes of each allocation and release, in order. A release is negative."""
     events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_global_hooks() -> bool:
+    modules = torch.nn.modules.module
+    return bool(modules._global_forward_hooks or modules._global_forward_pre_hooks)
+
+
+def has_modes() -> bool:
+    """Whether a mode watches or changes torch's calls, as `torch.device(...)` does."""
+    return bool(torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack())
+
+
+def guarding_hooks() -> contextlib.AbstractContextManager[object]:
+    """By default Dynamo does not notice a hook that is added after it has compiled."""
+    from torch._dynamo import config
+
+    return config.patch(skip_nnmodule_hook_guards=False)
+
+
+def drop_compiled_call(module: torch.nn.Module) -> None:
+    """Undoes `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
 
 
 def original_module(module: _Model) -> _Model:

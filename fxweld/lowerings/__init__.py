@@ -19,7 +19,7 @@ from fxweld.lowerings import (
     rotary,
 )
 from fxweld.lowerings.lowering import Lowering
-from fxweld.ops import library
+from fxweld.ops import library, plans  # noqa: F401 (the kernels implement the plans' ops)
 from fxweld.ops.sequence import OUT_OP as _SEQUENCE
 from fxweld.shapes import Buffer
 from fxweld.torch_private import InductorGraph

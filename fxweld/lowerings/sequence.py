@@ -32,7 +32,7 @@ from fxweld.lowerings.lowering import Plan
 from fxweld.ops import attention, matmul, rotary, sequence
 from fxweld.shapes import Buffer, has_even_rows
 
-_OPS = (*(each.op for each in matmul.FUSED.values()), attention.OP, rotary.OP)
+LAUNCHED_OPS = (*(each.op for each in matmul.FUSED.values()), attention.OP, rotary.OP)
 
 
 @dataclass(eq=False)
@@ -140,7 +140,7 @@ def _written_by(op: Node) -> list[Node]:
 def _plan_of(node: Node) -> Plan | None:
     """Returns the node's plan, or None if no sequence can run it."""
     inputs = node.all_input_nodes
-    if node.target not in _OPS or node.kwargs or not all(map(is_tensor, inputs)):
+    if node.target not in LAUNCHED_OPS or node.kwargs or not all(map(is_tensor, inputs)):
         return None
     if not conditions.are_plain(inputs) or targets.target_of(value(inputs[0]).device):
         return None

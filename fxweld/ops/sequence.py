@@ -8,21 +8,22 @@ length. Every launch checks its arguments as it does in a call of its own.
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch.fx import Node
 
 from fxweld import torch_private
 from fxweld.ops.library import LIBRARY
 from fxweld.torch_private import OpOverload
+
+_Operand = TypeVar("_Operand")
 
 LIBRARY.define("sequence_out(Tensor[] read, Tensor(a!)[] written, str program) -> ()")
 OUT_OP = torch.ops.fxweld.sequence_out.default
 torch.library.register_fake(OUT_OP, lambda *args, **kwargs: None, lib=LIBRARY)
 
 
-def _words(arg: Any, kind: str, index_of: Callable[[Node], int]) -> Iterator[int | str]:
+def _words(arg: Any, kind: str, index_of: Callable[[_Operand], int]) -> Iterator[int | str]:
     if arg is None:
         yield "-"
     elif isinstance(arg, list | tuple):
@@ -37,7 +38,9 @@ def _words(arg: Any, kind: str, index_of: Callable[[Node], int]) -> Iterator[int
         yield arg if isinstance(arg, str) else int(arg)
 
 
-def launch_step(out_op: OpOverload, args: Sequence[object], index_of: Callable[[Node], int]) -> str:
+def launch_step(
+    out_op: OpOverload, args: Sequence[object], index_of: Callable[[_Operand], int]
+) -> str:
     pairs = zip(args, torch_private.schema_arguments(out_op), strict=True)
     words = (word for arg, formal in pairs for word in _words(arg, str(formal.type), index_of))
     return "".join(f"{word} " for word in (out_op.name(), *words))

@@ -81,22 +81,24 @@ inline Tensor Arguments::next<Tensor>() {
   return (*tensors)[index];
 }
 
+// Reads the function's arguments now, and returns a call of it with them.
 template <typename... Parameters>
-void call_with(void (*function)(Parameters...), Arguments& in) {
+std::function<void()> bind_with(void (*function)(Parameters...), Arguments& in) {
   // Braces evaluate from left to right.
-  std::tuple<std::decay_t<Parameters>...> values{in.next<std::decay_t<Parameters>>()...};
-  std::apply(function, values);
+  using Values = std::tuple<std::decay_t<Parameters>...>;
+  const std::shared_ptr<Values> values(new Values{in.next<std::decay_t<Parameters>>()...});
+  return [=] { std::apply(function, *values); };
 }
 
 template <auto kFunction>
-void call(Arguments& in) {
-  call_with(kFunction, in);
+std::function<void()> bind(Arguments& in) {
+  return bind_with(kFunction, in);
 }
 
 template <auto kFunction>
 void boxed(StableIValue* stack, uint64_t, uint64_t) {
   Arguments in(stack);
-  call<kFunction>(in);
+  bind<kFunction>(in)();
 }
 
 }  // namespace fxweld

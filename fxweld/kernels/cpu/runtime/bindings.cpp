@@ -6,6 +6,8 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "attention/bindings.h"
 #include "matmul/fused_bindings.h"
@@ -16,6 +18,7 @@
 namespace fxweld {
 
 void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  if (Team::led) return Team::led->share(count, grain, body);
   torch::stable::parallel_for(0, count, grain, body);
 }
 
@@ -25,7 +28,7 @@ namespace {
 
 template <auto kFunction>
 constexpr Launch launch(const char* name) {
-  return {name, call<kFunction>, boxed<kFunction>};
+  return {name, bind<kFunction>, boxed<kFunction>};
 }
 
 // These ops can also run as steps of a sequence.
@@ -42,10 +45,44 @@ constexpr Launch kLaunches[] = {
 void sequence_out(std::vector<Tensor>& read, const std::vector<Tensor>& written,
                   const std::string& program) {
   read.insert(read.end(), written.begin(), written.end());
-  run_program(program, std::move(read), kLaunches);
+  Plan(program, std::move(read), kLaunches, false).run({}, {});
 }
 
+// The plans by their numbers. They are never destroyed at exit, when their tensors may be gone.
+std::mutex plans_lock;
+auto& plans = *new std::map<int64_t, std::shared_ptr<Plan>>;
+int64_t plan_count = 0;
+
+void prepare_plan(StableIValue* stack, uint64_t, uint64_t) {
+  Arguments in(stack);
+  const auto tensors = in.next<std::vector<Tensor>>();
+  const auto program = in.next<std::string>();
+  const auto plan = std::make_shared<Plan>(program, tensors, kLaunches, in.next<bool>());
+  const std::lock_guard guard(plans_lock);
+  plans[++plan_count] = plan;
+  stack[0] = torch::stable::detail::from(plan_count);
+}
+
+std::shared_ptr<Plan> find_plan(int64_t number, bool forget) {
+  const std::lock_guard guard(plans_lock);
+  require(plans.contains(number), "plan", "is unknown");
+  return forget ? plans.extract(number).mapped() : plans[number];
+}
+
+void run_plan(int64_t number, const std::vector<Tensor>& inputs, const std::vector<int64_t>& numbers) {
+  find_plan(number, false)->run(inputs, numbers);
+}
+
+void release_plan(int64_t number) { find_plan(number, true); }
+
 }  // namespace
+
+// A plan may be run with no tensor, by which a device could be chosen.
+STABLE_TORCH_LIBRARY_IMPL(fxweld, CompositeExplicitAutograd, m) {
+  m.impl("prepare_plan", prepare_plan);
+  m.impl("run_plan", boxed<run_plan>);
+  m.impl("release_plan", boxed<release_plan>);
+}
 
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   for (const Launch& each : kLaunches) m.impl(each.name + std::strlen("fxweld::"), each.boxed);

@@ -1,0 +1,259 @@
+"""Lets transformers' `DynamicCache` grow without a copy at each token.
+
+    buffer   [ dropped | kept | spare ]        a layer's `keys` and `values` are views of `kept`
+                       first  end     capacity
+
+A program writes to the spare slots. It may do so only through the very view that was last handed
+out, and only once. Any other tensor, such as a cropped or a reordered one, is first copied to a new
+buffer. So no tensor that a user holds ever changes, as in eager.
+"""
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fxweld.engine.program import CacheEntry, Source, UntraceableError
+
+if TYPE_CHECKING:
+    from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
+
+_LEAST_SPARE = 64
+# The window of a layer that keeps every token, and of one that stores nothing.
+FULL, UNUSED = 0, -1
+# Maps each view that was handed out to its buffer and its first slot.
+_buffers = WeakIdKeyDictionary()
+
+
+class CacheSpec(NamedTuple):
+    windows: tuple[int, ...]
+    has_cross: bool = False
+    cross: tuple[CacheEntry | None, ...] = ()  # what each cross-attention layer already holds
+
+
+def is_cache(argument: object) -> bool:
+    module = sys.modules.get("transformers.cache_utils")
+    return module is not None and isinstance(argument, module.Cache)
+
+
+def new_cache(config: "PreTrainedConfig", has_cross: bool) -> "Cache":
+    from transformers import DynamicCache, EncoderDecoderCache
+
+    own = DynamicCache(config=config)
+    return EncoderDecoderCache(own, DynamicCache(config=config)) if has_cross else own
+
+
+def add_layers(cache: "Cache", config: "PreTrainedConfig") -> None:
+    """A cache that was made without a config adds its layers at their first update."""
+    from transformers import DynamicLayer
+
+    halves = (getattr(cache, f"{kind}_attention_cache", cache) for kind in ("self", "cross"))
+    for half in halves:
+        if half.layer_class_to_replicate is DynamicLayer:
+            missing = getattr(config, "num_hidden_layers", 0) - len(half.layers)
+            half.layers += (DynamicLayer() for _ in range(missing))
+
+
+def _window(layer: "DynamicLayer") -> int:
+    from transformers import cache_utils
+
+    kind = type(layer)
+    if kind is cache_utils.DynamicLayer:
+        return FULL
+    if kind is getattr(cache_utils, "DummyLayer", None):
+        return UNUSED
+    if kind is not cache_utils.DynamicSlidingWindowLayer:
+        raise UntraceableError(f"its cache has a {kind.__name__}")
+    if getattr(layer, "record_past", False) or layer.sliding_window < 2:
+        raise UntraceableError("its sliding window must keep the tokens that it has passed")
+    return layer.sliding_window
+
+
+def _require_dynamic(cache: "Cache") -> None:
+    from transformers import DynamicCache
+
+    if type(cache) is not DynamicCache or cache.offloading:
+        raise UntraceableError(f"its cache is a {type(cache).__name__}, or is offloaded")
+
+
+def _entry(layer: "DynamicLayer") -> CacheEntry | None:
+    keys, values = layer.keys, layer.values
+    if keys is None or keys.dim() != 4 or not keys.shape[2]:
+        return None
+    shapes = ((each.shape[1], each.shape[3]) for each in (keys, values))
+    return CacheEntry(next(shapes), next(shapes), keys.dtype, keys.device)
+
+
+def _assign(layer: "DynamicLayer", keys: Tensor, values: Tensor) -> None:
+    if not layer.is_initialized:
+        layer.lazy_initialization(keys, values)
+    layer.keys, layer.values = keys, values
+
+
+@dataclass
+class _Group:
+    """The layers of one window. Their buffers have the same slots."""
+
+    window: int
+    first: int = 0
+    kept: int = 0
+    capacity: int = 0
+    buffers: dict[Source, Tensor] = field(default_factory=dict)
+
+
+class OpenCache:
+    """A cache while programs write to it. Its own layers are stale until `close`."""
+
+    def __init__(self, cache: "Cache", batch: int) -> None:
+        from transformers import EncoderDecoderCache
+
+        self.cache, self.batch = cache, batch
+        is_pair = type(cache) is EncoderDecoderCache
+        self._own: DynamicCache = cache.self_attention_cache if is_pair else cache
+        self._cross: DynamicCache | None = cache.cross_attention_cache if is_pair else None
+        _require_dynamic(self._own)
+        self.spec = CacheSpec(tuple(map(_window, self._own.layers)))
+        if self._cross is not None:
+            _require_dynamic(self._cross)
+            layers = enumerate(self._cross.layers)
+            held = tuple(_entry(each) if cache.is_updated.get(i) else None for i, each in layers)
+            self.spec = CacheSpec(self.spec.windows, True, held)
+        used = (layer for layer in self._own.layers if _window(layer) != UNUSED)
+        self.past = max((layer.get_seq_length() for layer in used), default=0)
+        self._groups = {w: _Group(w) for w in dict.fromkeys(self.spec.windows) if w != UNUSED}
+        for group in self._groups.values():
+            group.kept = min(self.past, group.window - 1) if group.window else self.past
+        self._cross_tensors: dict[Source, Tensor] = {}
+        self._has_advanced = False
+
+    def next_sizes(self, tokens: int) -> dict[str, int]:
+        """The symbols' values, if each group gets a new buffer for so many more tokens."""
+        groups = self._groups.values()
+        return _sizes([_Group(g.window, 0, g.kept, _capacity(g.kept + tokens)) for g in groups])
+
+    def open(self, entries: Mapping[tuple[int, bool], CacheEntry], source: int | None) -> None:
+        """Takes the layers' buffers, after checking that they hold what the program expects."""
+        for (index, is_cross), entry in entries.items():
+            if is_cross:
+                self._open_cross(index, entry, source or 0)
+                continue
+            layer, group = self._own.layers[index], self._groups[self.spec.windows[index]]
+            if layer.get_seq_length() != self.past:
+                raise UntraceableError("its cache's layers hold different numbers of tokens")
+            for kind, (heads, width) in (("keys", entry.keys), ("values", entry.values)):
+                shape = self.batch, heads, group.kept, width
+                held = getattr(layer, kind) if self.past else _empty(shape, entry)
+                _require_fit(held, shape, entry)
+                group.buffers[Source(kind, index)] = held  # type: ignore[arg-type]
+        for group in self._groups.values():
+            found = [_buffers.pop(view, None) for view in group.buffers.values()]
+            places = {
+                each and (each[0].shape[2], each[1], each[0].is_inference()) for each in found
+            }
+            if len(places) == 1 and (place := places.pop()):
+                if place[2] == torch.is_inference_mode_enabled():
+                    group.capacity, group.first = place[:2]
+                    group.buffers = {s: f[0] for s, f in zip(group.buffers, found, strict=True)}
+
+    def _open_cross(self, index: int, entry: CacheEntry, source: int) -> None:
+        assert self._cross is not None
+        layer = self._cross.layers[index]
+        if not self.spec.cross[index] and _entry(layer):
+            raise UntraceableError("its cross-attention cache is filled, and marked as stale")
+        for kind, (heads, width) in (("keys", entry.keys), ("values", entry.values)):
+            shape = self.batch, heads, source, width
+            held = getattr(layer, kind) if self.spec.cross[index] else _empty(shape, entry)
+            _require_fit(held, shape, entry)
+            self._cross_tensors[Source(kind, index, True)] = held.contiguous()  # type: ignore[arg-type]
+
+    def reserve(self, tokens: int) -> bool:
+        """Makes room for so many more tokens, and says whether a buffer has moved."""
+        full = [g for g in self._groups.values() if g.first + g.kept + tokens >= g.capacity]
+        for group in full:
+            capacity = _capacity(group.kept + tokens)
+            for source, old in group.buffers.items():
+                new = old.new_empty(*old.shape[:2], capacity, old.shape[3])
+                if group.kept:
+                    kept = new.narrow(2, 0, group.kept)
+                    kept.copy_(old.narrow(2, group.first, group.kept))
+                    # The layer lets go of the old buffer now, so that only one is ever held twice.
+                    if not self._has_advanced:
+                        setattr(self._own.layers[source.index], source.kind, kept)
+                group.buffers[source] = new
+            group.first, group.capacity = 0, capacity
+        if full and self._has_advanced:
+            self._publish()
+        return bool(full)
+
+    def sizes(self) -> dict[str, int]:
+        return _sizes(list(self._groups.values()))
+
+    def tensor(self, source: Source) -> Tensor:
+        if source.is_cross:
+            return self._cross_tensors[source]
+        return self._groups[self.spec.windows[source.index]].buffers[source]
+
+    def slots(self, window: int, tokens: int) -> Tensor:
+        group = self._groups[window]
+        end, like = group.first + group.kept, next(iter(group.buffers.values()))
+        return torch.arange(end, end + tokens, device=like.device)
+
+    def advance(self, tokens: int) -> None:
+        """Counts the tokens that a program has written."""
+        self.past, self._has_advanced = self.past + tokens, True
+        for group in self._groups.values():
+            end = group.first + group.kept + tokens
+            group.kept = min(self.past, group.window - 1) if group.window else self.past
+            group.first = end - group.kept
+
+    def close(self) -> None:
+        """Brings the cache's own layers up to date. After a failed call they are as they were."""
+        if not self._has_advanced:
+            return
+        for view, home in self._publish():
+            _buffers[view] = home
+        for source, keys in self._cross_tensors.items():
+            if source.kind == "keys" and self._cross is not None:
+                values = self._cross_tensors[source._replace(kind="values")]
+                _assign(self._cross.layers[source.index], keys, values)
+                self.cache.is_updated[source.index] = True
+
+    def _publish(self) -> list[tuple[Tensor, tuple[Tensor, int]]]:
+        homes = []
+        for group in self._groups.values():
+            views = {s: b.narrow(2, group.first, group.kept) for s, b in group.buffers.items()}
+            homes += [(views[s], (buffer, group.first)) for s, buffer in group.buffers.items()]
+            for source in (each for each in views if each.kind == "keys"):
+                layer = self._own.layers[source.index]
+                _assign(layer, views[source], views[source._replace(kind="values")])
+                if group.window:
+                    layer.cumulative_length = self.past
+        return homes
+
+
+def _capacity(slots: int) -> int:
+    """Spare slots are never touched, so on a CPU they take no memory until they are filled."""
+    return slots + max(slots // 4, _LEAST_SPARE)
+
+
+def _sizes(groups: Sequence[_Group]) -> dict[str, int]:
+    sizes = {}
+    for group in groups:
+        sizes[f"capacity_{group.window}"] = group.capacity
+        if group.window:
+            sizes[f"first_{group.window}"] = group.first
+            sizes[f"kept_{group.window}"] = group.kept
+    return sizes
+
+
+def _empty(shape: Sequence[int], entry: CacheEntry) -> Tensor:
+    return torch.empty(shape, dtype=entry.dtype, device=entry.device)
+
+
+def _require_fit(held: Tensor, shape: tuple[int, ...], entry: CacheEntry) -> None:
+    if (held.shape, held.dtype, held.device) != (shape, entry.dtype, entry.device):
+        raise UntraceableError("its cache holds tensors of another shape, dtype or device")

@@ -1,0 +1,204 @@
+"""A compiled model's `generate`, and the decode loop that it runs for greedy search and sampling.
+
+transformers still prepares the call, and its processors and criteria still decide. The loop saves
+the rest of what it does at each token: preparing inputs, checking them, and wrapping outputs.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fxweld import torch_private
+from fxweld.engine import kv_cache
+from fxweld.engine.forward import CompiledForward
+from fxweld.engine.program import Built, UntraceableError
+from fxweld.engine.signature import TensorSpec
+from fxweld.tracing import Wrapper
+
+if TYPE_CHECKING:
+    from transformers import (
+        GenerationConfig,
+        LogitsProcessorList,
+        PreTrainedModel,
+        StoppingCriteriaList,
+    )
+    from transformers.generation import BaseStreamer
+
+# A model that overrides one of these decides something at each token, so transformers' loop runs.
+_STOCK_METHODS = (
+    *("_sample", "_prefill", "prepare_inputs_for_generation"),
+    "_update_model_kwargs_for_generation",
+)
+
+
+class CompiledGenerate(Wrapper):
+    def __init__(self, model: "PreTrainedModel", own: Callable[..., object] | None) -> None:
+        self.model, self.own = model, own
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.model, self.own)
+
+    @property
+    def __wrapped__(self) -> Callable[..., object]:
+        return self.own or types.MethodType(type(self.model).generate, self.model)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        model, forward = self.model, vars(self.model).get("forward")
+        if self.own or not isinstance(forward, CompiledForward) or not _is_stock(model):
+            return self.__wrapped__(*args, **kwargs)
+        with forward.checked_once():
+            # `generate` looks its loop up on the class. Its `custom_generate` hook would take over
+            # every mode, and drop the streamer and the tokenizer. So it gets the model's own
+            # attributes under a subclass.
+            view = object.__new__(_with_our_loop(type(model)))
+            object.__setattr__(view, "__dict__", vars(model))
+            return type(model).generate(view, *args, **kwargs)
+
+
+def _is_stock(model: "PreTrainedModel") -> bool:
+    from transformers import GenerationMixin
+
+    return (
+        all(getattr(type(model), n) is getattr(GenerationMixin, n) for n in _STOCK_METHODS)
+        and vars(model).keys().isdisjoint(_STOCK_METHODS)
+        and not torch_private.forward_hooks(model)
+    )
+
+
+@functools.cache
+def _with_our_loop(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"_sample": _sample, "__module__": kind.__module__})
+
+
+def _sample(
+    view: "PreTrainedModel",
+    input_ids: Tensor,
+    logits_processor: "LogitsProcessorList",
+    stopping_criteria: "StoppingCriteriaList",
+    generation_config: "GenerationConfig",
+    synced_gpus: bool = False,
+    streamer: "BaseStreamer | None" = None,
+    **model_kwargs: object,
+) -> object:
+    config, forward = generation_config, view.forward
+    given = input_ids, logits_processor, stopping_criteria, config
+    wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant
+    if synced_gpus or wants_more or not config.use_cache:
+        return forward.model._sample(*given, synced_gpus, streamer, **model_kwargs)
+    return _decode(forward, _Search(*given, streamer), model_kwargs)
+
+
+class _Search:
+    """Chooses each token as transformers does, and keeps what `generate` returns."""
+
+    def __init__(
+        self,
+        ids: Tensor,
+        processors: "LogitsProcessorList",
+        criteria: "StoppingCriteriaList",
+        config: "GenerationConfig",
+        streamer: "BaseStreamer | None",
+    ) -> None:
+        self.ids, self.config, self.streamer, self.is_done = ids, config, streamer, False
+        self._processors, self._criteria = processors, criteria
+        is_kept = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if is_kept and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if is_kept and config.output_logits else None
+        self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
+        self._finished: Tensor | None = None  # None while every sequence goes on
+
+    def add(self, logits: Tensor) -> Tensor:
+        """Takes the model's logits, and returns the new tokens as a column."""
+        logits = logits[:, -1].to(self.ids.device, torch.float32, copy=True)
+        scores = self._processors(self.ids, logits) if self._processors else logits
+        self.scores = None if self.scores is None else (*self.scores, scores)
+        self.logits = None if self.logits is None else (*self.logits, logits)
+        if self.config.do_sample:
+            column = torch.multinomial(scores.softmax(-1), num_samples=1)
+        else:
+            column = scores.argmax(-1, keepdim=True)
+        if self._pads and self._finished is not None:
+            pad = self.config._pad_token_tensor.to(column.device)
+            column = torch.where(self._finished[:, None], pad, column)
+        self.ids = torch.cat([self.ids, column], dim=-1)
+        stopped = self._criteria(self.ids, self.scores)
+        if self.streamer is not None:
+            self.streamer.put(column[:, 0].to("cpu", copy=True))
+        if self._finished is not None or stopped.any():
+            self._finished = stopped if self._finished is None else self._finished | stopped
+            self.is_done = bool(self._finished.all())
+        return column
+
+
+def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, object]) -> object:
+    from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+
+    model = forward.model
+    is_pair = model.config.is_encoder_decoder
+    outputs = model._prefill(search.ids, search.config, model_kwargs)
+    while True:
+        model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs, is_pair)
+        search.add(outputs.logits)
+        del outputs
+        if not search.is_done:
+            _run_steps(forward, search, model_kwargs)
+        if search.is_done:
+            break
+        outputs = model(**_next_inputs(model, search, model_kwargs))
+    if search.streamer is not None:
+        search.streamer.end()
+    if not search.config.return_dict_in_generate:
+        return search.ids
+    caches = {name: each for name, each in model_kwargs.items() if kv_cache.is_cache(each)}
+    kind = GenerateEncoderDecoderOutput if is_pair else GenerateDecoderOnlyOutput
+    field = "cache" if "cache" in kind.__dataclass_fields__ else "past_key_values"
+    cache = {field: next(iter(caches.values()), None)}
+    return kind(sequences=search.ids, scores=search.scores, logits=search.logits, **cache)
+
+
+def _next_inputs(
+    model: "PreTrainedModel", search: _Search, model_kwargs: Mapping[str, object]
+) -> dict[str, object]:
+    inputs = model.prepare_inputs_for_generation(search.ids, next_sequence_length=1, **model_kwargs)
+    return {**inputs, "return_dict": True}
+
+
+def _run_steps(forward: CompiledForward, search: _Search, model_kwargs: dict[str, object]) -> None:
+    """Decodes for as long as one program serves, which may be for no token at all."""
+    prefix = "decoder_" * forward.model.config.is_encoder_decoder
+    ids, mask, positions = (prefix + n for n in ("input_ids", "attention_mask", "position_ids"))
+    with contextlib.ExitStack() as stack:
+        try:
+            call, (runner, holds) = forward.find(
+                (), _next_inputs(forward.model, search, model_kwargs)
+            )
+            specs = call.signature.arguments
+            places = {name: spec.index for name, spec in specs if isinstance(spec, TensorSpec)}
+            is_known = places.keys() <= {ids, mask, positions, "attention_mask"}
+            if not (
+                is_known and call.signature.is_step and isinstance(runner.program.result, Built)
+            ):
+                return
+            session = stack.enter_context(runner.session(call))
+        except UntraceableError:
+            # The caller's own call of the model meets this again, and reports it.
+            return
+        logits = runner.program.outputs.index(runner.program.result.fields["logits"])
+        arguments, start = call.tensors, search.ids.shape[1]
+        ones = arguments[places[mask]].new_ones(len(search.ids), 1) if mask in places else None
+        while holds(session.sizes):
+            arguments[places[ids]] = search.add(session.run(arguments)[logits])
+            if search.is_done:
+                return
+            if ones is not None:
+                arguments[places[mask]] = torch.cat([arguments[places[mask]], ones], dim=-1)
+            if positions in places:
+                arguments[places[positions]] = arguments[places[positions]] + 1
+            session.reserve()
+    for _ in range(search.ids.shape[1] - start):
+        forward.model._update_model_kwargs_for_generation({}, model_kwargs, bool(prefix))

@@ -1,0 +1,138 @@
+"""A traced and rewritten call, as plain data that needs no fake tensor to be run or stored."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxweld.report import Report
+
+Sizes = Mapping[str, int]  # each symbol's value in one call
+Function = Callable[[Sequence[Tensor], Sizes], list[object]]
+
+
+class UntraceableError(Exception):
+    """A call cannot take this path. The message is the reason."""
+
+
+@dataclass(frozen=True)
+class Name:
+    """Stands for an input or for a step's result."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Size:
+    """Stands for a number. Its text is a Python expression of the symbols."""
+
+    text: str
+
+
+class Source(NamedTuple):
+    """Where an input comes from."""
+
+    kind: Literal["argument", "state", "packed", "slots", "keys", "values"]
+    index: int  # of the argument, the model's tensor, the cache's group, or the cache's layer
+    is_cross: bool = False  # it belongs to an encoder-decoder's cross-attention cache
+
+    @property
+    def is_constant(self) -> bool:
+        return self.kind in ("state", "packed")
+
+
+class Step(NamedTuple):
+    name: Name
+    target: Callable[..., object] | str  # a string names a method
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
+    writes: bool = False
+    is_view: bool = False
+    grows: bool = False  # its result's shape depends on a length, and not only on the batch
+
+    @property
+    def reads(self) -> list[Name]:
+        return [each for each in leaves((self.args, self.kwargs)) if isinstance(each, Name)]
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether an argument depends on a length."""
+        sizes = (each for each in leaves((self.args, self.kwargs)) if isinstance(each, Size))
+        return any(size.text != "batch" for size in sizes)
+
+
+class Built(NamedTuple):
+    """Stands for a result of a class that is made from keywords, such as a `ModelOutput`."""
+
+    kind: type
+    fields: dict[str, object]
+
+
+class CacheEntry(NamedTuple):
+    """What one layer stores for each token."""
+
+    keys: tuple[int, int]  # heads and width
+    values: tuple[int, int]
+    dtype: torch.dtype
+    device: torch.device
+
+
+CACHE = Name("cache")
+
+
+@dataclass(frozen=True)
+class Program:
+    inputs: dict[Name, Source]
+    steps: list[Step]
+    outputs: list[Name | Size]
+    result: object  # what the forward returns, with an output's stand-in or CACHE in each place
+    cache_entries: dict[tuple[int, bool], CacheEntry]  # by layer, and whether it is cross-attention
+    report: Report
+
+
+def leaves(tree: object) -> Iterator[object]:
+    if isinstance(tree, slice):
+        tree = tree.start, tree.stop, tree.step
+    if isinstance(tree, list | tuple):
+        yield from itertools.chain.from_iterable(map(leaves, tree))
+    elif isinstance(tree, dict):
+        yield from leaves(list(tree.values()))
+    else:
+        yield tree
+
+
+def mapped(function: Callable[[object], object], tree: object) -> object:
+    """Applies the function to each leaf. Subclasses of containers become the plain ones."""
+    if isinstance(tree, slice):
+        return slice(*(mapped(function, each) for each in (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, list):
+        return [mapped(function, each) for each in tree]
+    if isinstance(tree, tuple):
+        return tuple(mapped(function, each) for each in tree)
+    if isinstance(tree, dict):
+        return {key: mapped(function, each) for key, each in tree.items()}
+    return function(tree)
+
+
+def rebuilt(tree: object, values: Mapping[object, object]) -> object:
+    """Makes a program's result from the values of its outputs and of CACHE."""
+    if isinstance(tree, Built):
+        return tree.kind(**{name: rebuilt(each, values) for name, each in tree.fields.items()})
+    if isinstance(tree, list | tuple):
+        return type(tree)(rebuilt(each, values) for each in tree)
+    return values[tree] if isinstance(tree, Name | Size) else tree
+
+
+def last_reads(steps: Sequence[Step], kept: Collection[object]) -> dict[int, list[Name]]:
+    """For each step's position, the results that nothing needs after it."""
+    last = {step.name: place for place, step in enumerate(steps)}
+    for place, step in enumerate(steps):
+        last |= {name: place for name in step.reads if name in last}
+    dead: dict[int, list[Name]] = {}
+    for name, place in last.items():
+        if name not in kept:
+            dead.setdefault(place, []).append(name)
+    return dead

@@ -1,0 +1,88 @@
+"""Finds the program for a call: in memory, on disk, or by tracing."""
+
+import contextlib
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import nn
+
+from fxweld import pipeline
+from fxweld.backend import Backend
+from fxweld.engine import codegen, store
+from fxweld.engine.model_state import ModelState
+from fxweld.engine.program import Sizes, UntraceableError
+from fxweld.engine.runner import Runner
+from fxweld.engine.signature import Call
+from fxweld.engine.snapshot import Snapshot
+from fxweld.engine.store import Trace
+from fxweld.kernels import cpu
+
+log = logging.getLogger(__name__)
+
+# A model that is traced anew for every length would stall at each call.
+_MOST_TRACES = 8
+
+
+class Found(NamedTuple):
+    runner: Runner
+    holds: Callable[[Sizes], object]
+
+
+class Programs:
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
+        self._model, self._backend = model, backend
+        self._state: ModelState | None = None
+        self._traces: dict[object, list[Trace]] = defaultdict(list)
+        self._runners: dict[int, Runner] = {}  # by the program's id, for the present state
+        self._lock = threading.RLock()
+
+    def state(self) -> ModelState:
+        """Checks that the model is as it was, or else reads it anew."""
+        with self._lock:
+            if self._state is None or not self._state.snapshot.is_current():
+                self._state, self._runners = ModelState(self._model), {}
+            return self._state
+
+    def find(self, state: ModelState, call: Call) -> Found:
+        """Raises UntraceableError if there is no program."""
+        if state.obstacle:
+            raise UntraceableError(state.obstacle)
+        sizes = call.sizes | (call.cache.next_sizes(call.sizes["tokens"]) if call.cache else {})
+        with self._lock:
+            trace = self._trace(state, call, sizes)
+            if trace.program is None:
+                raise UntraceableError(trace.reason)
+            self._backend.require_fused(trace.program.report)
+            runners = self._runners if state is self._state else {}
+            if id(trace.program) not in runners:
+                may_bind = "sequence" not in self._backend.disable
+                runners[id(trace.program)] = Runner(trace.program, state, may_bind)
+            return Found(runners[id(trace.program)], codegen.evaluator(trace.condition))
+
+    def _trace(self, state: ModelState, call: Call, sizes: Sizes) -> Trace:
+        settings, passes = self._backend.settings, tuple(pipeline.registered_passes())
+        traces = self._traces[state.digest, call.signature, settings, passes]
+        current = [trace for trace in traces if trace.environment.holds()]
+        for trace in current:
+            if codegen.evaluator(trace.condition)(sizes):
+                return trace
+        if len(current) >= _MOST_TRACES:
+            raise UntraceableError(f"its code depends on exact sizes: {current[-1].condition}")
+
+        key = state.digest, call.signature, settings, Snapshot().add(passes).digest
+        stored = (each for each in store.load(key) if codegen.evaluator(each.condition)(sizes))
+        if (found := next(stored, None)) is None:
+            from fxweld.engine.tracing.trace import trace as trace_call
+
+            on_cpu = any(tensor.is_cpu for tensor in call.tensors)
+            with cpu.loading() if on_cpu else contextlib.nullcontext():
+                found = trace_call(state, call.signature, sizes, settings)
+            store.save(key, found)
+        traces.append(found)
+        if found.program:
+            self._backend.reports.append(found.program.report)
+            log.info("compiled a program for %s:\n%s", found.condition, found.program.report)
+        return found

@@ -1,0 +1,129 @@
+"""Runs one program on one model's tensors."""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fxweld.engine import codegen
+from fxweld.engine.model_state import ModelState
+from fxweld.engine.native import NativeStep
+from fxweld.engine.program import CACHE, Function, Program, Source, rebuilt
+from fxweld.engine.signature import Call
+
+# Native steps that are kept for later calls. Each has the buffers of one batch size.
+_MOST_IDLE_STEPS = 8
+
+
+class Runner:
+    def __init__(self, program: Program, state: ModelState, may_bind: bool) -> None:
+        self.program = program
+        self.given = {name: s for name, s in program.inputs.items() if not s.is_constant}
+        self._state = state
+        sources = program.inputs.items()
+        self.constants = {name: state.tensor(s) for name, s in sources if s.is_constant}
+        self._packed = {name: s for name, s in sources if s.kind == "packed"}
+        self.may_bind = may_bind and all(each.is_cpu for each in self.constants.values())
+        self._idle: OrderedDict[object, NativeStep] = OrderedDict()
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def function(self) -> Function:
+        program = self.program
+        return codegen.function_of(program.steps, list(self.given), self.constants, program.outputs)
+
+    def take(self, key: object) -> NativeStep | None:
+        with self._lock:
+            return self._idle.pop(key, None)
+
+    def give_back(self, key: object, step: NativeStep) -> None:
+        with self._lock:
+            self._idle[key] = step
+            if len(self._idle) > _MOST_IDLE_STEPS:
+                self._idle.popitem(last=False)
+
+    @contextlib.contextmanager
+    def session(self, call: Call) -> Iterator["Session"]:
+        """Raises UntraceableError, before anything changes, if the cache does not fit."""
+        for source in self._packed.values():
+            # This repacks a weight that has changed, into the same memory.
+            self._state.tensor(source)
+        if call.cache:
+            call.cache.open(self.program.cache_entries, call.sizes.get("source"))
+        session = Session(self, call)
+        try:
+            with torch.no_grad():
+                yield session
+        finally:
+            session.close()
+
+
+class Session:
+    """Runs a call, and for a decode loop, the calls after it that have its signature."""
+
+    def __init__(self, runner: Runner, call: Call) -> None:
+        self._runner, self._cache, self.sizes = runner, call.cache, dict(call.sizes)
+        self._sources = list(runner.given.values())
+        self._changing = [p for p in enumerate(self._sources) if p[1].kind in ("argument", "slots")]
+        self._given: list[Tensor] | None = None
+        # A first step may compute more than the later ones do, and is not repeated.
+        self._binds = runner.may_bind and call.signature.is_step and call.sizes["past"] > 0
+        threads = torch.get_num_threads()
+        self._key = call.sizes["batch"], threads, torch.is_inference_mode_enabled()
+        self._native = runner.take(self._key) if self._binds else None
+        self.reserve()
+
+    def reserve(self) -> None:
+        """Makes room in the cache for the next run, and sets its sizes."""
+        if cache := self._cache:
+            if cache.reserve(self.sizes["tokens"]):
+                self._given = None
+            self.sizes.update(
+                cache.sizes(), past=cache.past, total=cache.past + self.sizes["tokens"]
+            )
+
+    def run(self, arguments: list[Tensor]) -> list[object]:
+        """The outputs are valid until the next run."""
+        runner, sizes = self._runner, self.sizes
+        if self._given is None:
+            self._given = [self._input(source, arguments) for source in self._sources]
+        else:
+            for place, source in self._changing:
+                self._given[place] = self._input(source, arguments)
+        if self._native:
+            outputs = self._native.run(self._given, sizes)
+        elif self._binds:
+            given = dict(zip(runner.given, self._given, strict=True))
+            self._native = NativeStep(runner.program, runner.constants, given, dict(sizes))
+            outputs = vars(self._native).pop("first_outputs")
+        else:
+            outputs = runner.function(self._given, sizes)
+        if self._cache:
+            self._cache.advance(sizes["tokens"])
+        return outputs
+
+    def result(self, outputs: list[object]) -> object:
+        """What the forward returns. No tensor in it is the step's own."""
+        if self._native:
+            outputs = [each.clone() if isinstance(each, Tensor) else each for each in outputs]
+        program = self._runner.program
+        values = dict(zip(program.outputs, outputs, strict=True))
+        return rebuilt(program.result, {**values, CACHE: self._cache and self._cache.cache})
+
+    def close(self) -> None:
+        if self._cache:
+            self._cache.close()
+        if self._native:
+            self._runner.give_back(self._key, self._native)
+
+    def _input(self, source: Source, arguments: list[Tensor]) -> Tensor:
+        if source.kind == "argument":
+            return arguments[source.index]
+        assert self._cache
+        if source.kind == "slots":
+            return self._cache.slots(source.index, self.sizes["tokens"])
+        return self._cache.tensor(source)

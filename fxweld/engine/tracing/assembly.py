@@ -1,0 +1,129 @@
+"""Runs the passes on a trace's graphs, and joins them into the steps of one program."""
+
+import dataclasses
+import operator
+import re
+from collections.abc import Mapping
+
+from torch import nn
+from torch.fx import Graph, GraphModule, Node
+
+from fxweld import pipeline, sites
+from fxweld.engine.program import Name, Size, Source, Step, leaves, mapped
+from fxweld.engine.tracing import torch_private
+from fxweld.engine.tracing.layers import INSTANCE, Instance
+from fxweld.engine.tracing.recorder import SOURCE
+from fxweld.engine.tracing.symbols import Symbols
+from fxweld.fx_passes import prepacked
+from fxweld.graph.calls import is_view, may_write, read, value
+from fxweld.graph.conditions import Settings
+from fxweld.ops import matmul
+from fxweld.report import Site
+
+# A call that draws random numbers advances the generator, even if nothing reads its result.
+_RANDOM = re.compile("rand|dropout|bernoulli|multinomial|normal|poisson|gumbel|rrelu")
+
+
+class Assembly:
+    def __init__(self, graph: Graph, symbols: Symbols, settings: Settings) -> None:
+        self.inputs: dict[Source, Name] = {}
+        self.steps: list[Step] = []
+        self.sites: list[Site] = []
+        self.graphs: list[GraphModule] = []  # as they were traced
+        self.layer_count = 0
+        self._symbols = symbols
+        # native.py does the job of this pass, for sizes that are symbolic here.
+        self._settings = settings._replace(disable=(*settings.disable, "sequence"))
+        self._rewritten: dict[Graph, tuple[GraphModule, list[Site]]] = {}
+        self._traits: dict[Node, tuple[bool, bool, bool]] = {}
+        module, own = self._rewrite(graph)
+        self.outputs = self._inline(module, [], None)
+        self.sites += own
+        self._prune()
+
+    def _rewrite(self, graph: Graph) -> tuple[GraphModule, list[Site]]:
+        if graph not in self._rewritten:
+            self.graphs.append(GraphModule(nn.Module(), graph))
+            with self._symbols.in_operation():
+                module, outcomes = pipeline.rewrite(self.graphs[-1], self._settings)
+                self._rewritten[graph] = module, sites.report_of(module, outcomes).sites
+        return self._rewritten[graph]
+
+    def _inline(self, module: GraphModule, arguments: list[object], layer: Instance | None) -> list:
+        names: dict[Node, object] = {}
+
+        def named(leaf: object) -> object:
+            if isinstance(leaf, torch_private.Number):
+                return self._symbols.size(leaf)
+            return names[leaf] if isinstance(leaf, Node) else leaf
+
+        placeholders = module.graph.find_nodes(op="placeholder")
+        sources = {node: node.meta[SOURCE] for node in placeholders if SOURCE in node.meta}
+        for position, node in prepacked.added_inputs(module):
+            sources[node] = sources[placeholders[position]]._replace(kind="packed")
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                if node.users:
+                    names[node] = self._input(sources[node], arguments, layer)
+                continue
+            args, kwargs = mapped(named, (node.args, node.kwargs))  # type: ignore[misc]
+            if node.op == "output":
+                return args[0]
+            if isinstance(value(node), torch_private.Number):
+                names[node] = named(value(node))
+            elif node.target is operator.getitem and isinstance(args[0], list):
+                names[node] = args[0][args[1]]
+            elif instance := node.meta.get(INSTANCE):
+                names[node] = self._inline_layer(instance, list(args))
+            else:
+                names[node] = self._add(node, args, kwargs)
+        raise AssertionError("a graph ends with its output")
+
+    def _inline_layer(self, instance: Instance, arguments: list[object]) -> list:
+        module, own = self._rewrite(instance.template.graph)
+        self.layer_count += 1
+        for site in own:
+            path = instance.path + site.module.removeprefix(instance.template.path)
+            self.sites.append(dataclasses.replace(site, module=path))
+        return self._inline(module, arguments, instance)
+
+    def _input(
+        self, source: Source | Size, arguments: list[object], layer: Instance | None
+    ) -> object:
+        if isinstance(source, Size):
+            return source
+        if layer and source.kind == "argument":
+            return arguments[source.index]
+        if layer and source.kind != "slots":
+            index = layer.state[source.index] if source.is_constant else layer.index
+            source = source._replace(index=index)
+        return self.inputs.setdefault(source, Name(f"{source.kind}{len(self.inputs)}"))
+
+    def _add(self, node: Node, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Name:
+        if node not in self._traits:
+            is_ours = read(node).name.startswith("fxweld::") and not read(node).in_place
+            must_run = may_write(node) or value(node) is None or _RANDOM.search(read(node).name)
+            grows = self._symbols.depends_on_a_length(value(node))
+            self._traits[node] = bool(must_run) and not is_ours, is_view(node), grows
+        traits, plain = self._traits[node], matmul.OPS.get(node.target)  # type: ignore[call-overload]
+        if plain in matmul.FUSED and not kwargs:
+            # A native step launches only the fused forms.
+            fused = matmul.FUSED[plain]
+            results = self._step(fused.op, fused.flatten(plain.read(*args)), {}, *traits)
+            return self._step(operator.getitem, (results, 0), {}, False, True, traits[2])
+        return self._step(node.target, args, kwargs, *traits)
+
+    def _step(
+        self, target: object, args: tuple[object, ...], kwargs: Mapping[str, object], *traits: bool
+    ) -> Name:
+        self.steps.append(Step(Name(f"v{len(self.steps)}"), target, args, kwargs, *traits))  # type: ignore[arg-type]
+        return self.steps[-1].name
+
+    def _prune(self) -> None:
+        needed, kept = set(leaves(self.outputs)), []
+        for step in reversed(self.steps):
+            if step.writes or step.name in needed:
+                kept.append(step)
+                needed.update(step.reads)
+        self.steps = kept[::-1]
+        self.inputs = {source: name for source, name in self.inputs.items() if name in needed}

@@ -1,0 +1,297 @@
+"""Traces each distinct layer once, and calls its graph for the layers that are like it.
+
+Two layers are alike if all that they hold and all that they are given is equal, tensors' values
+aside. Only a layer's own index may differ, and only while it goes to nothing but the cache.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+from transformers.utils import output_capturing
+
+from fxweld import torch_private
+from fxweld.engine.program import CacheEntry, Source, leaves, mapped
+from fxweld.engine.snapshot import Snapshot
+from fxweld.engine.tracing.recorder import SOURCE, Recorder
+from fxweld.engine.tracing.torch_private import untraced
+from fxweld.graph.calls import value
+
+# The key, in a node's meta, of the Instance that it calls.
+INSTANCE = "fxweld_instance"
+
+
+@dataclass
+class Visit:
+    """What the layer that is being traced has done, besides torch calls."""
+
+    index: int | None = None
+    is_unique: bool = False  # it has read its index, or another layer's cache
+    updates: list[tuple[bool, CacheEntry]] = field(default_factory=list)
+    marks_cross: bool = False
+
+
+class LayerIndex:
+    """Stands for a layer's index. It acts as that int, and notes that it was read."""
+
+    def __init__(self, index: int, tracer: "Layers") -> None:
+        self.index, self._tracer = index, tracer
+
+    def read(self) -> int:
+        self._tracer.visit.is_unique = True
+        return self.index
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.read(), name)
+
+
+def _forwarding(name: str) -> Callable[..., object]:
+    def method(*args: object) -> object:
+        first, *rest = (each.read() if type(each) is LayerIndex else each for each in args)
+        return getattr(first, name)(*rest)
+
+    return method
+
+
+for _name in vars(int).keys() - {"__new__", "__getattribute__", "__doc__", "__getnewargs__"}:
+    if _name.startswith("__"):
+        setattr(LayerIndex, _name, _forwarding(_name))
+LayerIndex.__str__ = _forwarding("__str__")  # type: ignore[method-assign, assignment]
+
+
+class Template(NamedTuple):
+    """A layer's graph. Its placeholders' sources count the layer's own arguments and tensors."""
+
+    graph: Graph
+    result: object  # with an `_Output` for each tensor
+    visit: Visit
+    path: str
+
+
+class Instance(NamedTuple):
+    template: Template
+    state: list[int]  # the position, among the model's tensors, of each of the layer's
+    index: int
+    path: str
+
+
+@dataclass(frozen=True)
+class _Output:
+    place: int
+    is_argument: bool
+
+
+def call_layer(*arguments: Tensor) -> list[Tensor]:
+    """The target of a node that stands for a layer. The layer's graph replaces it."""
+    raise NotImplementedError
+
+
+class Layers:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder, self.visit = recorder, Visit()
+        self.templates: dict[object, Template] = {}
+        # The traced cache sets these. One tells layers' caches apart, and one repeats an update.
+        self.cache_key: Callable[[int], object] = lambda index: None
+        self.repeat: Callable[[int, Visit], None] = lambda index, visit: None
+        self.cache: object = None
+
+    def install(self, model: nn.Module, path: str = "") -> None:
+        """Intercepts the members of the outermost lists of modules. `model` is a copy."""
+        for name, child in model.named_children():
+            if not isinstance(child, nn.ModuleList) or len(child) < 2:
+                self.install(child, f"{path}{name}.")
+                continue
+            indices = _index_attributes(child)
+            for index, layer in enumerate(child):
+                if sum(each is layer for each in child) > 1:
+                    continue
+                owners = [(layer.get_submodule(owner), attribute) for owner, attribute in indices]
+                ignored: dict[int, list[str]] = {}
+                for owner, attribute in owners:
+                    ignored.setdefault(id(owner), []).append(attribute)
+                held = Snapshot(ignored, with_code=False).add(layer)
+                for owner, attribute in owners:
+                    vars(owner)[attribute] = LayerIndex(index, self)
+                own = layer.forward, held, index, f"{path}{name}.{index}"
+                layer.forward = functools.wraps(layer.forward)(functools.partial(self._call, *own))
+
+    def _call(
+        self,
+        forward: Callable[..., object],
+        held: Snapshot,
+        index: int,
+        path: str,
+        /,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if self.visit.index is not None:
+            self.visit.is_unique = True
+            return forward(*args, **kwargs)
+        with untraced():
+            given, tensors = self._describe((args, kwargs))
+            state = [self.recorder.positions[id(tensor)] for tensor in held.tensors]
+        key = held.digest, given, self.cache_key(index)
+        if template := self.templates.get(key):
+            self.repeat(index, template.visit)
+            with untraced(), self.recorder.symbols.in_operation():
+                fresh = list(map(_like, template.graph.output_node().args[0]))  # type: ignore[arg-type]
+            return self._add_call(Instance(template, state, index, path), tensors, fresh)
+
+        before, start = dict(self.recorder.nodes), self.recorder.graph.create_node("output", "")
+        self.visit, collected = Visit(index), _collected()
+        visit = self.visit
+        try:
+            result = forward(*args, **kwargs)
+        finally:
+            self.visit, body = Visit(), list(_after(start))
+            self.recorder.graph.erase_node(start)
+        with untraced():
+            is_pure = given is not None and self._describe((args, kwargs))[0] == given
+            is_pure = is_pure and collected == _collected()
+            is_shared = (
+                is_pure and not visit.is_unique and type(result) in (Tensor, tuple, list) + _FAKE
+            )
+            outlined = is_shared and self._outline(
+                body, result, tensors, state, before, visit, path
+            )
+        if not outlined:
+            return result
+        self.templates[key] = template = outlined
+        inputs = {key: n for key, n in self.recorder.nodes.items() if n.op == "placeholder"}
+        self.recorder.nodes = inputs | before
+        for node in reversed(body):
+            self.recorder.graph.erase_node(node)
+        outputs = list(map(value, template.graph.output_node().args[0]))  # type: ignore[arg-type]
+        return self._add_call(Instance(template, state, index, path), tensors, outputs)
+
+    def _describe(self, arguments: object) -> tuple[str | None, list[Tensor]]:
+        """A text that equal arguments share, or None if one is opaque; and their tensors."""
+        tensors: list[Tensor] = []
+        opaque: list[object] = []
+
+        def spelled(leaf: object) -> object:
+            if isinstance(leaf := self.recorder.fake(leaf), Tensor):
+                memory = [torch_private.share_storage(leaf, each) for each in tensors]
+                same = [leaf is each for each in tensors]
+                tensors.append(leaf)
+                return leaf.dtype, leaf.device, leaf.shape, leaf.stride(), memory, same
+            if leaf is not self.cache and not isinstance(leaf, _SPELLED):
+                opaque.append(leaf)
+            return "cache" if leaf is self.cache and leaf is not None else leaf
+
+        text = repr(mapped(spelled, arguments))
+        return None if opaque else text, tensors
+
+    def _outline(
+        self,
+        body: list[Node],
+        result: object,
+        tensors: list[Tensor],
+        state: list[int],
+        before: dict[int, Node],
+        visit: Visit,
+        path: str,
+    ) -> Template | None:
+        """Copies the layer's nodes to a graph of their own, unless they read anything else."""
+        graph, inside = Graph(), set(body)
+        arguments = {before.get(id(tensor)): place for place, tensor in enumerate(tensors)}
+        copies: dict[Node, Node] = {}
+        for outer in dict.fromkeys(n for node in body for n in node.all_input_nodes):
+            if outer in inside:
+                continue
+            source = outer.meta.get(SOURCE) if outer.op == "placeholder" else None
+            if outer in arguments:
+                source = Source("argument", arguments[outer])
+            elif isinstance(source, Source) and source.kind == "state" and source.index in state:
+                source = Source("state", state.index(source.index))
+            elif source is None or getattr(source, "kind", "") in ("state", "argument"):
+                return None
+            copies[outer] = torch_private.copy_placeholder(outer, graph)
+            copies[outer].meta = {"example_value": value(outer), SOURCE: source}
+        for node in body:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+
+        outputs: list[Node] = []
+        foreign = list(map(value, (each for each in copies if each not in inside)))
+
+        def stand_in(leaf: object) -> object:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            if places := [place for place, each in enumerate(tensors) if each is leaf]:
+                return _Output(places[0], is_argument=True)
+            outputs.append(self.recorder.nodes.get(id(leaf)))  # type: ignore[arg-type]
+            return _Output(len(outputs) - 1, is_argument=False)
+
+        tree = mapped(stand_in, result)
+        if not inside.issuperset(outputs):
+            return None
+        # A later layer gets new tensors for its results, so those must share no memory.
+        made = list(map(value, outputs))
+        others = (t for t in foreign if isinstance(t, Tensor))
+        memory = list(map(torch_private.storage_id, made))
+        if len(set(memory)) < len(made) or set(memory) & set(map(torch_private.storage_id, others)):
+            return None
+        if not all(
+            isinstance(leaf, (_Output, *_SPELLED)) or leaf is self.cache for leaf in leaves(tree)
+        ):
+            return None
+        graph.output([copies[each] for each in outputs])
+        return Template(graph, tree, visit, path)
+
+    def _add_call(self, instance: Instance, tensors: list[Tensor], outputs: list[Tensor]) -> object:
+        node = self.recorder.graph.call_function(
+            call_layer, tuple(map(self.recorder.node_of, tensors))
+        )  # type: ignore[arg-type]
+        self.recorder.bind(outputs, node)
+        node.meta[INSTANCE] = instance
+
+        def tensor(leaf: object) -> object:
+            is_tensor = isinstance(leaf, _Output)
+            return (tensors if leaf.is_argument else outputs)[leaf.place] if is_tensor else leaf  # type: ignore[attr-defined]
+
+        return mapped(tensor, instance.template.result)
+
+
+_FAKE = (torch_private.FakeTensor,)
+_SPELLED = type(None), bool, int, float, str, torch.SymInt, torch.dtype, torch.device
+
+
+def _collected() -> list[int]:
+    """Counts the outputs, such as attention weights, that transformers' hooks have put aside."""
+    return [len(each) for each in (output_capturing._active_collector.get() or {}).values()]
+
+
+def _like(node: Node) -> Tensor:
+    example = value(node)
+    return example.new_empty_strided(example.shape, example.stride())
+
+
+def _after(start: Node) -> Iterator[Node]:
+    node = start.next
+    while node.op != "root":
+        yield node
+        node = node.next
+
+
+def _index_attributes(layers: nn.ModuleList) -> list[tuple[str, str]]:
+    """The submodules and attributes that hold, in every layer, its place in the list."""
+    found = [
+        {
+            (path, name)
+            for path, module in layer.named_modules()
+            for name, attribute in vars(module).items()
+            if type(attribute) is int and attribute == index
+        }
+        for index, layer in enumerate(layers)
+    ]
+    return sorted(functools.reduce(operator.and_, found))

@@ -1,0 +1,84 @@
+"""Watches the Python code that a trace runs, for the globals that it reads and for its effects."""
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Callable
+
+from fxweld.engine.environment import Environment
+from fxweld.engine.program import UntraceableError
+
+# These packages' versions stand for their code, and their globals are bookkeeping.
+_LIBRARIES = (
+    *("torch.", "sympy.", "mpmath.", "numpy.", "fxweld.", "packaging.", "huggingface_hub."),
+    *("transformers.utils.", "transformers.cache_utils.", "transformers.configuration_utils."),
+)
+# A program would repeat neither these functions' effects nor their changing results.
+_IMPURE = "time", "_random", "numpy.random"
+
+Profiler = Callable[[types.FrameType, str, object], None]
+
+
+def _is_library(module: str) -> bool:
+    return (
+        f"{module}.".startswith(_LIBRARIES) or module.partition(".")[0] in sys.stdlib_module_names
+    )
+
+
+class Reads:
+    def __init__(self) -> None:
+        self.environment = Environment()
+        self.effects: list[str] = []
+        self._seen: set[types.CodeType] = set()
+
+    def on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
+        """The function for `sys.setprofile`."""
+        if event == "call" and frame.f_code not in self._seen:
+            self._seen.add(frame.f_code)
+            if not _is_library(frame.f_globals.get("__name__") or ""):
+                self._add_code(frame.f_code, frame.f_globals)
+        elif event == "c_call" and _is_impure(argument):
+            while frame.f_back and frame.f_globals.get("__name__") == "random":
+                frame = frame.f_back
+            if not _is_library(frame.f_globals.get("__name__") or ""):
+                self.effects.append(f"it calls `{getattr(argument, '__name__', '')}`")
+
+    def _add_code(self, code: types.CodeType, table: dict[str, object]) -> None:
+        if code.co_name == "<module>" or str(table.get("__name__")).startswith("namedtuple_"):
+            return
+        instructions = list(dis.get_instructions(code))
+        for each in instructions:
+            if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+                raise UntraceableError(f"`{code.co_name}` writes to the global `{each.argval}`")
+        names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
+        # The function's own name covers code that was imported inside another function.
+        for name in (code.co_qualname.partition(".")[0], *names):
+            self._add_global(table, name, code.co_names, depth=3)
+
+    def _add_global(
+        self, table: dict[str, object], name: str, attributes: tuple[str, ...], depth: int
+    ) -> None:
+        if name not in table:
+            return
+        self.environment.add(table, name)
+        module = table[name]
+        is_followed = isinstance(module, types.ModuleType) and depth
+        if is_followed and module.__name__.partition(".")[0] not in sys.stdlib_module_names:  # type: ignore[attr-defined]
+            for attribute in attributes:
+                self._add_global(vars(module), attribute, attributes, depth - 1)
+
+
+def _is_impure(function: object) -> bool:
+    return function is print or _is_impure_owner(getattr(function, "__self__", None))
+
+
+def _is_impure_owner(owner: object) -> bool:
+    if type(owner) is types.ModuleType:
+        return owner.__name__ in _IMPURE
+    return _is_impure_class(type(owner))
+
+
+@functools.cache
+def _is_impure_class(kind: type) -> bool:
+    return any(base.__module__.startswith(_IMPURE) for base in kind.__mro__)

@@ -1,0 +1,232 @@
+"""Traces one call. The model's own Python runs, on a copy of its modules, and changes nothing."""
+
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from transformers.utils import output_capturing
+
+from fxweld import pipeline
+from fxweld.engine import codegen
+from fxweld.engine.kv_cache import CacheSpec
+from fxweld.engine.model_state import ModelState
+from fxweld.engine.program import CACHE, Built, Program, Sizes, Source, UntraceableError
+from fxweld.engine.signature import Fields, Signature, TensorSpec
+from fxweld.engine.snapshot import Snapshot
+from fxweld.engine.store import Trace
+from fxweld.engine.tracing import torch_private
+from fxweld.engine.tracing.assembly import Assembly
+from fxweld.engine.tracing.layers import Layers
+from fxweld.engine.tracing.reads import Reads
+from fxweld.engine.tracing.recorder import Recorder
+from fxweld.engine.tracing.symbols import Symbols
+from fxweld.engine.tracing.traced_cache import TracedCache
+from fxweld.graph.conditions import Settings
+from fxweld.report import Report, Site
+
+# A size of 0 or 1 is traced as one of these. They differ, so that no two seem equal by chance.
+_EXAMPLES = {"batch": 3, "tokens": 5, "past": 7, "source": 11}
+OnGraph = Callable[[GraphModule], None]
+
+
+def trace(
+    state: ModelState,
+    signature: Signature,
+    sizes: Sizes,
+    settings: Settings,
+    on_graph: OnGraph | None = None,
+) -> Trace:
+    """The trace's condition holds for these sizes, and for as many others as the model allows."""
+    step = {"tokens": 1} if signature.is_step else {}
+    if not any(isinstance(spec, CacheSpec) for _, spec in signature.arguments):
+        step["past"] = 0
+    sizes = {name: size for name, size in sizes.items() if name != "total"}
+    small = {name: size for name, size in sizes.items() if size < 2}
+    # A new thread has no grad mode, torch mode or profiler of the caller's.
+    with torch_private.compiling(), ThreadPoolExecutor(1) as thread:
+        general = _examples(sizes, step)
+        attempt = thread.submit(_attempt, state, signature, general, step, settings, on_graph)
+        found = attempt.result()
+        broken = [c for c in found.facts if not codegen.evaluator(c)(sizes)]
+        if not broken:
+            return found
+        # The model branches on a size that is 0 or 1 here.
+        fixed = step | {n: size for n, size in small.items() if any(n in each for each in broken)}
+        for attempted in (fixed, step | small, sizes):
+            examples = _examples(sizes, attempted) if attempted is fixed else sizes
+            attempt = thread.submit(
+                _attempt, state, signature, examples, attempted, settings, on_graph
+            )
+            if codegen.evaluator((found := attempt.result()).condition)(sizes):
+                break
+    return found
+
+
+def _examples(sizes: Sizes, fixed: Sizes) -> dict[str, int]:
+    """Sizes that are at least 2, and otherwise relate to one another as the call's own do."""
+    small = {name for name, size in sizes.items() if size < 2 and name not in fixed}
+    examples = {name: _EXAMPLES.get(name, 2) if name in small else sizes[name] for name in sizes}
+    for name in sizes.keys() - fixed.keys():
+        if name.startswith("kept_") and sizes[name] == sizes["past"]:
+            examples[name] = examples["past"]
+        elif name.startswith("capacity_"):
+            examples[name] = 2 * (examples["past"] + examples["tokens"]) + 64
+    return examples
+
+
+def _attempt(
+    state: ModelState,
+    signature: Signature,
+    sizes: Sizes,
+    fixed: Mapping[str, int],
+    settings: Settings,
+    on_graph: OnGraph | None,
+) -> Trace:
+    symbols, reads = Symbols(sizes, fixed), Reads()
+    with torch.no_grad():
+        try:
+            recorder, result, entries = _record(state, signature, symbols, reads)
+        except UntraceableError as error:
+            return Trace(symbols.facts(), reads.environment.again(), None, str(error))
+        # Users' passes are code that the program depends on, like the model's own.
+        sys.setprofile(reads.on_event if pipeline.registered_passes() else None)
+        with torch_private.enable_python_dispatcher():
+            assembly = Assembly(recorder.graph, symbols, settings)
+        sys.setprofile(None)
+    for graph in assembly.graphs if on_graph else ():
+        on_graph(graph)  # type: ignore[misc]
+    outputs = iter(assembly.outputs)
+    distinct = len(assembly.graphs) - 1
+    note = f"{assembly.layer_count} layers run {distinct} graph{'s' * (distinct != 1)}"
+    own = Site(kind="program", fused=True, reason=None, module="", source=state.name, note=note)
+    program = Program(
+        {name: source for source, name in assembly.inputs.items()},
+        assembly.steps,
+        assembly.outputs,
+        _with_leaves(result, lambda leaf: next(outputs) if _is_output(leaf) else leaf),
+        entries,
+        Report(sites=[*assembly.sites, own], graph_breaks=[], disabled=tuple(settings.disable)),
+    )
+    return Trace(symbols.facts(), reads.environment.again(), program, None)
+
+
+def _record(
+    state: ModelState, signature: Signature, symbols: Symbols, reads: Reads
+) -> tuple[Recorder, object, dict]:
+    model = _explained(state.copy)
+    if any(name.startswith("output_") and spec[1] for name, spec in signature.arguments):
+        _install_output_hooks(model)
+    paths = {id(module): path for path, module in model.named_modules()}
+    recorder = Recorder(symbols, state.snapshot, paths)
+    layers = Layers(recorder)
+    layers.install(model)
+    before = Snapshot(with_code=False, opaque=(Layers, Snapshot)).add(model)
+    caches: list[TracedCache] = []
+
+    def example(spec: object) -> object:
+        if isinstance(spec, TensorSpec):
+            shape = [symbols[axis] if isinstance(axis, str) else axis for axis in spec.axes]
+            return recorder.empty(Source("argument", spec.index), shape, spec)
+        if isinstance(spec, CacheSpec):
+            caches.append(TracedCache(layers, spec, signature.is_step))
+            return caches[-1].cache
+        if isinstance(spec, Fields):
+            return spec.kind(**{name: example(each) for name, each in spec.fields})
+        return spec[1]  # type: ignore[index]
+
+    def run() -> object:
+        arguments = {name: example(spec) for name, spec in signature.arguments}
+        with recorder:
+            sys.setprofile(reads.on_event)
+            try:
+                return model.forward(**arguments)
+            finally:
+                sys.setprofile(None)
+
+    try:
+        with torch_private.faking(symbols.mode):
+            result = _explained(run)
+    finally:
+        watched = before, state.snapshot, reads.environment.snapshot
+        changed = [snapshot for snapshot in watched if not snapshot.is_current()]
+        names = [f"`{name}`" for snapshot in changed for name in snapshot.changes()]
+        for snapshot in changed:
+            snapshot.restore()
+        for cache in (*state.snapshot.caches, *reads.environment.snapshot.caches):
+            if not cache.__module__.startswith(("torch.", "transformers.utils.")):
+                cache.cache_clear()
+    if recorder.failure:
+        raise UntraceableError(_reason(recorder.failure))
+    if reads.effects:
+        raise UntraceableError(reads.effects[0])
+    if changed:
+        raise UntraceableError(f"its forward changes {next(iter(names), 'a variable')}")
+
+    outputs: list[object] = []
+
+    def note(leaf: object) -> object:
+        if caches and leaf is caches[0].cache:
+            return CACHE
+        if _is_output(leaf):
+            outputs.append(recorder.node_of(recorder.fake(leaf)))
+        elif not isinstance(leaf, type(None) | bool | int | float | str):
+            raise UntraceableError(f"it returns a {type(leaf).__name__}")
+        return leaf
+
+    result = _with_leaves(result, note)
+    recorder.graph.output(outputs)
+    return recorder, result, caches[0].entries() if caches else {}
+
+
+def _install_output_hooks(model: nn.Module) -> None:
+    """transformers would do this within the forward, which must change no module."""
+    for module in model.modules():
+        if getattr(module, "_can_record_outputs", None):
+            output_capturing.maybe_install_capturing_hooks(module)
+
+
+def _is_output(leaf: object) -> bool:
+    return isinstance(leaf, Tensor | torch_private.Number)
+
+
+def _with_leaves(tree: object, function: Callable[[object], object]) -> object:
+    if isinstance(tree, Built):
+        return Built(tree.kind, {k: _with_leaves(v, function) for k, v in tree.fields.items()})
+    if isinstance(tree, dict) and hasattr(tree, "to_tuple"):
+        return _with_leaves(Built(type(tree), dict(tree)), function)
+    if type(tree) in (list, tuple):
+        return type(tree)(_with_leaves(each, function) for each in tree)  # type: ignore[attr-defined, call-arg]
+    return function(tree)
+
+
+def _explained(work: Callable[[], object]) -> nn.Module:
+    """Runs the model's own code, which may fail in any way on fake tensors.
+
+    The failure becomes the report's reason. If the call is itself wrong, it fails again for real.
+    """
+    try:
+        return work()  # type: ignore[return-value]
+    except Exception as error:
+        raise UntraceableError(_reason(error)) from error
+
+
+def _reason(error: BaseException) -> str:
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [
+        f" ({frame.f_code.co_filename}:{line})"
+        for frame, line in frames
+        if not str(frame.f_globals.get("__name__")).startswith(("torch", "fxweld.", "copy"))
+    ]
+    if isinstance(error, torch_private.NEEDS_DATA):
+        cause = "a branch or a shape depends on a tensor's values"
+    elif isinstance(error, UntraceableError):
+        cause = str(error)
+    else:
+        cause = (
+            f"tracing it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        )
+    return cause + "".join(own[-1:])
