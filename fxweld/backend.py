@@ -4,7 +4,6 @@ import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +76,7 @@ class Backend:
         report = sites.report_of(module, outcomes, self.disable)
         added = prepacked.added_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
-        with cpu.loading() if any(map(_runs_on_cpu_kernels, outcomes)) else nullcontext():
+        with cpu.loading({part for each in outcomes if (part := _cpu_kernels_of(each))}):
             compiled = self._compile(module, inputs, mode, options)
         # The report is kept only now, because Dynamo may abandon a graph and trace a better one.
         self.reports.append(report)
@@ -124,11 +123,13 @@ class Backend:
         return f"Backend({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
-def _runs_on_cpu_kernels(outcome: pipeline.Outcome) -> bool:
+def _cpu_kernels_of(outcome: pipeline.Outcome) -> str | None:
+    """The part of the C++ kernels that its op needs."""
     fusion = outcome.fusion
-    if fusion is None or fusion.op not in lowerings.LOWERINGS:
-        return False
-    return targets.target_of(fusion.examples[0].device) is None
+    lowering = fusion and lowerings.LOWERINGS.get(fusion.op)
+    if not fusion or not lowering or targets.target_of(fusion.examples[0].device):
+        return None
+    return cpu.part_of(lowering.op.name())
 
 
 @functools.cache

@@ -11,7 +11,8 @@ from fxweld.kernels import cpu
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.operands import Dense, Matmul, Projection, Quantized, Weight
-from fxweld.shapes import has_contiguous_axis, row_count
+from fxweld.shapes import has_contiguous_axis, row_count, sym_max
+from fxweld.torch_private import known
 
 
 def matrix_of(weight: Weight) -> Tensor:
@@ -33,7 +34,10 @@ class DenseFormat(Format):
         if target:
             return route_on_gpu(target, x, "gated" if gated else "plain", p.out_features, k)
         max_rows = max_rows_on_cpu(x.dtype) if has_contiguous_axis(matrix_of(p.weight)) else 0
-        return Route(cpu.staging_size(row_count(x), k), max_rows)
+        floats = cpu.staging_size(row_count(x), k)
+        if max_rows >= cpu.GEMM_ROWS and not known(row_count(x) < cpu.GEMM_ROWS):
+            floats = sym_max(floats, torch.get_num_threads() * cpu.PRODUCT_WORKSPACE)
+        return Route(floats, max_rows)
 
     def gemv(
         self,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxweld import torch_private
+from fxweld.kernels import cpu
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.operands import Matmul, Projection, Weight
@@ -79,8 +79,8 @@ class Format(abc.ABC):
 
 
 def max_rows_on_cpu(dtype: torch.dtype) -> int:
-    """Where ATen has only a scalar matmul, our GEMV over 32 rows at a time is much faster."""
-    return SMALL_M if torch_private.aten_is_vectorized(dtype) else ANY_ROW_COUNT
+    """Where ATen's matmul is scalar or emulated, our own kernels take any number of rows."""
+    return SMALL_M if cpu.aten_is_faster(dtype) else ANY_ROW_COUNT
 
 
 def route_on_gpu(target: Target, x: Tensor, form: tiles.Form, n: int, k: int) -> Route:

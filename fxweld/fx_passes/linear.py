@@ -5,7 +5,7 @@
 With a symbolic row count, the op itself falls back to ATen's matmul at run time.
 
 A projection that has more rows is of the kind `large_linear`. It becomes the same op on a CPU for
-whose 16-bit type torch has only a scalar matmul, and is otherwise no candidate.
+whose 16-bit type torch has only a scalar or an emulated matmul, and is otherwise no candidate.
 """
 
 import functools
@@ -18,9 +18,10 @@ from fxweld.fx_passes import prepacked, projections
 from fxweld.graph import editing
 from fxweld.graph.calls import value
 from fxweld.graph.conditions import Candidate, Declined, Settings
+from fxweld.kernels import cpu
 from fxweld.ops.matmul import LINEAR, PACKED_LINEAR
 from fxweld.shapes import SMALL_M, row_count
-from fxweld.torch_private import aten_is_vectorized, known
+from fxweld.torch_private import known
 
 
 def kind_of(projection: projections.Projection) -> str | None:
@@ -30,8 +31,8 @@ def kind_of(projection: projections.Projection) -> str | None:
     if not known(row_count(value(projection.x)) > SMALL_M):
         return "linear"
     out = value(projection.result)
-    is_scalar = out.is_cpu and out.dtype in DTYPES and not aten_is_vectorized(out.dtype)
-    return "large_linear" if is_scalar else None
+    is_slow = out.is_cpu and out.dtype in DTYPES and not cpu.aten_is_faster(out.dtype)
+    return "large_linear" if is_slow else None
 
 
 def candidates(kind: str, module: GraphModule, settings: Settings) -> Iterator[Candidate]:

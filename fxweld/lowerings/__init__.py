@@ -49,7 +49,7 @@ def _load_and_run_sequence(read: list[Tensor], written: list[Tensor], program: s
     """Loads the CPU kernels on the first call. From then on the dispatcher prefers them."""
     if not (read or written) or not all(tensor.is_cpu for tensor in (*read, *written)):
         raise ValueError("a sequence takes tensors on the CPU")
-    cpu.load()
+    cpu.load(*map(cpu.part_of, program.split()))
     _SEQUENCE(read, written, program)
 
 

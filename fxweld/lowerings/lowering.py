@@ -141,7 +141,7 @@ class Lowering(Generic[_Arguments]):
         if target is None and not self.serves_cpu:
             check_activation(x)
             # This is reached once: from then on the dispatcher prefers the C++ kernels.
-            cpu.load()
+            cpu.load(cpu.part_of(self.op.name()))
             self.out_op(*args)
             return
         self._checked_plan(target, args)

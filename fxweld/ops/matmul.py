@@ -136,7 +136,7 @@ FUSED = {
     GATED_MLP: MatmulOp("gated_mlp_fused", Dense, [*_FUSED, *_HIDDEN]),
     QUANT_GATED_MLP: MatmulOp("quant_gated_mlp_fused", Quantized, [*_FUSED, *_HIDDEN]),
 }
-OPS = {each.op: each for each in (*FUSED, *FUSED.values())}
+OPS: dict[object, MatmulOp] = {each.op: each for each in (*FUSED, *FUSED.values())}
 
 for _each in (PACKED_LINEAR, QUANT_GATED_MLP, *FUSED.values()):
     library.forbid_gradient(_each.op)

@@ -27,7 +27,7 @@ def reference(name: str, device: torch.device) -> str:
 def replayed_on_cpu(name: str, replays: int = 200) -> str:
     """Replays the C++ kernels in simulated graphs."""
     model = OP_DB[name].model(96, 40, torch.bfloat16, simulation.CPU)
-    cpu.load()
+    cpu.load(cpu.QUANT)
     with OP_DB[name].splitting():
         return _stress(name, model, 96, "eager", SimulatedGraphs(), replays)
 

@@ -5,8 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import fxweld
-from fxweld import torch_private
-from fxweld.fx_passes import linear
 from tests.support import DTYPES, assert_joins, profiled, reasons, weight
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
@@ -242,8 +240,7 @@ def test_what_needs_gradients_stays():
 
 @pytest.mark.parametrize("is_vectorized", [False, True])
 def test_a_large_projection_fuses_where_aten_is_scalar(is_vectorized, monkeypatch):
-    for module in (linear, torch_private):
-        monkeypatch.setattr(module, "aten_is_vectorized", lambda dtype: is_vectorized)
+    monkeypatch.setattr("fxweld.kernels.cpu.aten_is_faster", lambda dtype: is_vectorized)
     x, _, _, _, w = operands(torch.bfloat16, (70,))
     report = assert_joins(lambda x, w: F.linear(x, w), x, w)
     assert (report.count("large_linear"), report.count("linear")) == (not is_vectorized, 0)

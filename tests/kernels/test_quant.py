@@ -154,7 +154,7 @@ def test_lower_instruction_sets(name):
     script = (
         "import sys, pytest; from fxweld.kernels import cpu\n"
         f"cpu.instruction_set = lambda: {name!r}\n"
-        "cpu.load()\n"  # or each example would try a failing build again
+        "cpu.load(cpu.QUANT)\n"  # or each example would try a failing build again
         f"sys.exit(pytest.main([{__file__!r}, '-k', 'not lower']))"
     )
     assert " passed" in python("-c", script, FXWELD_EXAMPLES="0.4").stdout

@@ -1,6 +1,10 @@
-"""The C++ kernels: built at first use, once for each instruction set, and cached."""
+"""The C++ kernels: built at first use, once for each instruction set, and cached.
+
+They are two libraries, so that a dense model never waits for the quantized kernels to compile.
+"""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import logging
@@ -12,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +37,8 @@ QUANT_PADDING = 128  # kQuantPadding of quant.h
 _TILE_ROWS, _KEY_BLOCK = 192, 192  # kTileRows and kKeyBlock of attention.h
 # One thread's GEMM needs this many floats of scratch: kProductWorkspace of training.h.
 PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
+GEMM_ROWS = 96  # kGemmRows of matmul/bindings.h
+CORE, QUANT = "core", "quant"
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,16 @@ def has_matrix_unit(dtype: torch.dtype) -> bool:
     """Says whether the processor has Intel's AMX, which torch uses and our kernels do not."""
     name = {torch.bfloat16: "amx_bf16", torch.float16: "amx_fp16"}.get(dtype)
     return bool(name and torch.cpu.get_capabilities().get(name))
+
+
+@functools.cache
+def aten_is_faster(dtype: torch.dtype) -> bool:
+    """Says whether torch's matmul of many rows beats ours.
+
+    Without instructions for bf16, oneDNN emulates them on AVX-512, at a fifth of our GEMM's speed.
+    """
+    is_emulated = dtype == torch.bfloat16 and instruction_set() in ("avx512", "avx512_vnni")
+    return torch_private.aten_is_vectorized(dtype) and not is_emulated
 
 
 def staging_size(rows: int, k: int, padding: int = PADDING) -> int:
@@ -129,21 +145,26 @@ def _run(command: list[str]) -> None:
         )
 
 
-def build(name: str) -> Path:
-    """Returns the shared library for this instruction set, and builds it unless it is cached."""
+def part_of(name: str) -> str:
+    """The library that has the op or the source file of this name."""
+    return QUANT if name.removeprefix("fxweld::").startswith("quant") else CORE
+
+
+def build(name: str, part: str = CORE) -> Path:
+    """Returns a shared library for this instruction set, and builds it unless it is cached."""
     flags = compile_flags(name)
     digest = hashlib.sha256(repr((torch.__version__, flags)).encode())
     for source in sorted([*SOURCES.rglob("*.h"), *SOURCES.rglob("*.cpp")]):
         digest.update(source.read_bytes())
     try:
         folder = Path(torch_private.compile_cache_folder()) / "fxweld"
-        library = folder / f"{name}-{digest.hexdigest()[:16]}.so"
+        library = folder / f"{name}-{part}-{digest.hexdigest()[:16]}.so"
         if not _is_intact(library):
             folder.mkdir(exist_ok=True)
             # The system releases the lock of a process that is killed.
             with FileLock(library.with_suffix(".lock")):
                 if not _is_intact(library):
-                    _compile(flags, library)
+                    _compile(flags, part, library)
     except OSError as error:
         raise BuildError(
             f"fxweld cannot keep its CPU kernels in the cache ({error}): "
@@ -160,7 +181,7 @@ def _is_intact(library: Path) -> bool:
     return hashlib.sha256(content[:-size]).digest() == content[-size:]
 
 
-def _compile(flags: list[str], library: Path) -> None:
+def _compile(flags: list[str], part: str, library: Path) -> None:
     compiler, prefix = _compiler(), f"{library.stem}-"
     flags = [*flags, f"-I{SOURCES}"]
     log.info("building the kernels into %s", library)
@@ -168,7 +189,8 @@ def _compile(flags: list[str], library: Path) -> None:
         shutil.rmtree(abandoned, ignore_errors=True)
     # It is built in a temporary folder and renamed, so that no process sees half a library.
     with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
-        objects = {str(source): f"{work}/{source.stem}.o" for source in SOURCES.rglob("*.cpp")}
+        sources = (each for each in SOURCES.rglob("*.cpp") if part_of(each.name) == part)
+        objects = {str(source): f"{work}/{source.stem}.o" for source in sources}
         with ThreadPoolExecutor() as pool:
             list(
                 pool.map(_run, ([*compiler, *flags, "-c", s, "-o", o] for s, o in objects.items()))
@@ -188,28 +210,34 @@ os.register_at_fork(
 )
 
 
-@functools.cache
-def _built() -> Path:
-    return build(instruction_set())
+_loaded: set[str] = set()
 
 
-def _library() -> Path:
+def _libraries(parts: Iterable[str]) -> dict[str, Path]:
+    """Builds, side by side, the core and those parts that are not yet loaded."""
+    with _lock, ThreadPoolExecutor() as pool:
+        missing = [part for part in dict.fromkeys((CORE, *parts)) if part not in _loaded]
+        libraries = pool.map(functools.partial(build, instruction_set()), missing)
+        return dict(zip(missing, libraries, strict=True))
+
+
+def load(*parts: str) -> None:
+    """Registers the core's kernels, and these parts', as the CPU implementations of their ops."""
     with _lock:
-        return _built()
-
-
-def load() -> None:
-    """Registers the kernels as the CPU implementations of the out-variant ops."""
-    with _lock:
-        if str(_library().resolve()) not in torch.ops.loaded_libraries:
-            torch.ops.load_library(str(_library()))
+        for part, library in _libraries(parts).items():
+            # The other part finds the core's functions among the process's global symbols.
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL if part == CORE else ctypes.RTLD_LOCAL)
+            _loaded.add(part)
 
 
 @contextlib.contextmanager
-def loading() -> Iterator[None]:
-    """Builds the kernels while the caller does other work, and then loads them."""
+def loading(parts: Collection[str]) -> Iterator[None]:
+    """Builds these parts, if there are any, while the caller does other work. Then loads them."""
+    if not parts:
+        yield
+        return
     with ThreadPoolExecutor(1) as pool:
-        built = pool.submit(_library)
+        built = pool.submit(_libraries, parts)
         yield
     built.result()
-    load()
+    load(*parts)

@@ -3,8 +3,11 @@
 #pragma once
 
 #include "runtime/arguments.h"
+#include "training/training.h"
 
 namespace fxweld {
+
+constexpr int64_t kGemmRows = 96;
 
 // The buffers and settings of one call. Inputs with more than `max_rows` rows go to ATen's matmul.
 struct Context {
@@ -49,13 +52,27 @@ struct DenseProjection : Layer {
            (weight.column_major() && other.weight.column_major());
   }
 
+  // With many rows the GEMM is faster than the GEMV, 32 rows at a time. It needs more scratch.
+  static bool takes_gemm(const Context& context, int64_t rows) {
+    return kGemmRows <= rows && rows <= context.max_rows && context.dtype != Dtype::Float32 &&
+           std::ssize(context.scratch) >= kProductWorkspace;
+  }
+  static bool takes_gemv(const Context& context, int64_t rows) {
+    return rows <= context.max_rows && !takes_gemm(context, rows);
+  }
+
   static void gemv(const Context& context, const Matrix& x, std::span<const Layer> layers,
                      const Gating* gating, const Destination* outs) {
     project(context.dtype, x, layers, gating, context.staging(staging_size(x.rows, x.columns)), outs);
   }
 
-  void fallback(const Context&, const Operand& x, const Operand& out) const {
-    aten_linear(x.as_tensor(), *given->weight, given->bias, out.as_tensor());
+  void fallback(const Context& context, const Operand& x, const Operand& out) const {
+    if (!takes_gemm(context, x.rows)) {
+      return aten_linear(x.as_tensor(), *given->weight, given->bias, out.as_tensor());
+    }
+    const Matrix transposed{weight.data, weight.columns, weight.rows, weight.column_stride, weight.row_stride};
+    const Sums addend{{bias.data, x.rows, bias.columns, 0, bias.column_stride}};
+    multiply(context.dtype, x, transposed, addend, {out}, context.scratch);
   }
 };
 
@@ -63,7 +80,7 @@ template <typename Projection>
 void run_layer(const Context& context, const Operand& x, const Projection& layer, const Operand& out,
                const Epilogue& epilogue = {}) {
   const Destination destination{out, epilogue};
-  if (x.rows <= context.max_rows && layer.shares_gemv_with(layer)) {
+  if (Projection::takes_gemv(context, x.rows) && layer.shares_gemv_with(layer)) {
     const typename Projection::Kernels& alone = layer;
     return Projection::gemv(context, x, {&alone, 1}, nullptr, &destination);
   }
@@ -89,7 +106,7 @@ struct Mlp {
 
   void run(const Context& context, const Operand& x, const Gating& gating, const Operand& hidden,
            const Operand& spare, const Operand& out, const Epilogue& epilogue = {}) const {
-    if (x.rows <= context.max_rows && gate.shares_gemv_with(up)) {
+    if (Projection::takes_gemv(context, x.rows) && gate.shares_gemv_with(up)) {
       const typename Projection::Kernels both[] = {gate, up};
       const Destination destination{hidden};
       Projection::gemv(context, x, both, &gating, &destination);
@@ -179,6 +196,7 @@ struct PackedProjection : DenseProjection {
   }
 
   bool shares_gemv_with(const Layer&) const { return true; }
+  static bool takes_gemv(const Context& context, int64_t rows) { return rows <= context.max_rows; }
 
   static void gemv(const Context& context, const Matrix& x, std::span<const Layer> layers, const Gating*,
                      const Destination* outs) {

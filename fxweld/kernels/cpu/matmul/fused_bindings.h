@@ -74,7 +74,8 @@ void linear_fused_out(const Tensor& x_tensor, const Args& first, const Optional<
     const Projection layer(*given[i], type, kAny, x.columns);
     const Operand out = output(results[i], "out", type, x.rows, layer.features(), kAny);
     const auto is_alike = [&](const auto& other) { return layer.shares_gemv_with(other); };
-    if (x.rows <= max_rows && is_alike(layer) && std::all_of(together, together + batched, is_alike)) {
+    if (Projection::takes_gemv(context, x.rows) && is_alike(layer) &&
+        std::all_of(together, together + batched, is_alike)) {
       together[batched] = layer, destinations[batched++] = {out, fusion.epilogue(out)};
     } else {
       run_layer(context, x, layer, out, fusion.epilogue(out));

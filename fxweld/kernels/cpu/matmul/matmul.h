@@ -11,7 +11,7 @@ namespace fxweld {
 
 // Returns the row of this name in the table of activations.h, or null if there is none.
 struct Activation;
-const Activation* find_activation(std::string_view name);
+FXWELD_EXPORT const Activation* find_activation(std::string_view name);
 
 struct Layer {
   Matrix weight;  // [N, K]
@@ -64,13 +64,13 @@ void project(Dtype, const Matrix& x, std::span<const Layer>, const Gating*, floa
 void project_packed(Dtype, const Matrix& x, std::span<const Layer>, float* staging, const Destination* outs);
 int vector_lanes();
 
-void normalize(Dtype, const Matrix& x, const Norm&, const Matrix& out);
+FXWELD_EXPORT void normalize(Dtype, const Matrix& x, const Norm&, const Matrix& out);
 
 // Applies the destination's epilogue in place, after the fallback has written the product there.
-void apply_epilogue(Dtype, const Destination&);
+FXWELD_EXPORT void apply_epilogue(Dtype, const Destination&);
 
 // hidden = gating(gate, up), on contiguous arrays. `hidden` may alias either input.
-void apply_gating(Dtype, const Gating&, const void* gate, const void* up, void* hidden,
-                  int64_t count);
+FXWELD_EXPORT void apply_gating(Dtype, const Gating&, const void* gate, const void* up, void* hidden,
+                                int64_t count);
 
 }  // namespace fxweld

@@ -30,8 +30,11 @@ inline int64_t padded_size(int64_t size) {
   return (size + kPadding - 1) / kPadding * kPadding;
 }
 
+// The quantized kernels are a library of their own, which calls what is marked with this.
+#define FXWELD_EXPORT __attribute__((visibility("default")))
+
 // Whoever links the kernels defines these, so that the kernels run on the host's thread pool.
-void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>&);
-int64_t thread_count();
+FXWELD_EXPORT void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>&);
+FXWELD_EXPORT int64_t thread_count();
 
 }  // namespace fxweld

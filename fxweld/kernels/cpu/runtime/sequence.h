@@ -2,16 +2,10 @@
 // and ops/plans.py have its format.
 #pragma once
 
-#include "runtime/arguments.h"
+#include "runtime/launch.h"
 #include "runtime/team.h"
 
 namespace fxweld {
-
-struct Launch {
-  const char* name;  // as a profiler shows it
-  std::function<void()> (*bind)(Arguments&);
-  void (*boxed)(StableIValue*, uint64_t, uint64_t);
-};
 
 class Profiled {
   AtenRecordFunctionHandle event;
@@ -40,8 +34,7 @@ inline Tensor next_view(Arguments& in) {
 
 class Plan {
  public:
-  Plan(std::string_view program, std::vector<Tensor> given, std::span<const Launch> known,
-       bool is_one_region)
+  Plan(std::string_view program, std::vector<Tensor> given, bool is_one_region)
       : tensors(std::move(given)), is_one_region(is_one_region) {
     for (Arguments in(program, tensors); !in.finished();) {
       const std::string_view name = in.word();
@@ -53,9 +46,8 @@ class Plan {
         narrows.push_back({in.next<Tensor>(), in.next<int64_t>(), in.next<int64_t>(), in.next<int64_t>(),
                            tensors.emplace_back()});
       } else {
-        const auto launch = std::ranges::find(known, name, &Launch::name);
-        require(launch != known.end(), "program", "names an op that no sequence runs");
-        launches.emplace_back(launch->name, launch->bind(in));
+        const Launch launch = find_launch(name);
+        launches.emplace_back(launch.name, launch.bind(in));
       }
     }
   }

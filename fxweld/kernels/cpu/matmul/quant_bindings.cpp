@@ -1,8 +1,7 @@
 // The out variants of the quantized ops.
-#pragma once
-
-#include "matmul/bindings.h"
+#include "matmul/fused_bindings.h"
 #include "matmul/quant.h"
+#include "runtime/launch.h"
 
 namespace fxweld {
 
@@ -70,6 +69,8 @@ struct QuantProjection : QuantLayer {
   int64_t features() const { return codes.rows; }
   bool shares_gemv_with(const QuantLayer& other) const { return stage_alike(*this, other); }
 
+  static bool takes_gemv(const Context& context, int64_t rows) { return rows <= context.max_rows; }
+
   static void gemv(const Context& context, const Matrix& x, std::span<const QuantLayer> layers,
                      const Gating* gating, const Destination* outs) {
     float* staging = context.staging(quant_staging_size(x.rows, x.columns));
@@ -107,6 +108,13 @@ inline void quant_gated_mlp_out(const Tensor& x_tensor, const QuantArguments& ga
   const Operand x = input_of(x_tensor);
   run_mlp<QuantProjection>({x_tensor, scratch, &dense, max_rows}, x, {x, gate, up, down}, gating, hidden,
                            spare, out);
+}
+
+STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
+  register_launch<linear_fused_out<QuantProjection>>(m, "fxweld::quant_linear_fused_out");
+  register_launch<gated_mlp_fused_out<QuantProjection>>(m, "fxweld::quant_gated_mlp_fused_out");
+  m.impl("quant_linear_out", boxed<quant_linear_out>);
+  m.impl("quant_gated_mlp_out", boxed<quant_gated_mlp_out>);
 }
 
 }  // namespace fxweld
