@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as OpOverload
 from torch._ops import OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import (
+    FakeTensor,
     FakeTensorMode,
     maybe_get_fake_mode,
     unset_fake_temporarily,

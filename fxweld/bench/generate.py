@@ -16,6 +16,7 @@ from fxweld.backend import Backend
 from fxweld.bench import decode, llama_cpp, timing
 from fxweld.bench.decode import NEW_TOKENS, PROMPT_TOKENS
 from fxweld.bench.results import Ratio, Row
+from fxweld.engine import api
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
 
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 MODEL = "SmolLM2-360M"
-LONG_PROMPT = 512
+LONG_PROMPT = 256
+_MODELS = MODEL, "SmolLM2-1.7B"
 _ROUNDS = 5
 # Each stock peer is Inductor with these options.
 _STOCK = {"inductor": None, "freezing": {"freezing": True}}
@@ -50,7 +52,7 @@ def prompt(model: "PreTrainedModel", batch: int = 1, tokens: int = PROMPT_TOKENS
 
 
 def clock(
-    model: "PreTrainedModel", ids: torch.Tensor, count: int, cache: str = "static"
+    model: "PreTrainedModel", ids: torch.Tensor, count: int, cache: str | None = None
 ) -> timing.Clock:
     # This end token never comes, so the loop pays for checking it and still makes every token.
     settings = {"max_new_tokens": count, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
@@ -73,6 +75,11 @@ def compiled(
     clone = copy.copy(model)
     clone.compile(backend=backend, dynamic=dynamic, **settings)
     return clone
+
+
+def with_programs(model: "PreTrainedModel") -> "PreTrainedModel":
+    """Returns a shallow copy of the model after `fxweld.compile`."""
+    return api.compile(copy.copy(model), strict=True)
 
 
 def _peers(model: "PreTrainedModel", *stock: str) -> dict[str, "PreTrainedModel"]:
@@ -122,20 +129,34 @@ def _share(ms: dict[str, float], at_least: float | None = None) -> Ratio:
 
 
 def single(device: torch.device) -> Iterator[Row]:
+    for name in _MODELS:
+        model = decode.build(name, device)
+        ids = prompt(model)
+        # A token of eager's takes as long at any count, and its tokens are most of the wait.
+        clocks = {"eager": clock(model, ids, 16)}
+        clocks["fxweld"] = clock(with_programs(model), ids, NEW_TOKENS)
+        with _llama_cpp(model, ids, NEW_TOKENS) as theirs:
+            ms = timing.medians({**clocks, "floor": _floor(model), **theirs}, _ROUNDS)
+        # Where llama.cpp is itself near the floor, no engine can be 1.2 times as fast.
+        is_near = ms["floor"] / ms["fxweld"] >= 0.95
+        ratios = _against_llama_cpp(ms, None if is_near else 1.2)
+        yield Row(f"{name}, bf16, batch 1", ms, [_share(ms, 0.9), _against_torch(ms), *ratios])
+
+
+def one_word(device: torch.device) -> Iterator[Row]:
+    """`backend="fxweld"` alone."""
     model = decode.build(MODEL, device)
     ids, peers = prompt(model), _peers(model, "inductor")
-    clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
-    with _llama_cpp(model, ids, NEW_TOKENS) as theirs:
-        ms = timing.medians({**clocks, "floor": _floor(model), **theirs}, _ROUNDS)
-    ratios = [_share(ms, 0.85), _against_torch(ms), *_against_llama_cpp(ms, 1.0)]
-    yield Row("bf16, batch 1", ms, ratios)
-    yield _profile("bf16", clocks["fxweld"])
+    clocks = {name: clock(peer, ids, NEW_TOKENS, "static") for name, peer in peers.items()}
+    ms = timing.medians({**clocks, "floor": _floor(model)}, _ROUNDS)
+    yield Row("static cache, dynamic=False", ms, [_share(ms, 0.85), _against_torch(ms)])
+    yield _profile("static cache", clocks["fxweld"])
 
     torch.compiler.reset()
     peers = {"eager": model, "fxweld": compiled(model, Backend(strict=True), dynamic=None)}
-    clocks = {name: clock(peer, ids, NEW_TOKENS, "dynamic") for name, peer in peers.items()}
+    clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
     ms = timing.medians({**clocks, "floor": _floor(model)}, 3)
-    yield Row("bf16, batch 1, default cache", ms, [_share(ms), _against_torch(ms)])
+    yield Row("defaults", ms, [_share(ms), _against_torch(ms)])
 
 
 def in_int4(device: torch.device) -> Iterator[Row]:
@@ -143,31 +164,50 @@ def in_int4(device: torch.device) -> Iterator[Row]:
     ids = prompt(model)
     with _llama_cpp(model, ids, NEW_TOKENS, in_q4_0=True) as theirs:
         quantize(model, "int4", group_size=32)
-        ours = clock(_peers(model)["fxweld"], ids, NEW_TOKENS)
+        ours = clock(with_programs(model), ids, NEW_TOKENS)
         ms = timing.medians({"fxweld": ours, "floor": _floor(model), **theirs}, _ROUNDS)
     yield Row("int4, batch 1", ms, [_share(ms), *_against_llama_cpp(ms, 1.0)])
-    yield _profile("int4", ours)
 
 
 def batched(device: torch.device) -> Iterator[Row]:
     model = decode.build(MODEL, device)
-    ids, peers = prompt(model, batch=8), _peers(model, *_STOCK)
-    clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
+    ids = prompt(model, batch=8)
+    stock = {name: compiled(model, "inductor", options=each) for name, each in _STOCK.items()}
+    clocks = {name: clock(peer, ids, NEW_TOKENS, "static") for name, peer in stock.items()}
+    peers = {"eager": model, "fxweld": with_programs(model)}
+    clocks |= {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
     ms = timing.medians({**clocks, "floor": _floor(model)}, 3)
     yield Row("bf16, batch 8", ms, [_share(ms), _against_torch(ms, 2.0)])
 
 
 def prompts(device: torch.device) -> Iterator[Row]:
-    model = decode.build(MODEL, device)
-    for tokens, stock in ((PROMPT_TOKENS, ()), (LONG_PROMPT, tuple(_STOCK))):
-        ids, is_long = prompt(model, tokens=tokens), tokens == LONG_PROMPT
-        clocks = {name: clock(peer, ids, 1) for name, peer in _peers(model, *stock).items()}
-        with _llama_cpp(model, ids, 1) as theirs:
-            ms = timing.medians(clocks | theirs, _ROUNDS)
-        ratios = _against_llama_cpp(ms, round(1 / 1.2, 2) if is_long else None)
-        yield Row(
-            f"a prompt of {tokens}", ms, [_against_torch(ms, 1.0 if is_long else None), *ratios]
-        )
+    for name in _MODELS:
+        model = decode.build(name, device)
+        ours = with_programs(model)
+        for tokens, target in ((PROMPT_TOKENS, None), (LONG_PROMPT, 1.2)):
+            ids = prompt(model, tokens=tokens)
+            # Without instructions for bf16, eager takes minutes over the larger model's prompts.
+            peers = {"eager": model, "fxweld": ours} if name == MODEL else {"fxweld": ours}
+            clocks = {peer: clock(each, ids, 1) for peer, each in peers.items()}
+            with _llama_cpp(model, ids, 1) as theirs:
+                ms = timing.medians(clocks | theirs, 3)
+            ratios = [_against_torch(ms)] if "eager" in ms else []
+            yield Row(f"{name}, {tokens} tokens", ms, ratios + _against_llama_cpp(ms, target))
+
+
+def host(device: torch.device) -> Iterator[Row]:
+    """A model so narrow that a token's time is all overhead."""
+    from transformers import AutoModelForCausalLM, Qwen3Config
+
+    widths = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "vocab_size": 256}
+    config = Qwen3Config(
+        num_hidden_layers=32, num_attention_heads=2, num_key_value_heads=1, **widths
+    )
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    peers = {"eager": model, "fxweld": with_programs(model)}
+    clocks = {name: clock(peer, prompt(model), NEW_TOKENS) for name, peer in peers.items()}
+    ms = timing.medians(clocks, _ROUNDS)
+    yield Row("32 layers of width 32", ms, [_against_torch(ms, 25.0)])
 
 
 def _profile(name: str, run: timing.Clock) -> Row:

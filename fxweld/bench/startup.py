@@ -1,4 +1,4 @@
-"""What compiling costs: the wait for the first tokens, and recompiles over varied prompts."""
+"""What `backend="fxweld"` costs: the wait for the first tokens, and recompiles."""
 
 import multiprocessing
 import os
@@ -34,7 +34,7 @@ def _first_tokens(peer: str, cache: str) -> float:
     model = decode.build(generate.MODEL, torch.device("cpu"))
     start = time.perf_counter()
     model.compile(backend=_backend(peer))
-    generate.clock(model, generate.prompt(model), 4)()
+    generate.clock(model, generate.prompt(model), 4, "static")()
     return time.perf_counter() - start
 
 

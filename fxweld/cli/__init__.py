@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import math
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,24 @@ from fxweld.formats.encodings import SCHEMES
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive whole number, not {text!r}")
+    return int(text)
+
+
+def _temperature(text: str) -> float:
+    if not (float(text) == 0 or 1e-4 <= float(text) < math.inf):
+        raise argparse.ArgumentTypeError(f"must be 0, or at least 0.0001, not {text!r}")
+    return float(text)
+
+
+def _share(text: str) -> float:
+    if not 0 < float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, not {text!r}")
+    return float(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**64:
+        raise argparse.ArgumentTypeError(f"must be a whole number below 2**64, not {text!r}")
     return int(text)
 
 
@@ -50,9 +69,20 @@ def _parser() -> argparse.ArgumentParser:
         help="round them beside quantized weights; auto: to int8, with --quantize on a CPU",
     )
 
-    generate = commands.add_parser("generate", parents=[model], help="generate text, greedily")
+    text = argparse.ArgumentParser(add_help=False, parents=[model])
+    text.add_argument("--system", metavar="TEXT", help="a system message")
+    text.add_argument("--temperature", type=_temperature, metavar="T", help="default: 0, greedy")
+    text.add_argument(
+        "--top-p", type=_share, metavar="P", help="sample from this share of the mass"
+    )
+    text.add_argument("--seed", type=_seed, metavar="N", help="makes sampling repeatable")
+
+    generate = commands.add_parser("generate", parents=[text], help="answer or continue a prompt")
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
+
+    chat = commands.add_parser("chat", parents=[text], help="chat, a line at a time")
+    chat.add_argument("--max-new-tokens", type=_positive, default=1024, metavar="N")
 
     explain = commands.add_parser("explain", parents=[model], help="say what fuses, and why not")
     explain.add_argument("--batch", type=_positive, default=1, metavar="N")

@@ -1,4 +1,4 @@
-"""`fxweld explain`: the reports of the prompt's graph and of the decode step's."""
+"""`fxweld explain`: the reports of the prompt's graph, the decode step's and `fxweld.compile`'s."""
 
 import argparse
 import functools
@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fxweld import tracing
 from fxweld.cli import loading, page
 from fxweld.cli.graph_view import GraphView
+from fxweld.engine import api
 from fxweld.report import Report
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     loading.require_room(model, args.prompt_tokens + 2)
     views: list[list[GraphView]] = [[], []]
     prompt, decode = _explain_generate(model, args, views if args.html else None)
+    programs = _explain_programs(model, args)
     titles = (
         f"The prompt's graph (batch {args.batch}, {args.prompt_tokens} tokens)",
         f"The decode step's graph (batch {args.batch})",
@@ -33,12 +35,14 @@ def run(args: argparse.Namespace) -> int:
         with loading.writing(args.html) as path:
             path.write_text(page.render(args.model, sections[::-1]), encoding="utf-8")
     if args.json:
-        reports = {"prompt": prompt, "decode": decode}
+        reports = {"prompt": prompt, "decode": decode, "compile": programs}
         print(json.dumps({k: json.loads(r.to_json()) for k, r in reports.items()}, indent=2))
         return 0
     for title, report in zip(titles, (prompt, decode), strict=True):
         breaks = "" if report.graph_breaks else "no graph breaks\n"
         print(f"{title}\n{report}\n{breaks}")
+    print("With fxweld.compile, the prompt and then the decode step")
+    print(*(f"  {site}" for site in programs.sites if site.kind == "program"), sep="\n")
     return 0
 
 
@@ -60,15 +64,24 @@ def _explain_generate(
         return result
 
     model.forward = explained
-    ids = torch.zeros(options.batch, options.prompt_tokens, dtype=torch.long, device=model.device)
-    model.generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        min_new_tokens=2,
-        max_new_tokens=2,
-        do_sample=False,
-        num_beams=1,
-        pad_token_id=0,
-        disable_compile=True,
-    )
+    model.generate(**_two_tokens(model, options))
+    del model.forward
     return reports
+
+
+def _explain_programs(model: "PreTrainedModel", options: argparse.Namespace) -> Report:
+    return tracing.explain(api.compile(model).generate, **_two_tokens(model, options))
+
+
+def _two_tokens(model: "PreTrainedModel", options: argparse.Namespace) -> dict[str, object]:
+    ids = torch.zeros(options.batch, options.prompt_tokens, dtype=torch.long, device=model.device)
+    return {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "min_new_tokens": 2,
+        "max_new_tokens": 2,
+        "do_sample": False,
+        "num_beams": 1,
+        "pad_token_id": 0,
+        "disable_compile": True,
+    }

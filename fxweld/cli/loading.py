@@ -54,7 +54,7 @@ def _require_known(name: str) -> None:
         ) from error
 
 
-def model(args: argparse.Namespace) -> "PreTrainedModel":
+def model(args: argparse.Namespace, takes_encoders: bool = False) -> "PreTrainedModel":
     target = device(args)
     with _opening(args.model, "model"):
         _require_known(args.model)
@@ -62,10 +62,12 @@ def model(args: argparse.Namespace) -> "PreTrainedModel":
         loaded = load(
             args.model, dtype=args.dtype or "auto", activations=activations, adapter=args.adapter
         )
-    if not loaded.can_generate() or loaded.config.is_encoder_decoder:
+    if not loaded.can_generate() or (loaded.config.is_encoder_decoder and not takes_encoders):
         raise UsageError(
             f"{args.model!r} is a {type(loaded).__name__}, not a causal language model."
         )
+    if loaded.main_input_name != "input_ids":
+        raise UsageError(f"{args.model!r} is a {type(loaded).__name__}, which does not read text.")
     if not args.quantize:
         return loaded.to(target).eval()
     activations = "auto" if (args.activations, target.type) == ("auto", "cpu") else activations
@@ -94,8 +96,12 @@ def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> "PreTrain
         return AutoTokenizer.from_pretrained(args.model, config=config, trust_remote_code=False)
 
 
+def context_length(model: "PreTrainedModel") -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
 def require_room(model: "PreTrainedModel", tokens: int) -> None:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    limit = context_length(model)
     if limit is not None and tokens > limit:
         raise UsageError(
             f"the prompt and new tokens come to {tokens}, and the model takes {limit}."

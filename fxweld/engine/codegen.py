@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 
@@ -54,7 +55,7 @@ def function_of(
     namespace |= _MODULES
     source = "\n    ".join(["def run(given, sizes):", *lines])
     exec(compile(source, "<fxweld program>", "exec"), namespace)
-    return namespace["run"]  # type: ignore[return-value]
+    return cast(Function, namespace["run"])
 
 
 def _names_in(expression: str) -> set[str]:

@@ -17,7 +17,7 @@ from fxweld import torch_private, tracing
 from fxweld.backend import Backend
 from fxweld.engine import kv_cache, signature
 from fxweld.engine.model_state import ModelState
-from fxweld.engine.program import UntraceableError
+from fxweld.engine.program import CHANGES, UntraceableError
 from fxweld.engine.programs import Found, Programs
 from fxweld.engine.signature import Call, Form
 from fxweld.report import Report, Site
@@ -50,6 +50,8 @@ class CompiledForward(Wrapper):
         self.model, self.backend, self.own, self.role = model, backend, own, role
         self.programs = Programs(model, backend)
         self._said: set[str] = set()
+        self._lasting_reason: str | None = None
+        self._has_settled = False
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy or a pickle of the model is compiled too, and finds its programs anew."""
@@ -71,7 +73,8 @@ class CompiledForward(Wrapper):
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            own = self.own or functools.partial(type(self.model).forward, self.model)
+            return own(*args, **kwargs)
         with contextlib.ExitStack() as stack:
             try:
                 call, found = self.find(args, kwargs)
@@ -85,10 +88,20 @@ class CompiledForward(Wrapper):
             checked[id(self.model)] = None
         if self.role is Role.MULTIMODAL:
             return self.__wrapped__(*args, **kwargs)
-        return self._ordinary(reason, args, kwargs)
+        if reason.startswith(CHANGES) and not self._has_settled:
+            # A module may set something up at its first call, and change nothing after that.
+            self._has_settled = True
+            return self.__wrapped__(*args, **kwargs)
+        result = self._ordinary(reason, args, kwargs)
+        if self.programs.changes_itself(reason):
+            # Each call would otherwise find a new model, and trace it in vain.
+            self._lasting_reason = reason
+        return result
 
     def find(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[Call, Found]:
         """Raises UntraceableError if this call has no program."""
+        if self._lasting_reason:
+            raise UntraceableError(self._lasting_reason)
         if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             raise UntraceableError("it runs under autocast")
         if torch_private.has_modes() or torch_private.in_transform():
@@ -148,21 +161,20 @@ class CompiledForward(Wrapper):
         config = self.model.config.get_text_config(decoder=True)
         keyword = next((n for n in ("cache", "past_key_values") if n in self._parameters), None)
         cache: Cache | None = next(filter(kv_cache.is_cache, arguments.values()), None)
-        if cache is None and keyword and arguments.get("use_cache", self._caches(arguments)):
+        if cache is None and keyword and arguments.get("use_cache", self._caches()):
             cache = kv_cache.new_cache(config, self._form.has_decoder)
             arguments = {**arguments, keyword: cache}
         if cache is not None:
             kv_cache.add_layers(cache, config)
         return arguments
 
-    def _caches(self, arguments: Mapping[str, object]) -> bool:
-        """Whether the forward makes a cache by default. Some do not if they are given labels."""
+    def _caches(self) -> bool:
+        """Whether the forward makes a cache unless it is told otherwise."""
         config = self.model.config.get_text_config(decoder=True)
         # An encoder that can also serve as a decoder says which it is.
         is_decoder = self.model.can_generate() or getattr(config, "is_decoder", True)
-        is_taught = self.model.config.is_encoder_decoder and "labels" in arguments
         is_decoder = is_decoder and self.role is not Role.ENCODER
-        return bool(is_decoder and not is_taught and getattr(config, "use_cache", False))
+        return bool(is_decoder and getattr(config, "use_cache", False))
 
     @functools.cached_property
     def _compiled(self) -> Callable[..., object]:

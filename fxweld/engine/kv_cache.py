@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxweld.engine.program import CacheEntry, Source, UntraceableError
+from fxweld.engine.program import KEYS_AND_VALUES, CacheEntry, Source, UntraceableError
 
 if TYPE_CHECKING:
     from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
@@ -25,8 +25,13 @@ if TYPE_CHECKING:
 _LEAST_SPARE = 64
 # The window of a layer that keeps every token, and of one that stores nothing.
 FULL, UNUSED = 0, -1
-# Maps each view that was handed out to its buffer and its first slot.
-_buffers = WeakIdKeyDictionary()
+# The `_Home` of each view that was handed out.
+_homes = WeakIdKeyDictionary()
+
+
+class _Home(NamedTuple):
+    buffer: Tensor
+    first: int
 
 
 class CacheSpec(NamedTuple):
@@ -144,31 +149,32 @@ class OpenCache:
             layer, group = self._own.layers[index], self._groups[self.spec.windows[index]]
             if layer.get_seq_length() != self.past:
                 raise UntraceableError("its cache's layers hold different numbers of tokens")
-            for kind, (heads, width) in (("keys", entry.keys), ("values", entry.values)):
+            for kind, (heads, width) in zip(KEYS_AND_VALUES, entry[:2], strict=True):
                 shape = self.batch, heads, group.kept, width
                 held = getattr(layer, kind) if self.past else _empty(shape, entry)
                 _require_fit(held, shape, entry)
-                group.buffers[Source(kind, index)] = held  # type: ignore[arg-type]
+                group.buffers[Source(kind, index)] = held
         for group in self._groups.values():
-            found = [_buffers.pop(view, None) for view in group.buffers.values()]
-            places = {
-                each and (each[0].shape[2], each[1], each[0].is_inference()) for each in found
-            }
-            if len(places) == 1 and (place := places.pop()):
-                if place[2] == torch.is_inference_mode_enabled():
-                    group.capacity, group.first = place[:2]
-                    group.buffers = {s: f[0] for s, f in zip(group.buffers, found, strict=True)}
+            homes = {s: _homes.pop(view, None) for s, view in group.buffers.items()}
+            places = {home and (home.buffer.shape[2], home.first) for home in homes.values()}
+            # A buffer that was made in inference mode cannot be written outside it.
+            mode = torch.is_inference_mode_enabled()
+            if len(places) == 1 and all(
+                h and h.buffer.is_inference() == mode for h in homes.values()
+            ):
+                group.capacity, group.first = places.pop()
+                group.buffers = {source: home.buffer for source, home in homes.items()}
 
     def _open_cross(self, index: int, entry: CacheEntry, source: int) -> None:
         assert self._cross is not None
         layer = self._cross.layers[index]
         if not self.spec.cross[index] and _entry(layer):
             raise UntraceableError("its cross-attention cache is filled, and marked as stale")
-        for kind, (heads, width) in (("keys", entry.keys), ("values", entry.values)):
+        for kind, (heads, width) in zip(KEYS_AND_VALUES, entry[:2], strict=True):
             shape = self.batch, heads, source, width
             held = getattr(layer, kind) if self.spec.cross[index] else _empty(shape, entry)
             _require_fit(held, shape, entry)
-            self._cross_tensors[Source(kind, index, True)] = held.contiguous()  # type: ignore[arg-type]
+            self._cross_tensors[Source(kind, index, True)] = held.contiguous()
 
     def reserve(self, tokens: int) -> bool:
         """Makes room for so many more tokens, and says whether a buffer has moved."""
@@ -182,7 +188,7 @@ class OpenCache:
                     kept.copy_(old.narrow(2, group.first, group.kept))
                     # The layer lets go of the old buffer now, so that only one is ever held twice.
                     if not self._has_advanced:
-                        setattr(self._own.layers[source.index], source.kind, kept)
+                        setattr(self._own.layers[source.place], source.kind, kept)
                 group.buffers[source] = new
             group.first, group.capacity = 0, capacity
         if full and self._has_advanced:
@@ -195,7 +201,7 @@ class OpenCache:
     def tensor(self, source: Source) -> Tensor:
         if source.is_cross:
             return self._cross_tensors[source]
-        return self._groups[self.spec.windows[source.index]].buffers[source]
+        return self._groups[self.spec.windows[source.place]].buffers[source]
 
     def slots(self, window: int, tokens: int) -> Tensor:
         group = self._groups[window]
@@ -215,20 +221,20 @@ class OpenCache:
         if not self._has_advanced:
             return
         for view, home in self._publish():
-            _buffers[view] = home
+            _homes[view] = home
         for source, keys in self._cross_tensors.items():
             if source.kind == "keys" and self._cross is not None:
                 values = self._cross_tensors[source._replace(kind="values")]
-                _assign(self._cross.layers[source.index], keys, values)
-                self.cache.is_updated[source.index] = True
+                _assign(self._cross.layers[source.place], keys, values)
+                self.cache.is_updated[source.place] = True
 
-    def _publish(self) -> list[tuple[Tensor, tuple[Tensor, int]]]:
+    def _publish(self) -> list[tuple[Tensor, _Home]]:
         homes = []
         for group in self._groups.values():
             views = {s: b.narrow(2, group.first, group.kept) for s, b in group.buffers.items()}
-            homes += [(views[s], (buffer, group.first)) for s, buffer in group.buffers.items()]
+            homes += [(views[s], _Home(buffer, group.first)) for s, buffer in group.buffers.items()]
             for source in (each for each in views if each.kind == "keys"):
-                layer = self._own.layers[source.index]
+                layer = self._own.layers[source.place]
                 _assign(layer, views[source], views[source._replace(kind="values")])
                 if group.window:
                     layer.cumulative_length = self.past

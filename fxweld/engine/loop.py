@@ -8,7 +8,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch import Tensor
 from fxweld import torch_private
 from fxweld.engine import kv_cache
 from fxweld.engine.forward import CompiledForward
-from fxweld.engine.program import Built, UntraceableError
+from fxweld.engine.program import Built, Name, UntraceableError
 from fxweld.engine.signature import TensorSpec
 from fxweld.tracing import Wrapper
 
@@ -55,7 +55,8 @@ class CompiledGenerate(Wrapper):
             # `generate` looks its loop up on the class. Its `custom_generate` hook would take over
             # every mode, and drop the streamer and the tokenizer. So it gets the model's own
             # attributes under a subclass.
-            view = object.__new__(_with_our_loop(type(model)))
+            kind: type = type(model)
+            view: object = object.__new__(_with_our_loop(kind))
             object.__setattr__(view, "__dict__", vars(model))
             return type(model).generate(view, *args, **kwargs)
 
@@ -111,6 +112,7 @@ class _Search:
         self.logits: tuple[Tensor, ...] | None = () if is_kept and config.output_logits else None
         self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
         self._finished: Tensor | None = None  # None while every sequence goes on
+        self._unsent: Tensor | None = None
 
     def add(self, logits: Tensor) -> Tensor:
         """Takes the model's logits, and returns the new tokens as a column."""
@@ -127,12 +129,17 @@ class _Search:
             column = torch.where(self._finished[:, None], pad, column)
         self.ids = torch.cat([self.ids, column], dim=-1)
         stopped = self._criteria(self.ids, self.scores)
-        if self.streamer is not None:
-            self.streamer.put(column[:, 0].to("cpu", copy=True))
+        self._unsent = column
         if self._finished is not None or stopped.any():
             self._finished = stopped if self._finished is None else self._finished | stopped
             self.is_done = bool(self._finished.all())
         return column
+
+    def send(self) -> None:
+        """Hands the newest tokens to the streamer, unless it has them."""
+        column, self._unsent = self._unsent, None
+        if self.streamer is not None and column is not None:
+            self.streamer.put(column[:, 0].to("cpu", copy=True))
 
 
 def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, object]) -> object:
@@ -140,6 +147,8 @@ def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, o
 
     model = forward.model
     is_pair = model.config.is_encoder_decoder
+    if search.ids.shape[1] == 1 and not is_pair:
+        _trace_a_longer_prompt(forward, search, model_kwargs)
     outputs = model._prefill(search.ids, search.config, model_kwargs)
     while True:
         model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs, is_pair)
@@ -147,6 +156,7 @@ def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, o
         del outputs
         if not search.is_done:
             _run_steps(forward, search, model_kwargs)
+        search.send()
         if search.is_done:
             break
         outputs = model(**_next_inputs(model, search, model_kwargs))
@@ -159,6 +169,17 @@ def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, o
     field = "cache" if "cache" in kind.__dataclass_fields__ else "past_key_values"
     cache = {field: next(iter(caches.values()), None)}
     return kind(sequences=search.ids, scores=search.scores, logits=search.logits, **cache)
+
+
+def _trace_a_longer_prompt(
+    forward: CompiledForward, search: _Search, model_kwargs: Mapping[str, object]
+) -> None:
+    """A prompt of one token runs as a step. The first longer one must not be a later stall."""
+    inputs = _next_inputs(forward.model, search, model_kwargs)
+    tensors = {name: each for name, each in inputs.items() if isinstance(each, Tensor)}
+    if all(each.shape[1:] == (1,) for each in tensors.values()):
+        with contextlib.suppress(UntraceableError):
+            forward.find((), inputs | {name: each.repeat(1, 2) for name, each in tensors.items()})
 
 
 def _next_inputs(
@@ -178,7 +199,7 @@ def _run_steps(forward: CompiledForward, search: _Search, model_kwargs: dict[str
                 (), _next_inputs(forward.model, search, model_kwargs)
             )
             specs = call.signature.arguments
-            places = {name: spec.index for name, spec in specs if isinstance(spec, TensorSpec)}
+            places = {name: spec.place for name, spec in specs if isinstance(spec, TensorSpec)}
             is_known = places.keys() <= {ids, mask, positions, "attention_mask"}
             if not (
                 is_known and call.signature.is_step and isinstance(runner.program.result, Built)
@@ -188,11 +209,14 @@ def _run_steps(forward: CompiledForward, search: _Search, model_kwargs: dict[str
         except UntraceableError:
             # The caller's own call of the model meets this again, and reports it.
             return
-        logits = runner.program.outputs.index(runner.program.result.fields["logits"])
+        logits = runner.program.outputs.index(cast(Name, runner.program.result.fields["logits"]))
         arguments, start = call.tensors, search.ids.shape[1]
         ones = arguments[places[mask]].new_ones(len(search.ids), 1) if mask in places else None
+        # The first token waits until now, so that a trace of the step is no stall in the text.
+        search.send()
         while holds(session.sizes):
-            arguments[places[ids]] = search.add(session.run(arguments)[logits])
+            arguments[places[ids]] = search.add(cast(Tensor, session.run(arguments)[logits]))
+            search.send()
             if search.is_done:
                 return
             if ones is not None:

@@ -53,6 +53,8 @@ class ModelState:
                 # transformers' own hooks only collect the outputs that a call asks for.
                 if getattr(hook, "__module__", "") != "transformers.utils.output_capturing":
                     return f"`{path}` has a hook"
+            if path and torch_private.uncompiled(module) is not module:
+                return f"`{path}` is compiled by torch.compile"
             if "_hf_hook" in vars(module):
                 return "accelerate dispatches it over devices"
         return None
@@ -61,22 +63,22 @@ class ModelState:
         return torch.is_grad_enabled() and any(t.requires_grad for t in self.snapshot.tensors)
 
     def tensor(self, source: Source) -> Tensor:
-        tensor = self.snapshot.tensors[source.index]
+        tensor = self.snapshot.tensors[source.place]
         return packed_copies.packed_copy_of(tensor) if source.kind == "packed" else tensor
 
     def copy(self) -> nn.Module:
         """Copies the modules, but shares the tensors. The copy is not compiled."""
         if self.obstacle:
             raise UntraceableError(self.obstacle)
+        copies = {module: object.__new__(type(module)) for module in self._modules.values()}
         memo: dict[int, object] = {id(tensor): tensor for tensor in self.snapshot.tensors}
-        modules = list(self._modules.values())
-        memo |= {id(module): object.__new__(type(module)) for module in modules}
-        for module in modules:
+        memo |= {id(module): each for module, each in copies.items()}
+        for module, each in copies.items():
             left_out = self._ignored.get(id(module), ())
             attributes = {k: v for k, v in vars(module).items() if k not in left_out}
             if isinstance(forward := vars(module).get("forward"), Wrapper):
                 attributes.pop("forward", None)
                 attributes |= {"forward": forward.own} if forward.own else {}
             attributes |= {name: {} for name in _HOOKS if name in left_out}
-            vars(memo[id(module)]).update(copy.deepcopy(attributes, memo))
-        return memo[id(self.model)]  # type: ignore[return-value]
+            vars(each).update(copy.deepcopy(attributes, memo))
+        return copies[self.model]

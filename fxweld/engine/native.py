@@ -4,7 +4,7 @@ The first token runs step by step, as a GPU's graph is captured. Each of our ops
 stay, and a view of such a buffer or of a weight is then a constant. Any other step stays a torch
 call. It moves ahead of the plan that is being built, unless it needs what that plan writes.
 
-Only lengths vary afterwards. A plan takes the cache's buffers at each call, and narrows them itself.
+Only lengths then vary. A plan takes the cache's buffers at each call, and narrows them itself.
 """
 
 import weakref
@@ -24,6 +24,8 @@ from fxweld.lowerings.lowering import Plan
 from fxweld.lowerings.sequence import LAUNCHED_OPS
 from fxweld.ops import plans, sequence
 from fxweld.shapes import has_even_rows, row_count
+
+_SLOTS = 2  # the axis along which a cache is narrowed
 
 
 class _CompiledPlan:
@@ -64,13 +66,13 @@ class NativeStep:
         self._emitted: set[Name] = set()
         self._run = _Run()
         for step in program.steps:
-            args, kwargs = mapped(self._canonical, (step.args, step.kwargs))  # type: ignore[misc]
+            args, kwargs = mapped(self._canonical, (step.args, step.kwargs))
             self._add(step._replace(args=args, kwargs=kwargs))
         self._close_run()
         outputs = mapped(self._canonical, program.outputs)
         self._emit_narrows(list(leaves(outputs)))
         self.first_outputs = mapped(self._value, outputs)
-        self.run = codegen.function_of(self._steps, list(given), self._fixed, outputs)  # type: ignore[arg-type]
+        self.run = codegen.function_of(self._steps, list(given), self._fixed, outputs)
         # These hold the first token's cache.
         self._values.clear()
 
@@ -87,7 +89,7 @@ class NativeStep:
         if spelling in self._aliases:
             self._aliases[step.name] = self._aliases[spelling]
             return
-        args, kwargs = mapped(self._value, (step.args, step.kwargs))  # type: ignore[misc]
+        args, kwargs = mapped(self._value, (step.args, step.kwargs))
         if plan := self._plan(step, args):
             self._launch(step, args, plan)
             return
@@ -98,7 +100,8 @@ class NativeStep:
             return
         if spelling:
             self._aliases[spelling] = step.name
-        if step.target == "narrow" and step.is_view and len(step.reads) == 1 and not kwargs:
+        is_narrow = step.target == "narrow" and len(args) == 4 and len(step.reads) == 1
+        if is_narrow and step.is_view and args[1] == _SLOTS:
             self._emit_narrows(step.reads)
             self._narrows[step.name] = step
             return
@@ -110,8 +113,8 @@ class NativeStep:
     def _emit_narrows(self, names: Sequence[object]) -> None:
         for name in names:
             if name in self._narrows and name not in self._emitted:
-                self._emitted.add(name)  # type: ignore[arg-type]
-                self._steps.append(self._narrows[name])  # type: ignore[index]
+                self._emitted.add(name)
+                self._steps.append(self._narrows[name])
 
     def _plan(self, step: Step, args: Sequence[object]) -> Plan | None:
         """Returns the step's plan, or None if no C++ plan can launch it."""
@@ -139,11 +142,11 @@ class NativeStep:
         formals = torch_private.schema_arguments(lowering.op)
         written = [arg for arg, formal in zip(args, formals, strict=True) if formal.is_write]
         self._run.written |= _storages([results, written])
-        operands = mapped(lambda leaf: self._operand(leaf), step.args)
-        flat = lowering.out_arguments(plan, operands, scratch, results)  # type: ignore[arg-type]
+        operands = mapped(self._operand, step.args)
+        flat = lowering.out_arguments(plan, operands, scratch, results)
         self._run.launches.append((lowering.out_op, flat))
-        if plan.max_rows is not None:
-            self._run.may_call_aten |= row_count(args[0]) > plan.max_rows  # type: ignore[arg-type]
+        if plan.max_rows is not None and isinstance(x := args[0], Tensor):
+            self._run.may_call_aten |= row_count(x) > plan.max_rows
 
     def _operand(self, leaf: object) -> object:
         if isinstance(leaf, Name):
@@ -169,10 +172,9 @@ class NativeStep:
         text = [plans.input_step() for _ in inputs]
         for name, step in narrows.items():
             if step:
-                base, axis, *bounds = step.args
+                base, _, *bounds = step.args
                 places = [numbers.setdefault(bound, len(numbers)) for bound in bounds]
-                axis %= self._values[name].dim()  # type: ignore[attr-defined, operator]
-                text.append(plans.narrow_step(index_of(self._operand(base)), axis, *places))
+                text.append(plans.narrow_step(index_of(self._operand(base)), _SLOTS, *places))
                 indices[name] = len(indices)
         text += (sequence.launch_step(op, args, index_of) for op, args in run.launches)
         plan = _CompiledPlan(list(tensors.values()), "".join(text), not run.may_call_aten)

@@ -3,15 +3,22 @@
 import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fxweld.report import Report
 
+_Tree = TypeVar("_Tree")
+Kind = Literal["argument", "state", "packed", "slots", "keys", "values"]
+KEYS_AND_VALUES: tuple[Kind, Kind] = "keys", "values"
 Sizes = Mapping[str, int]  # each symbol's value in one call
 Function = Callable[[Sequence[Tensor], Sizes], list[object]]
+
+
+# The start of the reason for a forward that sets an attribute or a global.
+CHANGES = "its forward changes"
 
 
 class UntraceableError(Exception):
@@ -35,8 +42,8 @@ class Size:
 class Source(NamedTuple):
     """Where an input comes from."""
 
-    kind: Literal["argument", "state", "packed", "slots", "keys", "values"]
-    index: int  # of the argument, the model's tensor, the cache's group, or the cache's layer
+    kind: Kind
+    place: int  # of the argument, the model's tensor, the cache's group, or the cache's layer
     is_cross: bool = False  # it belongs to an encoder-decoder's cross-attention cache
 
     @property
@@ -104,17 +111,20 @@ def leaves(tree: object) -> Iterator[object]:
         yield tree
 
 
-def mapped(function: Callable[[object], object], tree: object) -> object:
+def mapped(function: Callable[[object], object], tree: _Tree) -> _Tree:
     """Applies the function to each leaf. Subclasses of containers become the plain ones."""
+    result: object
     if isinstance(tree, slice):
-        return slice(*(mapped(function, each) for each in (tree.start, tree.stop, tree.step)))
-    if isinstance(tree, list):
-        return [mapped(function, each) for each in tree]
-    if isinstance(tree, tuple):
-        return tuple(mapped(function, each) for each in tree)
-    if isinstance(tree, dict):
-        return {key: mapped(function, each) for key, each in tree.items()}
-    return function(tree)
+        result = slice(*mapped(function, (tree.start, tree.stop, tree.step)))
+    elif isinstance(tree, list):
+        result = [mapped(function, each) for each in tree]
+    elif isinstance(tree, tuple):
+        result = tuple(mapped(function, each) for each in tree)
+    elif isinstance(tree, dict):
+        result = {key: mapped(function, each) for key, each in tree.items()}
+    else:
+        result = function(tree)
+    return cast(_Tree, result)
 
 
 def rebuilt(tree: object, values: Mapping[object, object]) -> object:

@@ -1,6 +1,5 @@
 """Finds the program for a call: in memory, on disk, or by tracing."""
 
-import contextlib
 import logging
 import threading
 from collections import defaultdict
@@ -46,6 +45,13 @@ class Programs:
                 self._state, self._runners = ModelState(self._model), {}
             return self._state
 
+    def changes_itself(self, reason: str) -> bool:
+        """Whether a trace failed for this reason, and the call that then ran changed the model."""
+        with self._lock:
+            traces = (trace for own in self._traces.values() for trace in own)
+            has_failed = any(trace.reason == reason for trace in traces)
+            return has_failed and bool(self._state and not self._state.snapshot.is_current())
+
     def find(self, state: ModelState, call: Call) -> Found:
         """Raises UntraceableError if there is no program."""
         if state.obstacle:
@@ -77,8 +83,9 @@ class Programs:
         if (found := next(stored, None)) is None:
             from fxweld.engine.tracing.trace import trace as trace_call
 
-            on_cpu = any(tensor.is_cpu for tensor in call.tensors)
-            with cpu.loading() if on_cpu else contextlib.nullcontext():
+            # Only a quantized weight has one-byte elements.
+            weights = (each for each in state.snapshot.tensors if each.is_cpu and each.dim() == 2)
+            with cpu.loading({cpu.QUANT if w.itemsize == 1 else cpu.CORE for w in weights}):
                 found = trace_call(state, call.signature, sizes, settings)
             store.save(key, found)
         traces.append(found)

@@ -111,7 +111,7 @@ class Session:
         if self._native:
             outputs = [each.clone() if isinstance(each, Tensor) else each for each in outputs]
         program = self._runner.program
-        values = dict(zip(program.outputs, outputs, strict=True))
+        values: dict[object, object] = dict(zip(program.outputs, outputs, strict=True))
         return rebuilt(program.result, {**values, CACHE: self._cache and self._cache.cache})
 
     def close(self) -> None:
@@ -122,8 +122,8 @@ class Session:
 
     def _input(self, source: Source, arguments: list[Tensor]) -> Tensor:
         if source.kind == "argument":
-            return arguments[source.index]
+            return arguments[source.place]
         assert self._cache
         if source.kind == "slots":
-            return self._cache.slots(source.index, self.sizes["tokens"])
+            return self._cache.slots(source.place, self.sizes["tokens"])
         return self._cache.tensor(source)

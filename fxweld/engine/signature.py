@@ -36,10 +36,15 @@ _MOST_MASK_ENTRIES = 1 << 24
 
 
 class TensorSpec(NamedTuple):
-    index: int
+    place: int
     dtype: torch.dtype
     device: torch.device
     axes: tuple[int | str, ...]  # a size, or its symbol
+
+
+class Constant(NamedTuple):
+    kind: type  # so that equal values, such as 1 and True, share no program
+    value: object
 
 
 class Fields(NamedTuple):
@@ -108,8 +113,7 @@ def read(arguments: Mapping[str, object], form: Form) -> Call:
 
     def spec(name: str, argument: object) -> object:
         if isinstance(argument, _CONSTANTS):
-            # Equal values of two types, such as 1 and True, must not share a program.
-            return type(argument), argument
+            return Constant(type(argument), argument)
         if cache and argument is cache.cache:
             return cache.spec
         if isinstance(argument, dict) and hasattr(argument, "to_tuple"):

@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 _PLAIN = (
     *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, re.Pattern),
@@ -34,6 +34,9 @@ _NAMED = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     types.WrapperDescriptorType,
 )
+# Ops and kernels keep caches, which change as they are called.
+_COMPILERS = "torch._ops", "torch._library.", "torch._higher_order_ops.", "triton."
+_STANDARD = "builtins", "collections", "abc", "typing"
 _CALLED_DUNDERS = "__call__", "__getattr__", "__getattribute__", "__getitem__"
 _CacheWrapper = type(functools.cache(print))
 _ABSENT = object()
@@ -41,7 +44,7 @@ _ABSENT = object()
 
 def _geometry(tensor: Tensor) -> tuple[object, ...]:
     # A subclass or a sparse tensor has no address, and is never traced.
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     address = (tensor.data_ptr(), tensor.stride()) if is_plain else None
     return tensor.dtype, tensor.shape, tensor.device, address
 
@@ -110,7 +113,7 @@ class Snapshot:
 
     def changes(self) -> list[str]:
         """Names the containers and the attributes that have changed, as far as they have names."""
-        found = []
+        found: list[str] = []
         for path, container, before in self._copies:
             if isinstance(container, dict) and isinstance(before, dict):
                 keys = (
@@ -128,9 +131,9 @@ class Snapshot:
     def restore(self) -> None:
         """Puts back what each container held, so that no fake tensor outlives a trace."""
         for _, container, before in self._copies:
-            if (isinstance(container, dict) and isinstance(before, dict)) or isinstance(container, set):
+            if isinstance(container, dict | set):
                 container.clear()
-                container.update(before)
+                container.update(before)  # type: ignore[arg-type]
             elif isinstance(container, list | collections.deque):
                 container.clear()
                 container.extend(before)
@@ -150,8 +153,8 @@ class Snapshot:
         kind = type(item)
         if issubclass(kind, _PLAIN):
             self._parts.append(item)
-        elif issubclass(kind, tuple | frozenset):
-            self._add_each(kind.__name__, item, path)  # type: ignore[arg-type]
+        elif isinstance(item, tuple | frozenset):
+            self._add_each(kind.__name__, item, path)
         elif id(item) in self._seen:
             self._parts.append(("again", self._seen[id(item)][0]))
         else:
@@ -164,6 +167,8 @@ class Snapshot:
             self._add_tensor(item, path)
         elif isinstance(item, (*_NAMED, *self._opaque)):
             self._parts.append(getattr(item, "__name__", kind.__name__))
+        elif kind.__module__.startswith(_COMPILERS) and not isinstance(item, type | nn.Module):
+            self._parts.append(str(item) if kind.__module__ == "torch._ops" else kind.__name__)
         elif isinstance(item, type | types.FunctionType) and not self._with_code:
             self._parts.append(id(item))
         elif isinstance(item, type):
@@ -192,7 +197,7 @@ class Snapshot:
         self._objects.append(item)
         self._types.append(kind)
         self.add(kind)
-        if isinstance(item, torch.nn.Module):
+        if isinstance(item, nn.Module):
             self.paths[id(item)] = path
         if isinstance(item, dict):
             self._watch(path, item, dict(item), item.keys(), item.values())
@@ -223,10 +228,9 @@ class Snapshot:
         self._parts.append(len(items))
         for key, value in list(items):
             self.add(key)
-            is_empty = type(value) in (dict, collections.OrderedDict) and not value
-            if is_empty:
+            if isinstance(value, dict) and not value and type(value).__module__ in _STANDARD:
                 # Most of a module's attributes are empty tables of hooks, so they take a short way.
-                self._watch(f"{path}.{key}", value, {}, value)  # type: ignore[arg-type]
+                self._watch(f"{path}.{key}", value, {}, value)
                 self._parts.append("{}")
             else:
                 self.add(value, f"{path}.{key}" if isinstance(key, str) else path)
@@ -249,7 +253,7 @@ class Snapshot:
 
     def _add_class(self, kind: type) -> None:
         self._parts.append((kind.__module__, kind.__qualname__))
-        if kind.__module__.partition(".")[0] in ("builtins", "collections", "abc", "typing"):
+        if kind.__module__.partition(".")[0] in _STANDARD:
             return
         if kind.__module__.startswith("torch"):
             # torch's version stands for the rest.

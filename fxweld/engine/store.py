@@ -6,11 +6,11 @@ file in it also names the globals that its trace read, and holds their digest.
 
 import hashlib
 import io
-import logging
 import os
 import pickle
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -22,8 +22,6 @@ from fxweld.backend import source_digest
 from fxweld.engine.environment import Environment
 from fxweld.engine.program import Program
 from fxweld.kernels import cpu
-
-log = logging.getLogger(__name__)
 
 _PACKAGES = "torch", "transformers"
 
@@ -59,7 +57,7 @@ def _folder(key: object) -> Path:
 
 
 def load(key: object) -> Iterator[Trace]:
-    """Yields the traces under this key whose globals are as they were. Damaged files are skipped."""
+    """Yields the traces under this key whose files are whole and whose globals are unchanged."""
     for path in sorted(_folder(key).glob("*.pickle")):
         content = path.read_bytes()
         if hashlib.sha256(content).hexdigest() != path.stem:
@@ -89,4 +87,5 @@ def save(key: object, trace: Trace) -> None:
         os.replace(partial.name, folder / f"{hashlib.sha256(file.getvalue()).hexdigest()}.pickle")
     except (OSError, pickle.PicklingError, AttributeError) as error:
         # pickle raises AttributeError for a function or a class that is local to another.
-        log.warning("A later process will trace again, since this trace cannot be kept: %s", error)
+        message = f"fxweld will trace again in a later process, since it cannot store: {error}"
+        warnings.warn(message, stacklevel=2)

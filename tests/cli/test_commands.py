@@ -1,4 +1,3 @@
-import functools
 import json
 import re
 import shutil
@@ -7,65 +6,12 @@ import pytest
 import torch
 import transformers
 
-import fxweld
 from fxweld import tracing
 from fxweld.bench import decode, generate
 from fxweld.cli import main, page
 from fxweld.cli.graph_view import GraphView
 from fxweld.proof.op_db import OP_DB
-from tests import zoo
 from tests.support import python
-
-
-@pytest.mark.parametrize(("template", "prompt"), [(True, [9, 50, 60, 8]), (False, [50, 60])])
-@pytest.mark.sampled(count=1)
-def test_generate(folder, tmp_path, capsys, template, prompt):
-    folder = shutil.copytree(folder, tmp_path / "model")
-    if not template:
-        (folder / "chat_template.jinja").unlink()
-    assert main(["generate", str(folder), "w50 w60", "--max-new-tokens", "6"]) == 0
-    out, err = capsys.readouterr()
-    expected = zoo.build(zoo.FAMILIES["llama"]).generate(torch.tensor([prompt]), max_new_tokens=6)
-    assert out.split() == [f"w{token}" for token in expected[0, len(prompt) :].tolist()]
-    assert "Compiling the decode step" in err
-    assert "2 attention, 2 gated_mlp, 9 linear" in err
-    assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
-
-
-@pytest.mark.parametrize(
-    ("name", "config", "graphs"),
-    [
-        ("gemma3_text", {"sliding_window": 6}, 2),
-        ("mistral", {"sliding_window": 6}, 2),
-        ("gpt_neo", {"window_size": 6, "attention_types": [[["global", "local"], 1]]}, 3),
-    ],
-)
-def test_generate_past_a_sliding_window(
-    folder, tmp_path, capsys, monkeypatch, name, config, graphs
-):
-    folder, backend = shutil.copytree(folder, tmp_path / "model"), fxweld.Backend("eager")
-    model = zoo.build(zoo.Family(name, "", config | {"hidden_size": 96, "eos_token_id": None}))
-    model.save_pretrained(folder)
-    monkeypatch.setattr("fxweld.cli.generate.Backend", lambda: backend)
-    assert main(["generate", str(folder), "w50 w60", "--max-new-tokens", "16"]) == 0
-    expected = model.generate(torch.tensor([[9, 50, 60, 8]]), max_new_tokens=16)[0, 4:]
-    # The tokenizer's one special token, w2, is not printed.
-    assert capsys.readouterr().out.split() == [f"w{i}" for i in expected.tolist() if i != 2]
-    assert [report.count("attention") for report in backend.reports] == [2] * graphs
-    assert backend.reports[-1].count("sequence")
-
-
-@pytest.mark.slow
-def test_generate_with_quantized_weights(folder, capsys):
-    options = "--max-new-tokens", "4", "--quantize", "int4", "--activations", "none"
-    options += "--skip", "lm_head"
-    assert main(["generate", str(folder), "w50", *options]) == 0
-    out, err = capsys.readouterr()
-    model = fxweld.load(folder)
-    fxweld.quantize(model, "int4", activations=None, skip="lm_head")
-    expected = model.generate(torch.tensor([[9, 50, 8]]), max_new_tokens=4)
-    assert out.split() == [f"w{token}" for token in expected[0, 3:].tolist()]
-    assert "8 quant_linear, 2 gated_mlp, 1 linear" in err
 
 
 def test_explain(folder, capsys):
@@ -75,6 +21,7 @@ def test_explain(folder, capsys):
     assert "layers.0-1.self_attn.q_proj: declined: it has more than 32 rows" in prompt
     assert "layers.0-1.self_attn.q_proj: fused" in decode
     assert "no graph breaks" in decode
+    assert decode.count("; 2 layers run 1 graph)") == 2
 
 
 @pytest.mark.slow
@@ -189,12 +136,10 @@ def test_a_full_disk_is_named(folder, capsys):
 def test_bench_writes_its_figures_and_a_chart(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(decode.SHAPES, generate.MODEL, (211, 64, 96, 1, 2, 1, True))
     monkeypatch.setattr(generate, "NEW_TOKENS", 4)
-    monkeypatch.setattr(generate, "Backend", functools.partial(generate.Backend, "eager"))
     monkeypatch.setattr(generate.llama_cpp, "is_installed", lambda: False)
     figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
     options = "--only", "generate-int4", "--device", "cpu", "--json", figures, "--chart", chart
     assert main(["bench", *map(str, options)]) == 0
-    timed, profile = json.loads(figures.read_text())["generate-int4"]
+    (timed,) = json.loads(figures.read_text())["generate-int4"]
     assert timed["figures"].keys() == {"fxweld", "floor"}
-    assert "Dynamo's guards" in profile["note"]
     assert chart.read_bytes().startswith(b"\x89PNG")

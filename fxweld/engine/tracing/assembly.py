@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from torch import nn
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import Target
 
 from fxweld import pipeline, sites
 from fxweld.engine.program import Name, Size, Source, Step, leaves, mapped
@@ -29,7 +30,6 @@ class Assembly:
         self.inputs: dict[Source, Name] = {}
         self.steps: list[Step] = []
         self.sites: list[Site] = []
-        self.graphs: list[GraphModule] = []  # as they were traced
         self.layer_count = 0
         self._symbols = symbols
         # native.py does the job of this pass, for sizes that are symbolic here.
@@ -39,13 +39,13 @@ class Assembly:
         module, own = self._rewrite(graph)
         self.outputs = self._inline(module, [], None)
         self.sites += own
+        self.graph_count = len(self._rewritten)
         self._prune()
 
     def _rewrite(self, graph: Graph) -> tuple[GraphModule, list[Site]]:
         if graph not in self._rewritten:
-            self.graphs.append(GraphModule(nn.Module(), graph))
             with self._symbols.in_operation():
-                module, outcomes = pipeline.rewrite(self.graphs[-1], self._settings)
+                module, outcomes = pipeline.rewrite(GraphModule(nn.Module(), graph), self._settings)
                 self._rewritten[graph] = module, sites.report_of(module, outcomes).sites
         return self._rewritten[graph]
 
@@ -66,7 +66,7 @@ class Assembly:
                 if node.users:
                     names[node] = self._input(sources[node], arguments, layer)
                 continue
-            args, kwargs = mapped(named, (node.args, node.kwargs))  # type: ignore[misc]
+            args, kwargs = mapped(named, (node.args, node.kwargs))
             if node.op == "output":
                 return args[0]
             if isinstance(value(node), torch_private.Number):
@@ -93,10 +93,10 @@ class Assembly:
         if isinstance(source, Size):
             return source
         if layer and source.kind == "argument":
-            return arguments[source.index]
+            return arguments[source.place]
         if layer and source.kind != "slots":
-            index = layer.state[source.index] if source.is_constant else layer.index
-            source = source._replace(index=index)
+            index = layer.state[source.place] if source.is_constant else layer.place
+            source = source._replace(place=index)
         return self.inputs.setdefault(source, Name(f"{source.kind}{len(self.inputs)}"))
 
     def _add(self, node: Node, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Name:
@@ -105,7 +105,7 @@ class Assembly:
             must_run = may_write(node) or value(node) is None or _RANDOM.search(read(node).name)
             grows = self._symbols.depends_on_a_length(value(node))
             self._traits[node] = bool(must_run) and not is_ours, is_view(node), grows
-        traits, plain = self._traits[node], matmul.OPS.get(node.target)  # type: ignore[call-overload]
+        traits, plain = self._traits[node], matmul.OPS.get(node.target)
         if plain in matmul.FUSED and not kwargs:
             # A native step launches only the fused forms.
             fused = matmul.FUSED[plain]
@@ -114,9 +114,9 @@ class Assembly:
         return self._step(node.target, args, kwargs, *traits)
 
     def _step(
-        self, target: object, args: tuple[object, ...], kwargs: Mapping[str, object], *traits: bool
+        self, target: Target, args: tuple[object, ...], kwargs: Mapping[str, object], *traits: bool
     ) -> Name:
-        self.steps.append(Step(Name(f"v{len(self.steps)}"), target, args, kwargs, *traits))  # type: ignore[arg-type]
+        self.steps.append(Step(Name(f"v{len(self.steps)}"), target, args, kwargs, *traits))
         return self.steps[-1].name
 
     def _prune(self) -> None:

@@ -18,6 +18,7 @@ from transformers.utils import output_capturing
 from fxweld import torch_private
 from fxweld.engine.program import CacheEntry, Source, leaves, mapped
 from fxweld.engine.snapshot import Snapshot
+from fxweld.engine.tracing.layer_index import LayerIndex
 from fxweld.engine.tracing.recorder import SOURCE, Recorder
 from fxweld.engine.tracing.torch_private import untraced
 from fxweld.graph.calls import value
@@ -36,42 +37,11 @@ class Visit:
     marks_cross: bool = False
 
 
-class LayerIndex:
-    """Stands for a layer's index. It acts as that int, and notes that it was read."""
-
-    def __init__(self, index: int, tracer: "Layers") -> None:
-        self.index, self._tracer = index, tracer
-
-    def read(self) -> int:
-        self._tracer.visit.is_unique = True
-        return self.index
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return int
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.read(), name)
-
-
-def _forwarding(name: str) -> Callable[..., object]:
-    def method(*args: object) -> object:
-        first, *rest = (each.read() if type(each) is LayerIndex else each for each in args)
-        return getattr(first, name)(*rest)
-
-    return method
-
-
-for _name in vars(int).keys() - {"__new__", "__getattribute__", "__doc__", "__getnewargs__"}:
-    if _name.startswith("__"):
-        setattr(LayerIndex, _name, _forwarding(_name))
-LayerIndex.__str__ = _forwarding("__str__")  # type: ignore[method-assign, assignment]
-
-
 class Template(NamedTuple):
     """A layer's graph. Its placeholders' sources count the layer's own arguments and tensors."""
 
     graph: Graph
+    outputs: list[Node]
     result: object  # with an `_Output` for each tensor
     visit: Visit
     path: str
@@ -80,7 +50,7 @@ class Template(NamedTuple):
 class Instance(NamedTuple):
     template: Template
     state: list[int]  # the position, among the model's tensors, of each of the layer's
-    index: int
+    place: int
     path: str
 
 
@@ -104,6 +74,9 @@ class Layers:
         self.repeat: Callable[[int, Visit], None] = lambda index, visit: None
         self.cache: object = None
 
+    def note_unique(self) -> None:
+        self.visit.is_unique = True
+
     def install(self, model: nn.Module, path: str = "") -> None:
         """Intercepts the members of the outermost lists of modules. `model` is a copy."""
         for name, child in model.named_children():
@@ -120,7 +93,7 @@ class Layers:
                     ignored.setdefault(id(owner), []).append(attribute)
                 held = Snapshot(ignored, with_code=False).add(layer)
                 for owner, attribute in owners:
-                    vars(owner)[attribute] = LayerIndex(index, self)
+                    vars(owner)[attribute] = LayerIndex(index, self.note_unique)
                 own = layer.forward, held, index, f"{path}{name}.{index}"
                 layer.forward = functools.wraps(layer.forward)(functools.partial(self._call, *own))
 
@@ -144,7 +117,7 @@ class Layers:
         if template := self.templates.get(key):
             self.repeat(index, template.visit)
             with untraced(), self.recorder.symbols.in_operation():
-                fresh = list(map(_like, template.graph.output_node().args[0]))  # type: ignore[arg-type]
+                fresh = list(map(_like, template.outputs))
             return self._add_call(Instance(template, state, index, path), tensors, fresh)
 
         before, start = dict(self.recorder.nodes), self.recorder.graph.create_node("output", "")
@@ -158,9 +131,8 @@ class Layers:
         with untraced():
             is_pure = given is not None and self._describe((args, kwargs))[0] == given
             is_pure = is_pure and collected == _collected()
-            is_shared = (
-                is_pure and not visit.is_unique and type(result) in (Tensor, tuple, list) + _FAKE
-            )
+            is_plain = isinstance(result, Tensor) or type(result) in (tuple, list)
+            is_shared = is_pure and is_plain and not visit.is_unique
             outlined = is_shared and self._outline(
                 body, result, tensors, state, before, visit, path
             )
@@ -171,7 +143,7 @@ class Layers:
         self.recorder.nodes = inputs | before
         for node in reversed(body):
             self.recorder.graph.erase_node(node)
-        outputs = list(map(value, template.graph.output_node().args[0]))  # type: ignore[arg-type]
+        outputs = list(map(value, template.outputs))
         return self._add_call(Instance(template, state, index, path), tensors, outputs)
 
     def _describe(self, arguments: object) -> tuple[str | None, list[Tensor]]:
@@ -212,8 +184,8 @@ class Layers:
             source = outer.meta.get(SOURCE) if outer.op == "placeholder" else None
             if outer in arguments:
                 source = Source("argument", arguments[outer])
-            elif isinstance(source, Source) and source.kind == "state" and source.index in state:
-                source = Source("state", state.index(source.index))
+            elif isinstance(source, Source) and source.kind == "state" and source.place in state:
+                source = Source("state", state.index(source.place))
             elif source is None or getattr(source, "kind", "") in ("state", "argument"):
                 return None
             copies[outer] = torch_private.copy_placeholder(outer, graph)
@@ -229,9 +201,12 @@ class Layers:
                 return leaf
             if places := [place for place, each in enumerate(tensors) if each is leaf]:
                 return _Output(places[0], is_argument=True)
-            outputs.append(self.recorder.nodes.get(id(leaf)))  # type: ignore[arg-type]
+            outputs.append(self.recorder.nodes[id(leaf)])
             return _Output(len(outputs) - 1, is_argument=False)
 
+        tensor_results = (leaf for leaf in leaves(result) if isinstance(leaf, Tensor))
+        if not all(id(leaf) in self.recorder.nodes for leaf in tensor_results):
+            return None
         tree = mapped(stand_in, result)
         if not inside.issuperset(outputs):
             return None
@@ -246,23 +221,23 @@ class Layers:
         ):
             return None
         graph.output([copies[each] for each in outputs])
-        return Template(graph, tree, visit, path)
+        return Template(graph, [copies[each] for each in outputs], tree, visit, path)
 
     def _add_call(self, instance: Instance, tensors: list[Tensor], outputs: list[Tensor]) -> object:
         node = self.recorder.graph.call_function(
             call_layer, tuple(map(self.recorder.node_of, tensors))
-        )  # type: ignore[arg-type]
+        )
         self.recorder.bind(outputs, node)
         node.meta[INSTANCE] = instance
 
         def tensor(leaf: object) -> object:
-            is_tensor = isinstance(leaf, _Output)
-            return (tensors if leaf.is_argument else outputs)[leaf.place] if is_tensor else leaf  # type: ignore[attr-defined]
+            if not isinstance(leaf, _Output):
+                return leaf
+            return (tensors if leaf.is_argument else outputs)[leaf.place]
 
         return mapped(tensor, instance.template.result)
 
 
-_FAKE = (torch_private.FakeTensor,)
 _SPELLED = type(None), bool, int, float, str, torch.SymInt, torch.dtype, torch.device
 
 

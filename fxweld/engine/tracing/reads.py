@@ -1,13 +1,13 @@
 """Watches the Python code that a trace runs, for the globals that it reads and for its effects."""
 
 import dis
-import functools
 import sys
 import types
 from collections.abc import Callable
 
 from fxweld.engine.environment import Environment
 from fxweld.engine.program import UntraceableError
+from fxweld.engine.tracing import torch_private
 
 # These packages' versions stand for their code, and their globals are bookkeeping.
 _LIBRARIES = (
@@ -37,7 +37,8 @@ class Reads:
         if event == "call" and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             if not _is_library(frame.f_globals.get("__name__") or ""):
-                self._add_code(frame.f_code, frame.f_globals)
+                with torch_private.untraced():
+                    self._add_code(frame.f_code, frame.f_globals)
         elif event == "c_call" and _is_impure(argument):
             while frame.f_back and frame.f_globals.get("__name__") == "random":
                 frame = frame.f_back
@@ -63,22 +64,15 @@ class Reads:
             return
         self.environment.add(table, name)
         module = table[name]
-        is_followed = isinstance(module, types.ModuleType) and depth
-        if is_followed and module.__name__.partition(".")[0] not in sys.stdlib_module_names:  # type: ignore[attr-defined]
+        if not isinstance(module, types.ModuleType) or not depth:
+            return
+        if module.__name__.partition(".")[0] not in sys.stdlib_module_names:
             for attribute in attributes:
                 self._add_global(vars(module), attribute, attributes, depth - 1)
 
 
 def _is_impure(function: object) -> bool:
-    return function is print or _is_impure_owner(getattr(function, "__self__", None))
-
-
-def _is_impure_owner(owner: object) -> bool:
+    owner = getattr(function, "__self__", None)
     if type(owner) is types.ModuleType:
-        return owner.__name__ in _IMPURE
-    return _is_impure_class(type(owner))
-
-
-@functools.cache
-def _is_impure_class(kind: type) -> bool:
-    return any(base.__module__.startswith(_IMPURE) for base in kind.__mro__)
+        return function is print or owner.__name__ in _IMPURE
+    return any(base.__module__.startswith(_IMPURE) for base in type(owner).__mro__)

@@ -4,20 +4,27 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, Node
+from torch.fx.node import Argument
 from torch.overrides import TorchFunctionMode
 
 from fxweld.engine.program import Size, Source, UntraceableError, leaves, mapped
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.tracing import torch_private
+from fxweld.engine.tracing.layer_index import resolved
 from fxweld.engine.tracing.symbols import Symbols
 
+_Arguments = tuple[tuple[Argument, ...], dict[str, Argument]]
 # The key, in a placeholder's meta, of its Source or its Size.
 SOURCE = "fxweld_source"
-_OPERATORS = {"__getitem__": operator.getitem, "__setitem__": operator.setitem}
+_OPERATORS: dict[str, Callable[..., object]] = {
+    "__getitem__": operator.getitem,
+    "__setitem__": operator.setitem,
+}
 _OPERATORS |= {"__pow__": operator.pow, "__floordiv__": operator.floordiv}
 _REFLECTED = {"__rsub__": operator.sub, "__rdiv__": operator.truediv, "__rpow__": operator.pow}
 # Where these return their input, that follows from dtypes and settings, and not from strides.
@@ -77,7 +84,7 @@ class Recorder(TorchFunctionMode):
         torch_private.set_source(self._inputs[source], path)
         return example
 
-    def node_of(self, example: object) -> object:
+    def node_of(self, example: object) -> Argument:
         if isinstance(example, torch_private.Number):
             if not torch_private.expression(example).free_symbols:
                 return example.node.hint
@@ -85,7 +92,7 @@ class Recorder(TorchFunctionMode):
             self.input(size, lambda: example)
             return self._inputs[size]
         if not isinstance(example, Tensor):
-            return example
+            return cast(Argument, example)
         if id(example) not in self.nodes:
             raise UntraceableError("it makes a tensor under `vmap`, or by another hidden way")
         return self.nodes[id(example)]
@@ -117,19 +124,20 @@ class Recorder(TorchFunctionMode):
         if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             raise UntraceableError("it turns autocast on")
         has_tensors = any(isinstance(each, Tensor) for each in leaves((args, kwargs)))
-        if has_tensors:
-            args, kwargs = mapped(self.fake, (args, kwargs))  # type: ignore[assignment, misc]
+        given = args
+        args, kwargs = mapped(lambda leaf: self.fake(resolved(leaf)), (args, kwargs))
         with self.symbols.in_operation(name):
             result = func(*args, **kwargs)
         makes_tensors = any(isinstance(each, Tensor) for each in leaves(result))
         if not makes_tensors and not (has_tensors and result is None and name != "__get__"):
             return result
-        if args and result is args[0] and not name.endswith("_") and not kwargs.get("inplace"):
+        is_in_place = name.endswith("_") or kwargs.get("inplace")
+        if isinstance(result, Tensor) and args and result is args[0] and not is_in_place:
             if name in _CASTS and "memory_format" not in kwargs:
-                return result
+                return given[0]
             with self.symbols.in_operation():
-                result = result.detach()  # type: ignore[attr-defined]
-        node = self._add(func, name, *mapped(self.node_of, (args, kwargs)))  # type: ignore[misc]
+                result = result.detach()
+        node = self._add(func, name, *cast(_Arguments, mapped(self.node_of, (args, kwargs))))
         node.meta |= self._place(sys._getframe())
         self.bind(result, node)
         return result
@@ -138,8 +146,8 @@ class Recorder(TorchFunctionMode):
         self,
         func: Callable[..., object],
         name: str,
-        args: tuple[Node, ...],
-        kwargs: dict[str, Node],
+        args: tuple[Argument, ...],
+        kwargs: dict[str, Argument],
     ) -> Node:
         if name == "__get__":
             return self.graph.call_function(getattr, (args[0], func.__self__.__name__))  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ class Symbols:
         for name, hint in sizes.items():
             if name not in fixed:
                 number = self.decisions.symbol(name, hint, name.startswith(_MAY_BE_ZERO))
-                self._values[name] = number  # type: ignore[assignment]
+                self._values[name] = number
                 self._names[torch_private.expression(number)] = sympy.Symbol(name, integer=True)
         self._values["total"] = self["past"] + self["tokens"]
 

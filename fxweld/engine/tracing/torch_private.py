@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import sympy
 import torch
@@ -29,31 +29,31 @@ class Decisions(ShapeEnv):
         super().__init__(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         self.answers: list[sympy.Basic] = []
 
-    def evaluate_sym_node(self, sym_node: SymNode, *args: object, **kwargs: object) -> sympy.Basic:
+    def evaluate_sym_node(self, sym_node: SymNode, *args: bool, **kwargs: bool) -> sympy.Basic:  # type: ignore[override]
         question = sym_node.expr
-        answer = super().evaluate_sym_node(sym_node, *args, **kwargs)  # type: ignore[arg-type]
+        answer = super().evaluate_sym_node(sym_node, *args, **kwargs)
         if question.free_symbols:
             is_flag = answer in (sympy.true, sympy.false)
             fact = (question if answer else sympy.Not(question)) if is_flag else None
             self.answers.append(sympy.Eq(question, answer) if fact is None else fact)
         return answer
 
-    def symbol(self, name: str, hint: int, may_be_zero: bool) -> torch.SymInt:
+    def symbol(self, name: str, hint: int, may_be_zero: bool) -> int:
         source = ConstantSource(name)
         symbol = self.create_symbol(
             hint, source, DimDynamic.DYNAMIC, positive=None if may_be_zero else True
         )
         if may_be_zero:
             self.constrain_symbol_range(symbol, 2, sys.maxsize - 1)
-        return self.create_symintnode(symbol, hint=hint, source=source)  # type: ignore[return-value]
+        return cast(int, self.create_symintnode(symbol, hint=hint, source=source))
 
     def guarded(self) -> list[sympy.Basic]:
         asserted = (each for own in self.deferred_runtime_asserts.values() for each in own)
-        return [each.expr for each in (*self.guards, *asserted)]
+        return [each.expr for each in (*self.guards, *asserted)]  # type: ignore[attr-defined]
 
 
-def expression(number: Number) -> sympy.Basic:
-    return number.node.expr
+def expression(number: Number | int) -> sympy.Basic:
+    return cast(torch.SymInt, number).node.expr
 
 
 def printed(expr: sympy.Basic, names: Mapping[sympy.Symbol, sympy.Symbol]) -> str:
@@ -91,7 +91,7 @@ class _Source(NamedTuple):
 
 def set_source(placeholder: Node, expression: str) -> None:
     """Names where an input was read from, as Dynamo does."""
-    placeholder._dynamo_source = _Source(expression)  # type: ignore[attr-defined]
+    placeholder._dynamo_source = _Source(expression)
 
 
 @contextlib.contextmanager

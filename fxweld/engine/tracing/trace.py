@@ -4,18 +4,20 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx.node import Argument
 from transformers.utils import output_capturing
 
 from fxweld import pipeline
 from fxweld.engine import codegen
+from fxweld.engine.environment import Environment
 from fxweld.engine.kv_cache import CacheSpec
 from fxweld.engine.model_state import ModelState
-from fxweld.engine.program import CACHE, Built, Program, Sizes, Source, UntraceableError
-from fxweld.engine.signature import Fields, Signature, TensorSpec
+from fxweld.engine.program import CACHE, CHANGES, Built, Program, Sizes, Source, UntraceableError
+from fxweld.engine.signature import Constant, Fields, Signature, TensorSpec
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.store import Trace
 from fxweld.engine.tracing import torch_private
@@ -30,7 +32,7 @@ from fxweld.report import Report, Site
 
 # A size of 0 or 1 is traced as one of these. They differ, so that no two seem equal by chance.
 _EXAMPLES = {"batch": 3, "tokens": 5, "past": 7, "source": 11}
-OnGraph = Callable[[GraphModule], None]
+_Result = TypeVar("_Result")
 
 
 def trace(
@@ -38,7 +40,6 @@ def trace(
     signature: Signature,
     sizes: Sizes,
     settings: Settings,
-    on_graph: OnGraph | None = None,
 ) -> Trace:
     """The trace's condition holds for these sizes, and for as many others as the model allows."""
     step = {"tokens": 1} if signature.is_step else {}
@@ -48,21 +49,18 @@ def trace(
     small = {name: size for name, size in sizes.items() if size < 2}
     # A new thread has no grad mode, torch mode or profiler of the caller's.
     with torch_private.compiling(), ThreadPoolExecutor(1) as thread:
-        general = _examples(sizes, step)
-        attempt = thread.submit(_attempt, state, signature, general, step, settings, on_graph)
-        found = attempt.result()
-        broken = [c for c in found.facts if not codegen.evaluator(c)(sizes)]
-        if not broken:
-            return found
-        # The model branches on a size that is 0 or 1 here.
-        fixed = step | {n: size for n, size in small.items() if any(n in each for each in broken)}
-        for attempted in (fixed, step | small, sizes):
-            examples = _examples(sizes, attempted) if attempted is fixed else sizes
-            attempt = thread.submit(
-                _attempt, state, signature, examples, attempted, settings, on_graph
-            )
-            if codegen.evaluator((found := attempt.result()).condition)(sizes):
-                break
+
+        def attempt(fixed: Sizes) -> tuple[Trace, list[str]]:
+            examples = _examples(sizes, fixed)
+            found = thread.submit(_attempt, state, signature, examples, fixed, settings).result()
+            return found, [fact for fact in found.facts if not codegen.evaluator(fact)(sizes)]
+
+        found, broken = attempt(step)
+        # The model may branch on a size that is 0 or 1 here. As few as can be lose their symbols.
+        named = {n: size for n, size in small.items() if any(n in fact for fact in broken)}
+        for fixed in (step | named, step | small, sizes):
+            if broken:
+                found, broken = attempt(fixed)
     return found
 
 
@@ -84,24 +82,23 @@ def _attempt(
     sizes: Sizes,
     fixed: Mapping[str, int],
     settings: Settings,
-    on_graph: OnGraph | None,
 ) -> Trace:
     symbols, reads = Symbols(sizes, fixed), Reads()
     with torch.no_grad():
         try:
             recorder, result, entries = _record(state, signature, symbols, reads)
         except UntraceableError as error:
-            return Trace(symbols.facts(), reads.environment.again(), None, str(error))
+            return Trace(symbols.facts(), Environment(), None, str(error))
         # Users' passes are code that the program depends on, like the model's own.
         sys.setprofile(reads.on_event if pipeline.registered_passes() else None)
         with torch_private.enable_python_dispatcher():
             assembly = Assembly(recorder.graph, symbols, settings)
         sys.setprofile(None)
-    for graph in assembly.graphs if on_graph else ():
-        on_graph(graph)  # type: ignore[misc]
     outputs = iter(assembly.outputs)
-    distinct = len(assembly.graphs) - 1
-    note = f"{assembly.layer_count} layers run {distinct} graph{'s' * (distinct != 1)}"
+    distinct = assembly.graph_count - 1
+    note = "a decode step" if signature.is_step else "a prompt"
+    if distinct:
+        note += f"; {assembly.layer_count} layers run {distinct} graph{'s' * (distinct != 1)}"
     own = Site(kind="program", fused=True, reason=None, module="", source=state.name, note=note)
     program = Program(
         {name: source for source, name in assembly.inputs.items()},
@@ -118,7 +115,7 @@ def _record(
     state: ModelState, signature: Signature, symbols: Symbols, reads: Reads
 ) -> tuple[Recorder, object, dict]:
     model = _explained(state.copy)
-    if any(name.startswith("output_") and spec[1] for name, spec in signature.arguments):
+    if any(name.startswith("output_") for name, _ in signature.arguments):
         _install_output_hooks(model)
     paths = {id(module): path for path, module in model.named_modules()}
     recorder = Recorder(symbols, state.snapshot, paths)
@@ -130,13 +127,14 @@ def _record(
     def example(spec: object) -> object:
         if isinstance(spec, TensorSpec):
             shape = [symbols[axis] if isinstance(axis, str) else axis for axis in spec.axes]
-            return recorder.empty(Source("argument", spec.index), shape, spec)
+            return recorder.empty(Source("argument", spec.place), shape, spec)
         if isinstance(spec, CacheSpec):
             caches.append(TracedCache(layers, spec, signature.is_step))
             return caches[-1].cache
         if isinstance(spec, Fields):
             return spec.kind(**{name: example(each) for name, each in spec.fields})
-        return spec[1]  # type: ignore[index]
+        assert isinstance(spec, Constant)
+        return spec.value
 
     def run() -> object:
         arguments = {name: example(spec) for name, spec in signature.arguments}
@@ -164,9 +162,9 @@ def _record(
     if reads.effects:
         raise UntraceableError(reads.effects[0])
     if changed:
-        raise UntraceableError(f"its forward changes {next(iter(names), 'a variable')}")
+        raise UntraceableError(f"{CHANGES} {next(iter(names), 'a variable')}")
 
-    outputs: list[object] = []
+    outputs: list[Argument] = []
 
     def note(leaf: object) -> object:
         if caches and leaf is caches[0].cache:
@@ -198,18 +196,18 @@ def _with_leaves(tree: object, function: Callable[[object], object]) -> object:
         return Built(tree.kind, {k: _with_leaves(v, function) for k, v in tree.fields.items()})
     if isinstance(tree, dict) and hasattr(tree, "to_tuple"):
         return _with_leaves(Built(type(tree), dict(tree)), function)
-    if type(tree) in (list, tuple):
-        return type(tree)(_with_leaves(each, function) for each in tree)  # type: ignore[attr-defined, call-arg]
+    if isinstance(tree, list | tuple) and type(tree) in (list, tuple):
+        return type(tree)(_with_leaves(each, function) for each in tree)
     return function(tree)
 
 
-def _explained(work: Callable[[], object]) -> nn.Module:
+def _explained(work: Callable[[], _Result]) -> _Result:
     """Runs the model's own code, which may fail in any way on fake tensors.
 
     The failure becomes the report's reason. If the call is itself wrong, it fails again for real.
     """
     try:
-        return work()  # type: ignore[return-value]
+        return work()
     except Exception as error:
         raise UntraceableError(_reason(error)) from error
 

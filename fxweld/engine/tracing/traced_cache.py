@@ -15,15 +15,16 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, cache_utils
 
 from fxweld.engine.kv_cache import UNUSED, CacheSpec
-from fxweld.engine.program import CacheEntry, Source, UntraceableError
-from fxweld.engine.tracing.layers import LayerIndex, Layers, Visit
+from fxweld.engine.program import CacheEntry, Kind, Source, UntraceableError
+from fxweld.engine.tracing.layer_index import LayerIndex
+from fxweld.engine.tracing.layers import Layers, Visit
 
 
 def _own_index(index: SupportsIndex, layers: Layers) -> int:
     """The index as an int. A layer that uses any but its own is unlike the others."""
     if type(index) is LayerIndex and index.index == layers.visit.index:
         return index.index
-    layers.visit.is_unique = True
+    layers.note_unique()
     return operator.index(index)
 
 
@@ -48,20 +49,20 @@ class _Layer(DynamicLayer):
     def _added(self) -> int:
         return self._symbols["source" if self._is_cross else "tokens"]
 
-    def _buffer(self, kind: str) -> Tensor:
+    def _buffer(self, kind: Kind) -> Tensor:
         assert self.entry
         heads, width = getattr(self.entry, kind)
         slots = self._added if self._is_cross else self._symbols[f"capacity_{self._window}"]
-        source = Source(kind, self._index, self._is_cross)  # type: ignore[arg-type]
+        source = Source(kind, self._index, self._is_cross)
         shape = self._symbols["batch"], heads, slots, width
         return self._layers.recorder.empty(source, shape, self.entry)
 
-    def _visible(self, kind: str) -> Tensor:
+    def _visible(self, kind: Kind) -> Tensor:
         first, kept = self._kept()
         buffer = self._buffer(kind)
         return buffer if self._is_cross else buffer.narrow(2, first, kept + self._added)
 
-    def _held(self, kind: str) -> Tensor:
+    def _held(self, kind: Kind) -> Tensor:
         if self.entry is None or self._window:
             raise UntraceableError("it reads a cache's tensors, and not through `update`")
         return self._visible(kind)
@@ -121,7 +122,7 @@ class _LayerList(list[_Layer]):
         return super().__getitem__(_own_index(index, self.tracer))
 
     def __iter__(self) -> Iterator[_Layer]:
-        self.tracer.visit.is_unique = True
+        self.tracer.note_unique()
         return super().__iter__()
 
 
