@@ -206,6 +206,17 @@ def fixed(size: int) -> int | None:
     return hint(size) if known(size == hint(size)) else None
 
 
+def factors(size: int) -> tuple[int, tuple[object, ...]] | None:
+    """A size as a constant times symbols, or None if it is no such product. Adds no guard."""
+    if not isinstance(size, torch.SymInt):
+        return size, ()
+    constant, product = size.node.shape_env.simplify(size.node.expr).as_coeff_Mul()
+    powers = {} if product == 1 else product.as_powers_dict()
+    if not constant.is_Integer or not all(s.is_Symbol and n == 1 for s, n in powers.items()):
+        return None
+    return int(constant), tuple(powers)
+
+
 def depends_on_data(size: object) -> bool:
     return isinstance(size, torch.SymInt | torch.SymFloat) and size.node.hint is None
 

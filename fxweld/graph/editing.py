@@ -55,11 +55,11 @@ def _tensors_in(example: object) -> list[torch.Tensor]:
     return [example] if isinstance(example, torch.Tensor) else []
 
 
-def add_empty(like: Node, shape: Sequence[int], dtype: torch.dtype) -> Node:
+def add_empty(like: Node, shape: Sequence[Node | int], dtype: torch.dtype) -> Node:
     settings = {"dtype": dtype, "device": value(like).device}
     node = like.graph.call_function(torch.empty, (tuple(shape),), settings)
     with torch_private.fake_mode_of(value(like)):
-        node.meta["example_value"] = torch.empty(tuple(shape), **settings)
+        node.meta["example_value"] = torch.empty(tuple(map(value, shape)), **settings)
     return node
 
 

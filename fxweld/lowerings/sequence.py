@@ -8,7 +8,7 @@ The program names each op's out variant and the views between them. Its buffers 
 one is used again once its last reader has run. The inner compiler sees one node for all the layers.
 
 A run goes on past another node if that reads nothing which the run makes or writes, and itself
-writes nothing. An op whose buffers have symbolic sizes is in no run.
+writes nothing. A symbolic size must be a product of sizes of the graph's inputs.
 """
 
 import functools
@@ -16,7 +16,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -26,11 +26,13 @@ from fxweld import torch_private
 from fxweld.graph import conditions, editing
 from fxweld.graph.calls import is_tensor, is_view, may_be_view, may_write, value
 from fxweld.graph.conditions import Candidate, Settings
+from fxweld.graph.sizes import InputSizes
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.lowerings.lowering import Plan
 from fxweld.ops import attention, matmul, rotary, sequence
 from fxweld.shapes import Buffer, has_even_rows
+from fxweld.torch_private import known
 
 LAUNCHED_OPS = (*(each.op for each in matmul.FUSED.values()), attention.OP, rotary.OP)
 
@@ -44,6 +46,7 @@ class _Result:
 
 @dataclass
 class _Run:
+    sizes: InputSizes
     plans: dict[Node, Plan] = field(default_factory=dict)
     results: dict[Node, list[_Result]] = field(default_factory=dict)
     # Each node that is a result or a view of one: which, and a fake that has the view's geometry.
@@ -74,7 +77,7 @@ class _Run:
             results = [_Result(b, like.new_empty(b.shape)) for b in plan.results]
             for each in _written_by(op):
                 shape, dtype = value(each).shape, value(each).dtype
-                if _is_static(shape) and conditions.is_dense(value(each)):
+                if self.sizes.knows(shape) and conditions.is_dense(value(each)):
                     whole = like.new_empty(shape, dtype=dtype)
                     self.caches.setdefault(each, _Result(Buffer(shape, dtype), whole))
         self.plans[op], self.results[op] = plan, results
@@ -93,7 +96,7 @@ class _Run:
             if result.node is None:
                 self._name(result, node)
             return result.node is node
-        if not may_be_view(node) or node.all_input_nodes != [source]:
+        if not may_be_view(node) or list(filter(is_tensor, node.all_input_nodes)) != [source]:
             return False
         if source in self.caches:
             result, fake = self.caches[source], self.caches[source].whole
@@ -103,10 +106,13 @@ class _Run:
             return False
         # The view is run again, because a rewrite keeps the recorded values of replaced nodes.
         with torch_private.fake_mode_of(result.whole):
-            viewed = editing.callable_of(node.target)(fake, *node.args[1:], **node.kwargs)
+            args, kwargs = torch.fx.node.map_arg((node.args[1:], node.kwargs), value)
+            viewed = editing.callable_of(node.target)(fake, *args, **kwargs)
         for each in viewed if isinstance(viewed, list | tuple) else [viewed]:
             is_alias = torch_private.share_storage(each, result.whole)
-            if not (is_alias and each.dtype == result.whole.dtype and each.numel()):
+            if not (is_alias and each.dtype == result.whole.dtype and known(each.numel() > 0)):
+                return False
+            if not all(map(self.sizes.knows, _geometry(each))):
                 return False
         self.views[node] = result, viewed
         return True
@@ -128,16 +134,12 @@ def _memory(node: Node) -> int:
     return torch_private.storage_id(value(node))
 
 
-def _is_static(shape: Sequence[int]) -> bool:
-    return all(isinstance(size, int) for size in shape)
-
-
 def _written_by(op: Node) -> list[Node]:
     pairs = zip(op.args, torch_private.schema_arguments(op.target), strict=True)  # type: ignore[arg-type]
     return [arg for arg, formal in pairs if isinstance(arg, Node) and formal.is_write]
 
 
-def _plan_of(node: Node) -> Plan | None:
+def _plan_of(node: Node, sizes: InputSizes) -> Plan | None:
     """Returns the node's plan, or None if no sequence can run it."""
     inputs = node.all_input_nodes
     if node.target not in LAUNCHED_OPS or node.kwargs or not all(map(is_tensor, inputs)):
@@ -149,33 +151,47 @@ def _plan_of(node: Node) -> Plan | None:
     examples: Any = torch.fx.node.map_arg(node.args, value)
     lowering = LOWERINGS[node.target]
     plan, named = lowering.plan(None, *examples), dict(zip(lowering.names, examples, strict=False))
-    is_static = all(_is_static(each.shape) for each in (*plan.scratch.values(), *plan.results))
-    if plan.fallback or not is_static or not value(inputs[0]).is_cpu:
+    is_known = all(sizes.knows(each.shape) for each in (*plan.scratch.values(), *plan.results))
+    if plan.fallback or not is_known or not value(inputs[0]).is_cpu:
         return None
-    is_empty = any(0 in buffer.shape for buffer in plan.results)
+    is_empty = not all(known(size > 0) for buffer in plan.results for size in buffer.shape)
     has_rows = all(named[name] is None or has_even_rows(named[name]) for name in lowering.matrices)
     return plan if has_rows and not is_empty else None
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    run = _Run()
+    run = _Run(sizes := InputSizes(module.graph))
     for node in [] if settings.is_nested else list(module.graph.nodes):
-        plan = _plan_of(node)
+        if torch_private.is_erased(node):
+            continue
+        plan = _plan_of(node, sizes)
         if run.plans and not (run.accepts(node) if plan else _continues(run, node)):
             if len(run.plans) > 1:
                 yield Candidate(min(run.plans), functools.partial(_rewrite, run))
-            run = _Run()
+            run = _Run(sizes)
         if plan and run.accepts(node):
             run.add_op(node, plan)
 
 
 def _continues(run: _Run, node: Node) -> bool:
-    return node.op != "output" and (run.add_view(node) or run.lets_pass(node))
+    if node.op == "output":
+        return False
+    return run.add_view(node) or run.lets_pass(node) or run.sizes.reads_from_inputs(node)
 
 
 def _spelling(node: Node) -> object:
     """Returns a key that views share if written alike. It is text, since True == 1."""
     return (node.target, repr((node.args, node.kwargs))) if is_view(node) else node
+
+
+def _geometry(view: Tensor) -> tuple[Sequence[int], ...]:
+    return (cast(int, view.storage_offset()),), view.shape, view.stride()
+
+
+def _sizes_in(run: _Run) -> Iterator[int]:
+    """The numbers that the program's views are made of."""
+    views = (view for _, view in run.views.values() if isinstance(view, Tensor))
+    return (size for view in views for each in _geometry(view) for size in each)
 
 
 class _Program:
@@ -190,21 +206,22 @@ class _Program:
         self.canonical = {
             node: firsts.setdefault(_spelling(node), node) for node in sorted(unwritten)
         }
-        self.read = sorted(set(self.canonical.values()))
-        self.free: dict[tuple[tuple[int, ...], torch.dtype], list[Node]] = defaultdict(list)
+        self.read = sorted({*self.canonical.values(), *run.sizes.inputs_for(_sizes_in(run))})
+        self.free: dict[tuple[str, torch.dtype], list[Node]] = defaultdict(list)
         self.homes = {result: node for node, result in run.caches.items()}
         self.launches: list[tuple[torch_private.OpOverload, list[object]]] = []
 
     def take(self, buffer: Buffer, fresh: bool = False) -> Node:
-        free = self.free[tuple(buffer.shape), buffer.dtype]
+        free = self.free[str(tuple(buffer.shape)), buffer.dtype]
         if free and not fresh:
             return free.pop()
         like = next(iter(self.run.plans)).all_input_nodes[0]
-        self.written.append(editing.add_empty(like, buffer.shape, buffer.dtype))
+        shape = list(map(self.run.sizes.node, buffer.shape))
+        self.written.append(editing.add_empty(like, shape, buffer.dtype))
         return self.written[-1]
 
     def release(self, node: Node) -> None:
-        self.free[tuple(value(node).shape), value(node).dtype].append(node)
+        self.free[str(tuple(value(node).shape)), value(node).dtype].append(node)
 
     def add(self, op: Node, last_reader: dict[_Result, Node]) -> None:
         run, plan = self.run, self.run.plans[op]
@@ -225,12 +242,16 @@ class _Program:
         indices: dict[object, int] = {node: i for i, node in enumerate((*self.read, *self.written))}
         steps = []
 
+        def word(size: int) -> str:
+            factor, axes = self.run.sizes.product(size)
+            return sequence.size_word(factor, [(indices[node], axis) for node, axis in axes])
+
         def index_of(node: Node) -> int:
             if node not in self.run.views:
                 return indices[self.canonical.get(node, node)]
             result, fake = self.run.views[node]
-            home, offset = indices[self.homes[result]], int(fake.storage_offset())
-            view = home, offset, fake.shape, fake.stride()
+            offset, shape, strides = (tuple(map(word, each)) for each in _geometry(fake))
+            view = indices[self.homes[result]], offset[0], shape, strides
             if view not in indices:
                 indices[view] = len(indices)
                 steps.append(sequence.view_step(*view))
@@ -260,7 +281,9 @@ def _rewrite(run: _Run) -> Node:
 
     named = {r.node: home for r, home in program.homes.items() if r.node}
     for view in sorted(run.views.keys() - named.keys(), reverse=True):
-        call.append(view)
+        # A later view stays, since it may need a size that is computed after the call.
+        if view < call:
+            call.append(view)
     for node, home in named.items():
         node.replace_all_uses_with(home)
         home.meta["example_value"] = value(node)

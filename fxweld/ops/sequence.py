@@ -3,7 +3,8 @@
 Its program is a text of words, each ended by a space. A step is an out variant's name and its
 arguments, or `view`, a tensor, an offset, sizes and strides. A tensor is its index in `read`, then
 `written`, then the views so far. None is `-`, a float is its 64 bits, and a list begins with its
-length. Every launch checks its arguments as it does in a call of its own.
+length. A number may be a product: `64*3.0` is 64 times the size of tensor 3 along axis 0. Every
+launch checks its arguments as it does in a call of its own.
 """
 
 import struct
@@ -46,6 +47,12 @@ def launch_step(
     return "".join(f"{word} " for word in (out_op.name(), *words))
 
 
-def view_step(index: int, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> str:
+def size_word(factor: int, axes: Sequence[tuple[int, int]]) -> str:
+    return "*".join([str(factor), *(f"{index}.{axis}" for index, axis in axes)])
+
+
+def view_step(
+    index: int, offset: object, sizes: Sequence[object], strides: Sequence[object]
+) -> str:
     words = "view", index, offset, len(sizes), *sizes, len(strides), *strides
     return "".join(f"{word} " for word in words)

@@ -6,7 +6,7 @@ import fxweld
 from fxweld.kernels import cpu
 from fxweld.ops import sequence
 from tests.fx_passes import test_rotary
-from tests.support import assert_joins, weight
+from tests.support import assert_joins, profiled, weight
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 every_inner = pytest.mark.parametrize("inner", ["eager", "aot_eager", "inductor"])
@@ -98,6 +98,24 @@ def test_a_cache_that_is_a_second_spelling_of_an_input_is_written():
     assert_joins(function, *args, inner="aot_eager", rotary=1, sequence=1)
 
 
+@every_inner
+def test_symbolic_sizes(inner):
+    def function(x, w):
+        y = layer(x, w)
+        y = layer(y.view(y.shape[0] * y.size(1), 16), w)
+        return layer(y.view(*x.shape), w).view(x.shape[1] * 2, -1), y.shape[0]
+
+    backend, w = fxweld.Backend(inner), weight(16, 16)
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    for sizes in ((2, 3), (4, 5), (3, 40)):
+        x = torch.randn(*sizes, 16)
+        torch._dynamo.mark_dynamic(x, [0, 1])
+        found, ran = profiled(compiled, x, w)
+        torch.testing.assert_close(found, function(x, w), atol=1e-4, rtol=1e-4)
+        assert ran["fxweld::sequence_out"]
+    assert list(map(lengths, backend.reports)) == [[3]]
+
+
 def test_views_that_only_look_equal_stay_apart():
     def function(x, w):
         return F.linear(x[True], w) * 2, F.linear(x[1], w) * 2
@@ -113,6 +131,8 @@ def test_views_that_only_look_equal_stay_apart():
         ("view 0 1 1 4 1 1 ", "leaves its buffer"),
         ("view 0 0 1 4 1 -1 ", "malformed view"),
         ("view 0 x ", "lacks a number"),
+        ("view 0 1*0 ", "lacks a number"),
+        ("view 0 1*0.1 ", "names a size"),
         ("fxweld::linear_fused_out 0 0", "cut short"),
     ],
 )

@@ -51,10 +51,28 @@ class Arguments {
   std::string_view text;
   const std::vector<Tensor>* tensors = nullptr;
 
-  void parse(int64_t& value) {
-    const std::string_view digits = word();
+  static int64_t take_number(std::string_view& digits) {
+    int64_t value;
     const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-    require(error == std::errc() && end == digits.end(), "program", "lacks a number");
+    require(error == std::errc(), "program", "lacks a number");
+    digits.remove_prefix(end - digits.begin());
+    return value;
+  }
+
+  void parse(int64_t& value) {
+    std::string_view rest = word();
+    const auto after = [&](char mark) {
+      require(rest.starts_with(mark), "program", "lacks a number");
+      rest.remove_prefix(1);
+      return take_number(rest);
+    };
+    for (value = take_number(rest); !rest.empty();) {
+      const uint64_t index = after('*'), axis = after('.');
+      require(index < tensors->size() && axis < uint64_t((*tensors)[index].dim()), "program",
+              "names a size that it was not given");
+      require(!__builtin_mul_overflow(value, (*tensors)[index].size(axis), &value), "program",
+              "has a number that is too large");
+    }
   }
   void parse(bool& value) { value = next<int64_t>(); }
   void parse(double& value) { value = std::bit_cast<double>(next<int64_t>()); }
