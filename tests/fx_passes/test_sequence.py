@@ -103,7 +103,7 @@ def test_symbolic_sizes(inner):
     def function(x, w):
         y = layer(x, w)
         y = layer(y.view(y.shape[0] * y.size(1), 16), w)
-        return layer(y.view(*x.shape), w).view(x.shape[1] * 2, -1), y.shape[0]
+        return layer(y.view(*x.shape), w).view(x.shape[1] * x.shape[0], -1), y.shape[0]
 
     backend, w = fxweld.Backend(inner), weight(16, 16)
     compiled = torch.compile(function, backend=backend, fullgraph=True)
