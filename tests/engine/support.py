@@ -36,7 +36,7 @@ def generate_alike(eager, compiled, ids=IDS, tokens=6, is_native=True, **setting
     found, ran = profiled(compiled.generate, ids, **settings)
     assert torch.equal(found.sequences, expected.sequences)
     close(found.logits, expected.logits)
-    assert bool(ran["fxweld::run_plan"]) == is_native
+    assert is_native in (None, bool(ran["fxweld::run_plan"]))
     return found, ran
 
 

@@ -64,7 +64,11 @@ def test_strict():
 
 
 def test_any_other_module_takes_the_ordinary_backend():
-    layer, x = torch.nn.Sequential(torch.nn.Linear(8, 8)), torch.randn(2, 8)
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).relu()
+
+    layer, x = Layer(8, 8), torch.randn(2, 8)
     expected = layer(x)
     with pytest.warns(UserWarning, match="it holds no transformers model"):
         fxweld.compile(layer, inner="eager")

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import warnings
 
 import pytest
 import torch
@@ -219,5 +220,8 @@ def test_longrope_switches_its_frequencies_and_drops_its_cache_within_a_call():
     rope |= {"short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
     lengths = {"max_position_embeddings": 48, "original_max_position_embeddings": 12}
     eager, compiled = pair("phi3", rope_parameters=rope, **lengths)
-    for _ in range(2):
-        generate_alike(eager, compiled, tokens=8)
+    # Older versions of transformers choose the frequencies by a branch on the positions.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        runs = [generate_alike(eager, compiled, tokens=8, is_native=None)[1] for _ in range(2)]
+    assert runs[1]["fxweld::run_plan"] or any("tensor's values" in str(w.message) for w in caught)

@@ -1,9 +1,10 @@
 """Watches the Python code that a trace runs, for the globals that it reads and for its effects."""
 
+import contextlib
 import dis
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
 
 from fxweld.engine.environment import Environment
 from fxweld.engine.program import UntraceableError
@@ -16,8 +17,6 @@ _LIBRARIES = (
 )
 # A program would repeat neither these functions' effects nor their changing results.
 _IMPURE = "time", "_random", "numpy.random"
-
-Profiler = Callable[[types.FrameType, str, object], None]
 
 
 def _is_library(module: str) -> bool:
@@ -32,8 +31,15 @@ class Reads:
         self.effects: list[str] = []
         self._seen: set[types.CodeType] = set()
 
-    def on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
-        """The function for `sys.setprofile`."""
+    @contextlib.contextmanager
+    def watching(self, is_on: bool = True) -> Iterator[None]:
+        sys.setprofile(self._on_event if is_on else None)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event == "call" and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             if not _is_library(frame.f_globals.get("__name__") or ""):

@@ -52,7 +52,8 @@ class Symbols:
             yield
         finally:
             if name in _SLICES:
-                answers[start:] = filter(_compares_sizes, answers[start:])
+                # Where a bound equals the size, it is the same whether it is clamped or not.
+                answers[start:] = (f.weak for f in answers[start:] if _compares_sizes(f))
             elif name not in _SQUEEZES:
                 del answers[start:]
 

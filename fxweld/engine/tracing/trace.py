@@ -1,6 +1,7 @@
 """Traces one call. The model's own Python runs, on a copy of its modules, and changes nothing."""
 
-import sys
+import functools
+import os
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -47,12 +48,11 @@ def trace(
         step["past"] = 0
     sizes = {name: size for name, size in sizes.items() if name != "total"}
     small = {name: size for name, size in sizes.items() if size < 2}
-    # A new thread has no grad mode, torch mode or profiler of the caller's.
-    with torch_private.compiling(), ThreadPoolExecutor(1) as thread:
+    with torch_private.compiling():
 
         def attempt(fixed: Sizes) -> tuple[Trace, list[str]]:
             examples = _examples(sizes, fixed)
-            found = thread.submit(_attempt, state, signature, examples, fixed, settings).result()
+            found = _thread().submit(_attempt, state, signature, examples, fixed, settings).result()
             return found, [fact for fact in found.facts if not codegen.evaluator(fact)(sizes)]
 
         found, broken = attempt(step)
@@ -62,6 +62,18 @@ def trace(
             if broken:
                 found, broken = attempt(fixed)
     return found
+
+
+@functools.cache
+def _thread() -> ThreadPoolExecutor:
+    """A thread of its own has no grad mode, torch mode or profiler of the caller's.
+
+    It never ends: torch 2.11 keeps a pointer into the first thread that made a fake tensor.
+    """
+    return ThreadPoolExecutor(1, "fxweld-trace")
+
+
+os.register_at_fork(after_in_child=_thread.cache_clear)
 
 
 def _examples(sizes: Sizes, fixed: Sizes) -> dict[str, int]:
@@ -90,10 +102,9 @@ def _attempt(
         except UntraceableError as error:
             return Trace(symbols.facts(), Environment(), None, str(error))
         # Users' passes are code that the program depends on, like the model's own.
-        sys.setprofile(reads.on_event if pipeline.registered_passes() else None)
-        with torch_private.enable_python_dispatcher():
+        is_watched = bool(pipeline.registered_passes())
+        with reads.watching(is_watched), torch_private.enable_python_dispatcher():
             assembly = Assembly(recorder.graph, symbols, settings)
-        sys.setprofile(None)
     outputs = iter(assembly.outputs)
     distinct = assembly.graph_count - 1
     note = "a decode step" if signature.is_step else "a prompt"
@@ -138,12 +149,8 @@ def _record(
 
     def run() -> object:
         arguments = {name: example(spec) for name, spec in signature.arguments}
-        with recorder:
-            sys.setprofile(reads.on_event)
-            try:
-                return model.forward(**arguments)
-            finally:
-                sys.setprofile(None)
+        with recorder, reads.watching():
+            return model.forward(**arguments)
 
     try:
         with torch_private.faking(symbols.mode):
