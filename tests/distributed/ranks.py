@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -143,6 +144,12 @@ def tp_plan():
     assert torch.equal(actual, expected)
     assert all(site.fused for site in report.sites), report
     assert launches(ran, "gated_mlp") == launches(ran, "attention") == 2 * 3
+
+    with warnings.catch_warnings(record=True) as caught:
+        actual, ran = profiled(fxweld.compile(model, inner="eager").generate, ids, **settings)
+    assert torch.equal(actual, expected)
+    assert launches(ran, "gated_mlp") == 2 * 3
+    assert sum("to torch.compile, because" in str(each.message) for each in caught) == 1
 
 
 dist.init_process_group("gloo")

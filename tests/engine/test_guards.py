@@ -39,6 +39,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_between_calls(change):
     eager, compiled = pair()
     before, _ = generate_alike(eager, compiled)
@@ -128,6 +129,7 @@ def test_patched_code_and_globals(monkeypatch):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, None),
     ],
 )
+@pytest.mark.slow
 def test_layers_share_a_graph_only_if_they_are_alike(name, config, graphs):
     eager, compiled = pair(name, num_hidden_layers=4, **config)
     logits_alike(eager, compiled)
@@ -165,6 +167,7 @@ def wrapped_pair(after):
         lambda self, y: y / y.shape[1] ** 0.5,
     ],
 )
+@pytest.mark.slow
 def test_code_that_reads_its_index_or_a_size(after):
     eager, compiled = wrapped_pair(after)
     for ids in (IDS, IDS[:1], IDS[:, :3], IDS[:, :1]):
@@ -190,6 +193,7 @@ def table(width):
         (lambda self, y: SEEN.append(y) or y, "its forward changes `SEEN`"),
     ],
 )
+@pytest.mark.slow
 def test_code_that_cannot_be_traced_says_why(after, reason):
     eager, compiled = wrapped_pair(after)
     with pytest.warns(UserWarning, match=reason):

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("empty_store")
 FACTOR = 1.0
 
 
+@pytest.mark.slow
 def test_what_the_key_covers(traces, monkeypatch):
     def traced(**config):
         traces.clear()
