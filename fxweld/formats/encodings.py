@@ -2,6 +2,9 @@
 
     weight[n, order[k]] = (decode(codes[n, k]) - zeros[n, k // group]) * scales[n, k // group]
 
+With minimums, `zeros` holds floats that are subtracted after the scaling instead. With blocks, each
+16 or 32 columns multiply their group's scale, and its minimum, by a byte of their own.
+
 The kernels have a row of the same name in cpu/matmul/encodings.h and in gpu/matmul/encodings.py.
 """
 
@@ -23,6 +26,10 @@ _NF4 = (
     *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
     *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
 )
+# The levels of llama.cpp's IQ4 types.
+_IQ4 = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+# E2M1, of the OCP's microscaling formats.
+_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
 
 
 class Encoding(NamedTuple):
@@ -34,9 +41,21 @@ class Encoding(NamedTuple):
     encode: _Encode | None = None  # None if `quantize` never makes it
     levels: tuple[float, ...] | None = None  # each code's value, if that is not the code itself
     stored_as: str | None = None  # its type in compressed-tensors, if `save` can write it
+    has_minimums: bool = False
+    block: int = 0  # the columns that share a one-byte scale, if it has such scales
+    block_dtype: torch.dtype = torch.int8
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a matrix instruction can take its codes as they are."""
+        return self.bits % 4 == 0 and not (self.levels or self.has_minimums or self.block)
 
 
-def _as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
+def _read_only(scheme: str, bits: int, zero: int | None = None) -> Encoding:
+    return Encoding(scheme, bits, torch.uint8, zero, ("int8",))
+
+
+def as_stored(scales: Tensor, dtype: torch.dtype) -> Tensor:
     """Rounds the scales first, so that the codes suit the ones that are kept. None is zero."""
     smallest = 2.0**-24 if dtype == torch.float16 else 2.0**-100
     return scales.clamp(min=smallest).to(dtype).float()
@@ -54,7 +73,7 @@ def _to_uint4(values: Tensor, dtype: torch.dtype) -> _Rounded:
     )
     tried = []
     for share in _RANGES:
-        scales = _as_stored(share * (high / 15 - low / 15), dtype)
+        scales = as_stored(share * (high / 15 - low / 15), dtype)
         zeros = (-share * low / scales).round().clamp(0, 15)
         error = _nibbles(values, scales, zeros).sub_(zeros).mul_(scales).sub_(values)
         tried.append((scales, zeros, error.square_().sum(-1, keepdim=True)))
@@ -66,7 +85,7 @@ def _to_uint4(values: Tensor, dtype: torch.dtype) -> _Rounded:
 
 def _symmetric(values: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor, Tensor]:
     """The values over their groups' scales, which bring them within ±largest; and those scales."""
-    scales = _as_stored(values.abs().amax(-1, keepdim=True) / largest, dtype)
+    scales = as_stored(values.abs().amax(-1, keepdim=True) / largest, dtype)
     return (values / scales).clamp(-largest, largest), scales
 
 
@@ -93,6 +112,20 @@ ENCODINGS = {
     "int8": Encoding("int8", 8, torch.int8, 0, ("int8",), stored_as="int"),
     "fp8": Encoding("fp8", 8, torch.float8_e4m3fn, None, ("fp8",), _to_fp8, stored_as="float"),
     "nf4": Encoding("nf4", 4, torch.uint8, None, (), _to_nf4, levels=_NF4),
+    "q4_1": _read_only("Q4_1", 4)._replace(has_minimums=True),
+    "q5_0": _read_only("Q5_0", 5, zero=16),
+    "q5_1": _read_only("Q5_1", 5)._replace(has_minimums=True),
+    "q4_k": _read_only("Q4_K", 4)._replace(has_minimums=True, block=32),
+    "q5_k": _read_only("Q5_K", 5)._replace(has_minimums=True, block=32),
+    "q6_k": _read_only("Q6_K", 6, zero=32)._replace(block=16),
+    "iq4_nl": _read_only("IQ4_NL", 4)._replace(levels=_IQ4),
+    "iq4_xs": _read_only("IQ4_XS", 4)._replace(levels=_IQ4, block=32),
+    "mxfp4": _read_only("MXFP4", 4)._replace(
+        levels=_FP4, block=32, block_dtype=torch.float8_e8m0fnu
+    ),
+    "nvfp4": _read_only("NVFP4", 4)._replace(
+        levels=_FP4, block=16, block_dtype=torch.float8_e4m3fn
+    ),
 }
 # The schemes that `quantize` takes, with the encoding that each makes.
 SCHEMES = {each.scheme: name for name, each in ENCODINGS.items() if each.encode}

@@ -1,8 +1,8 @@
 """The one layout of quantized weights, which every encoding, checkpoint and device shares.
 
-Rows of codes are contiguous. Two 4-bit codes share a byte, the even column in its low half.
-Kernels shuffle x to suit, so a weight is never repacked when it moves. The GEMV dequantizes in
-registers. The fallback dequantizes a chunk of rows at a time into the buffer `dense`.
+Rows of codes are contiguous, and planes.py says what they hold. Kernels shuffle x or the codes in
+registers, so a weight is never repacked when it moves. The fallback dequantizes a chunk of rows at
+a time into the buffer `dense`.
 """
 
 import operator
@@ -14,9 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld.checks import DTYPES, check_operand
+from fxweld.formats import planes
 from fxweld.formats.dense import linear_out
 from fxweld.formats.encodings import ENCODINGS, Encoding
-from fxweld.formats.format import Format, Route, max_rows_on_cpu, may_fall_back, route_on_gpu
+from fxweld.formats.format import (
+    ANY_ROW_COUNT,
+    Format,
+    Route,
+    max_rows_on_cpu,
+    may_fall_back,
+    route_on_gpu,
+)
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import Target
@@ -27,6 +35,8 @@ from fxweld.torch_private import known
 GROUPS = (32, 64, 128)
 # As a group's size, this gives each output channel one scale.
 BY_CHANNEL = 0
+# The group of llama.cpp's K-quants. Only encodings with blocks take it.
+SUPER_BLOCK = 256
 # Elements that are widened at once while a weight is quantized.
 _PACKED_AT_ONCE = 1 << 20
 # Elements of the fallback's chunk. On a CPU it stays in cache, and on a GPU it fills the device.
@@ -46,7 +56,7 @@ class QuantizedFormat(Format):
             values = F.pad(rows.float(), (0, -k % size)).contiguous().unflatten(1, (-1, size))
             own, own_scales, own_zeros = encode(values, matrix.dtype)
             own = own.flatten(1)[:, :k]
-            codes.append(pack(own) if self.encoding.bits == 4 else own)
+            codes.append(planes.join(self.encoding, planes.Planes(own)))
             scales.append(own_scales.squeeze(-1).to(matrix.dtype))
             zeros += [] if own_zeros is None else [own_zeros.squeeze(-1)]
         zero_points = torch.cat(zeros) if zeros else None
@@ -56,34 +66,43 @@ class QuantizedFormat(Format):
         """Computes in at least fp32, and rounds once at the end."""
         assert isinstance(weight, Quantized)
         e, group, wide = self.encoding, weight.group, torch.promote_types(dtype, torch.float32)
-        codes = weight.codes.view(e.dtype)
-        codes = (unpack(codes) if e.bits == 4 else codes)[..., :in_features]
+        codes, block_scales, block_minimums = planes.split(e, weight.codes, in_features)
         if e.levels:
             values = torch.tensor(e.levels, device=codes.device, dtype=torch.float32)[codes.int()]
         else:
             values = codes.to(wide)
 
-        def by_column(table: Tensor) -> Tensor:
+        def by_column(table: Tensor, size: int = group, blocks: Tensor | None = None) -> Tensor:
             table = table.to(wide)
-            return table.repeat_interleave(group, -1)[..., :in_features] if group else table
+            table = table.repeat_interleave(size, -1)[..., :in_features] if size else table
+            return table if blocks is None else table * by_column(blocks, e.block)
 
-        zeros = e.zero or 0 if weight.zeros is None else by_column(weight.zeros.view(e.dtype))
-        matrix = ((values - zeros) * by_column(weight.scales)).to(dtype)
+        scales = by_column(weight.scales, blocks=block_scales)
+        if weight.zeros is None:
+            matrix = ((values - (e.zero or 0)) * scales).to(dtype)
+        elif e.has_minimums:
+            matrix = (values * scales - by_column(weight.zeros, blocks=block_minimums)).to(dtype)
+        else:
+            matrix = ((values - by_column(weight.zeros.view(e.dtype))) * scales).to(dtype)
         return matrix if weight.order is None else matrix[..., weight.order.argsort()]
 
     def check(self, p: Projection, x: Tensor, shape: tuple[int | str, int], prefix: str) -> None:
-        weight, (n, k), groups = p.weight, shape, (BY_CHANNEL, *GROUPS)
+        weight, (n, k), e = p.weight, shape, self.encoding
+        groups = (BY_CHANNEL, SUPER_BLOCK) if e.block else (BY_CHANNEL, *GROUPS)
         assert isinstance(weight, Quantized)
         if weight.group not in groups:
             raise ValueError(f"{prefix}group must be one of {groups}, not {weight.group}")
         check_rounding(p.activations, self.name)
-        if self.encoding.zero is None and weight.zeros is not None:
+        if e.has_minimums:
+            if weight.zeros is None or weight.zeros.dtype != weight.scales.dtype:
+                raise ValueError(f"{prefix}zeros must be minimums in the scales' dtype")
+        elif (e.zero is None or e.block) and weight.zeros is not None:
             raise ValueError(f"{prefix}zeros must be None with {self.name} codes")
 
         def check_table(name: str, table: Tensor | None, *sizes: int | str) -> None:
             if table is None:
                 return
-            floats = name == "scales"
+            floats = name == "scales" or (name == "zeros" and e.has_minimums)
             if table.dtype not in DTYPES if floats else table.dtype.itemsize != 1:
                 wanted = "float32, float16 or bfloat16" if floats else "of a one-byte dtype"
                 raise ValueError(f"{prefix}{name} must be {wanted}, not {table.dtype}")
@@ -100,7 +119,8 @@ class QuantizedFormat(Format):
         assert isinstance(p.weight, Quantized)
         rows = row_count(x)
         if target is None:
-            route = Route(cpu.staging_size(rows, k, cpu.QUANT_PADDING), max_rows_on_cpu(x.dtype))
+            max_rows = ANY_ROW_COUNT if self._beats_aten(x, p) else max_rows_on_cpu(x.dtype)
+            route = Route(cpu.staging_size(rows, k, cpu.QUANT_PADDING), max_rows)
         else:
             form = tiles.quantized_form(self.encoding.bits, gated)
             route = route_on_gpu(target, x, form, p.out_features, k)
@@ -110,9 +130,14 @@ class QuantizedFormat(Format):
             )
             route = route._replace(floats=route.floats + (1 + gated) * staged)
         # No CPU multiplies fp8, and the fallback takes x as it is.
-        rounds = (target or p.activations == "int8") and not known(rows > route.max_rows)
-        activations = p.activations if rounds else None
+        rounds = self.encoding.is_plain if target else p.activations == "int8"
+        activations = p.activations if rounds and not known(rows > route.max_rows) else None
         return route._replace(description=describe(self.name, p.weight.group, activations))
+
+    @staticmethod
+    def _beats_aten(x: Tensor, p: Projection) -> bool:
+        """Integers are faster than a matmul of the dequantized weight, unless that runs on AMX."""
+        return p.activations == "int8" and not cpu.has_matrix_unit(x.dtype)
 
     def scratch(self, target: Target | None, m: Matmul, route: Route) -> dict[str, Buffer]:
         size = 0
@@ -137,6 +162,11 @@ class QuantizedFormat(Format):
     ) -> None:
         from fxweld.kernels.gpu.matmul import quant_gemv
 
+        def as_taken(p: Projection) -> Projection:
+            assert isinstance(p.weight, Quantized)
+            return p if ENCODINGS[p.weight.encoding].is_plain else p._replace(activations=None)
+
+        m = m._replace(projections=list(map(as_taken, m.projections)))
         quant_gemv.launch(target, m, scratch["scratch"], outs, tile)
 
     def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
@@ -169,25 +199,40 @@ def select_rows(weight: Quantized, select: Callable[[Tensor], Tensor]) -> Quanti
     return Quantized(select(weight.codes), select(weight.scales), zeros, *weight[3:])
 
 
+def concatenate(weights: Sequence[Quantized]) -> Quantized:
+    """Joins the rows of weights that have one encoding and group, and no activation order."""
+    if len(weights) == 1:
+        return weights[0]
+    joined = None
+    if any(w.zeros is not None for w in weights):
+        default = ENCODINGS[weights[0].encoding].zero or 0
+        joined = torch.cat(
+            [
+                w.codes.new_full(w.scales.shape, default) if w.zeros is None else w.zeros
+                for w in weights
+            ]
+        )
+    codes, scales = torch.cat([w.codes for w in weights]), torch.cat([w.scales for w in weights])
+    return Quantized(codes, scales, joined, *weights[0][3:])
+
+
+def group_for(in_features: int, most: int | None) -> int:
+    """Returns the largest group that divides K. If none does, the last group is ragged."""
+    if most is None:
+        return BY_CHANNEL
+    return max((g for g in GROUPS if g <= most and in_features % g == 0), default=GROUPS[0])
+
+
 def group_count(k: int, group: int) -> int:
     return (k + group - 1) // group if group else 1
 
 
 def row_bytes(k: int, encoding: str) -> int:
-    return (k + 1) // 2 if ENCODINGS[encoding].bits == 4 else k
-
-
-def pack(nibbles: Tensor) -> Tensor:
-    """uint8 [..., K] -> [..., ceil(K / 2)]"""
-    nibbles = F.pad(nibbles, (0, nibbles.shape[-1] % 2))
-    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous()
-
-
-def unpack(packed: Tensor) -> Tensor:
-    return torch.stack((packed & 15, packed >> 4), -1).flatten(-2)
+    return sum(planes.widths(ENCODINGS[encoding], k))
 
 
 def describe(encoding: str, group: int, activations: str | None = None) -> str:
+    group = ENCODINGS[encoding].block or group
     scales = f"groups of {group}" if group else "by channel"
     rounding = f", {activations} activations" if activations else ""
     return f"{ENCODINGS[encoding].scheme}, {scales}{rounding}"

@@ -4,6 +4,8 @@ gate, up = grouped_mm(x, gate_up, offsets).chunk(2, -1)         (or two grouped 
 y = grouped_mm(activation(gate) * up, down, offsets)
 
     ->      y = fxweld.experts(x, gate's rows, up's rows, down, offsets, ...)
+
+Quantized experts call an op of their own, and are only reported.
 """
 
 import functools
@@ -20,7 +22,7 @@ from fxweld.graph import conditions, editing
 from fxweld.graph.calls import GROUPED_MATMULS, is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Settings, require
 from fxweld.graph.spellings import Reader, columns_of
-from fxweld.ops import experts
+from fxweld.ops import experts, quant_grouped_linear
 from fxweld.torch_private import known
 
 
@@ -54,6 +56,8 @@ def _branch(node: Node) -> tuple[_Grouped, slice] | None:
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     for node in list(module.graph.nodes):
+        if node.target is quant_grouped_linear.OP:
+            yield Candidate(node, functools.partial(lambda op: op, node))
         down = _grouped(node)
         if down is None or _limit(node):
             continue

@@ -16,6 +16,7 @@ from fxweld.lowerings import (
     gated_mlp_forward,
     linear_cross_entropy,
     matmul,
+    quant_grouped_linear,
     rotary,
 )
 from fxweld.lowerings.lowering import Lowering
@@ -29,6 +30,7 @@ _ALL: list[Lowering] = [
     gated_mlp_forward.LOWERING,
     gated_mlp_backward.LOWERING,
     experts.LOWERING,
+    quant_grouped_linear.LOWERING,
     rotary.LOWERING,
     attention.LOWERING,
     attention.LOWERING.for_tensors(),

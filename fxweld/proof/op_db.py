@@ -5,6 +5,7 @@ from fxweld.proof.attention_cases import ATTENTION
 from fxweld.proof.experts_cases import EXPERTS
 from fxweld.proof.matmul_cases import GATED_MLP, LINEAR, PACKED_LINEAR
 from fxweld.proof.quant_cases import QUANT_GATED_MLP, QUANT_LINEAR
+from fxweld.proof.quant_grouped_cases import QUANT_GROUPED_LINEAR
 from fxweld.proof.rotary_cases import ROTARY
 from fxweld.proof.training_cases import LOSS, LOSS_BACKWARD, MLP_BACKWARD, MLP_FORWARD
 
@@ -23,6 +24,7 @@ OP_DB = {
     "quant_gated_mlp_fused": fused_cases.QUANT_GATED_MLP_FUSED,
     "rotary": ROTARY,
     "experts": EXPERTS,
+    "quant_grouped_linear": QUANT_GROUPED_LINEAR,
     "attention": ATTENTION,
     "linear_cross_entropy": LOSS,
     "linear_cross_entropy_backward": LOSS_BACKWARD,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxweld.checks import DTYPES
-from fxweld.formats import quantized
+from fxweld.formats import planes, quantized
 from fxweld.formats.encodings import ENCODINGS
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
@@ -49,8 +49,12 @@ EDGE_SIZES: tuple[Size, ...] = (
     Size(2, 5, 0, "uint8", 0, "int8", "sliced"),
 )
 # An encoding that has no case above gets one on each side of the small-M threshold.
-_OTHERS = sorted(ENCODINGS.keys() - {size.encoding for size in EDGE_SIZES})
-EDGE_SIZES += tuple(Size(m, 19, 150, each, 64, None, "sliced") for each in _OTHERS for m in (3, 33))
+_OTHERS = [
+    (name, quantized.SUPER_BLOCK * (each.block_dtype == torch.int8) if each.block else 64)
+    for name, each in ENCODINGS.items()
+    if all(size.encoding != name for size in EDGE_SIZES)
+]
+_OTHER_SIZES = tuple(Size(m, 19, 270, *each, None, "sliced") for each in _OTHERS for m in (3, 33))
 # Hopper sums fp8 products in fewer bits than fp32 has, so these are judged in bf16 alone.
 IN_FP8 = (Size(2, 17, 144, "fp8", 64, "fp8"), Size(3, 16, 96, "uint4", 32, "fp8", "sliced"))
 
@@ -60,6 +64,7 @@ def _cases(device: torch.device) -> Iterator[Case]:
         yield from (Case(size, dtype) for size in EDGE_SIZES)
         if not simulation.is_active():
             yield Case(Size(3, 1000, 4096), dtype)
+    yield from map(Case, _OTHER_SIZES, itertools.cycle(DTYPES))
     yield from (Case(size, torch.bfloat16) for size in IN_FP8)
     if targets.target_of(device) is not None:
         for index, splits in enumerate((2, 1, 4, 8)):
@@ -76,7 +81,7 @@ _FORMS = (
     (torch.float16, "fp8", 128, None, "plain"),
     (torch.bfloat16, "uint4", 128, "int8", "transposed"),
     (torch.float16, "fp8", 0, "fp8", "plain"),
-    *((torch.bfloat16, each, 64, None, "plain") for each in _OTHERS),
+    *((torch.bfloat16, *each, None, "plain") for each in _OTHERS),
 )
 
 
@@ -91,7 +96,7 @@ def _compile_cases(target: targets.Target) -> Iterator[Case]:
 
 def random_projection(size: Size, make: TensorFactory) -> Projection:
     _, out_features, in_features, encoding, group, activations, layout = size
-    bits, groups = ENCODINGS[encoding].bits, quantized.group_count(in_features, group)
+    e, groups = ENCODINGS[encoding], quantized.group_count(in_features, group)
 
     def table(values: Tensor) -> Tensor:
         if layout != "sliced":
@@ -103,16 +108,26 @@ def random_projection(size: Size, make: TensorFactory) -> Projection:
     def random_bytes(most: int, columns: int) -> Tensor:
         return torch.randint(most, (out_features, columns), dtype=torch.uint8, device=make.device)
 
-    codes = random_bytes(256, quantized.row_bytes(in_features, encoding))
+    low, high, blocks, minimums = planes.widths(e, in_features)
+    codes = random_bytes(256, low + high)
     if encoding == "fp8":
         codes = codes.where(codes & 127 != 127, 1)
-    scales = (torch.rand(out_features, groups, device=make.device) + 0.5) / 2 ** (bits - 1)
-    scales = (scales / max(in_features, 1) ** 0.5).to(
-        torch.float32 if layout == "transposed" else make.dtype
-    )
-    zeros = None
-    if layout != "plain" and ENCODINGS[encoding].zero is not None:
-        zeros = table(random_bytes(2**bits, groups))
+    least, most = (-100, 100) if e.block_dtype == torch.int8 else (8, 100)
+    factors = torch.randint(least, most, (out_features, blocks + minimums), device=make.device)
+    codes = torch.cat([codes, factors.to(e.block_dtype).view(torch.uint8)], 1)
+    largest = (max(e.levels) if e.levels else 2 ** (e.bits - 1)) * (most if e.block else 1)
+
+    def random_scales() -> Tensor:
+        scales = (torch.rand(out_features, groups, device=make.device) + 0.5) / largest
+        return (scales / max(in_features, 1) ** 0.5).to(
+            torch.float32 if layout == "transposed" else make.dtype
+        )
+
+    scales, zeros = random_scales(), None
+    if e.has_minimums:
+        zeros = table(random_scales() * 2 ** (e.bits - 1))
+    elif layout != "plain" and e.zero is not None and not e.block:
+        zeros = table(random_bytes(2**e.bits, groups))
     order = (
         torch.randperm(in_features, device=make.device).int() if layout == "transposed" else None
     )

@@ -107,6 +107,26 @@ void check_quantized(Dtype dtype, int64_t rows, std::string_view encoding, bool 
   expect("quantized", out, exact, int8_x ? 0.02 : 0);
 }
 
+// The panels' integers and floats, each against their own dequantized weight.
+void check_panels(int64_t rows, std::string_view name, bool int8_x) {
+  constexpr int64_t kColumns = 600, kFeatures = 19;
+  const Encoding* encoding = find_encoding(name);
+  const Owned<float> x(rows, kColumns), out(rows, kFeatures), weight(kFeatures, kColumns);
+  const float scale = encoding->levels ? 2e-6 : 1e-5;
+  const Owned<float> scales(kFeatures, 3, scale), minimums(kFeatures, 3, scale);
+  Owned<uint8_t> codes(kFeatures, Planes(*encoding, kColumns).minimums, 0);
+  for (uint8_t& code : codes.values) code = generator();
+  const QuantLayer layer{codes, scales, encoding->has_minimums ? Matrix(minimums) : Matrix{}, {}, nullptr,
+                         encoding, Dtype::Float32, 8, kColumns, int8_x};
+  const Destination destination{out};
+  project_quantized(Dtype::Float32, x, {&layer, 1}, nullptr, scratch.data(), &destination);
+  dequantize(Dtype::Float32, layer, 0, weight);
+  const auto exact = [&](int64_t m, int64_t n) {
+    return sum_over(kColumns, [&](int64_t k) { return x(m, k) * weight(n, k); });
+  };
+  expect("panels", out, exact, int8_x ? 0.02 : 0);
+}
+
 template <typename T>
 void check_attention(Dtype dtype, int64_t tokens, int64_t keys) {
   constexpr int64_t kHeadDim = 24;
@@ -153,6 +173,9 @@ int main() {
   check<float>(Dtype::Float32);
   check<c10::Half>(Dtype::Float16);
   check<c10::BFloat16>(Dtype::BFloat16);
+  for (const std::string_view encoding : {"q5_k", "q6_k", "iq4_xs"}) {
+    for (const int64_t rows : {1, 3}) check_panels(rows, encoding, false), check_panels(rows, encoding, true);
+  }
   std::printf("%d cases, %d failed\n", cases, failures);
   return failures > 0;
 }

@@ -13,7 +13,8 @@ from fxweld.kernels import cpu
 
 pytestmark = pytest.mark.slow
 
-KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp", "matmul/quant.cpp"
+KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp"
+KERNELS += "matmul/quant.cpp", "matmul/quant_panels.cpp"
 # The assembly for each instruction set must have this float multiply-add, and this integer one.
 INSTRUCTIONS = {
     "avx512": ("%zmm", "vpmaddubsw"),
@@ -53,7 +54,7 @@ def assembled(name, compiler, folder):
             path,
         )
         assembly = path.read_text()
-        assert INSTRUCTIONS[name]["quant" in source] in assembly
+        assert INSTRUCTIONS[name]["panels" in source] in assembly
         # torch declares some of at::vec in one header and defines it in another, and exports none.
         used = set(re.findall(r"\b_ZNK?2at3vec\w+", assembly))
         assert not {symbol for symbol in used if f"\n{symbol}" not in assembly}
@@ -75,4 +76,4 @@ def test_neon_runs_under_qemu(name, tmp_path):
     sources = Path(__file__).with_name("driver.cpp"), *assembled(name, compiler, tmp_path)
     flags = *cpu.compile_flags(name), "-O0", "-static", f"-I{cpu.SOURCES}"
     run(compiler, *flags, *sources, "-o", program)
-    assert run(qemu, "-cpu", "max", program) == "184 cases, 0 failed\n"
+    assert run(qemu, "-cpu", "max", program) == "196 cases, 0 failed\n"

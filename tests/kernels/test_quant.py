@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fxweld.formats import planes
 from fxweld.formats.encodings import ENCODINGS
 from fxweld.kernels import cpu
 from fxweld.ops.matmul import QUANT_LINEAR as OP
@@ -36,6 +37,7 @@ def sizes(draw):
     group, layout = map(
         draw, map(st.sampled_from, ([0, 32, 64, 128], ["plain", "sliced", "transposed"]))
     )
+    group = 256 * bool(group) if ENCODINGS[encoding].block else group
     return Size(*shape, in_features, encoding, group, activations, layout)
 
 
@@ -48,7 +50,7 @@ def test_any_size(info, size, dtype):
     expect_like_reference(run_poisoned(info.op, args), info.reference, *args)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("encoding", ["uint4", "nf4", "uint8", "int8", "fp8"])
 @pytest.mark.parametrize("rows", [32, 256])
 def test_every_code_is_exact(encoding, rows):
     codes = torch.arange(256, dtype=torch.uint8)[:, None]
@@ -86,15 +88,36 @@ def test_a_ragged_last_group(activations):
 
 @pytest.mark.parametrize("encoding", INTEGERS)
 def test_activations_are_rounded_only_on_request_and_finely(encoding):
-    layer = random_layer(Size(4, 64, 512, encoding, 64), TensorFactory(torch.float32, CPU, "plain"))
+    layer = random_layer(Size(4, 64, 512, encoding, 0), TensorFactory(torch.float32, CPU, "plain"))
     x = torch.randn(4, 512)
     x[:, 7] = 1000  # an outlier, which costs only the rest of its block their precision
-    exact = QUANT_LINEAR.reference(x.double(), *layer)
-    errors = [
-        (QUANT_LINEAR.op(x, *layer._replace(activations=each)) - exact).abs().max()
-        for each in (None, "int8")
-    ]
-    assert errors[0] < 1e-4 < errors[1] < 0.4
+    blocks = x.unflatten(1, (-1, 32))
+    steps = blocks.abs().amax(-1, keepdim=True) / 127
+    for activations, taken in ((None, x), ("int8", ((blocks / steps).round() * steps).flatten(1))):
+        found = QUANT_LINEAR.op(x, *layer._replace(activations=activations))
+        expected = QUANT_LINEAR.reference(taken.double(), *layer)
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(("encoding", "activations"), FORMS)
+def test_a_rows_result_does_not_depend_on_the_others(encoding, activations):
+    size = Size(7, 40, 700, encoding, 0, activations, "sliced")
+    layer, x = random_layer(size, TensorFactory(torch.float32, CPU, "sliced")), torch.randn(7, 700)
+    alone = torch.cat([QUANT_LINEAR.op(row[None], *layer) for row in x])
+    assert torch.equal(QUANT_LINEAR.op(x, *layer), alone)
+
+
+@pytest.mark.parametrize("encoding", INTEGERS)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_integers_do_not_saturate(encoding, sign):
+    layer = random_layer(
+        Size(1, 256, 64, encoding, 0, "int8"), TensorFactory(torch.float32, CPU, "plain")
+    )
+    low, high, _, _ = planes.widths(ENCODINGS[encoding], 64)
+    layer.codes[:, : low + high] = torch.arange(256, dtype=torch.uint8)[:, None]
+    x = torch.full((1, 64), float(sign))
+    expected = QUANT_LINEAR.reference(x.double(), *layer).float()
+    torch.testing.assert_close(QUANT_LINEAR.op(x, *layer), expected, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("activations", [None, "int8"])

@@ -34,7 +34,7 @@ def test_opcheck(name):
     # This one compares the inputs before and after, and a packed dtype has no comparison.
     checks += ["test_schema"] * (info.op not in (PACKED_LINEAR.op, FUSED[PACKED_LINEAR].op))
     # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
-    frozen = {"quant_linear": range(1, 7), "linear_cross_entropy": (5, 6)}.get(name, ())
+    frozen = (5, 6) if name == "linear_cross_entropy" else range(1, 7) if "quant" in name else ()
     for case in (cases[0], cases[3]):
         args = [
             arg.detach().requires_grad_(info.op not in WITHOUT_GRADIENT and place not in frozen)

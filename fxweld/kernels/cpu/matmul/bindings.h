@@ -211,6 +211,20 @@ inline void packed_linear_out(const Tensor& x, const PackedArguments& layer, con
   run_linear<PackedProjection>({x, partials, &shuffled, max_rows}, x, layer, out);
 }
 
+// Calls run(expert, first row, end row) for each expert that has rows, and zeroes the rows left over.
+template <typename Run>
+void for_each_expert(const Operand& ends, const Operand& out, Run run) {
+  int64_t first = 0;
+  for (int64_t expert = 0; expert < ends.columns; ++expert) {
+    const int64_t end = *ends.at<int32_t>(0, expert);
+    require(first <= end && end <= out.rows, "offsets", "must rise, and end within x");
+    if (first < end) run(expert, first, end);
+    first = end;
+  }
+  const Operand rest = out.between(first, out.rows);
+  std::fill_n(static_cast<char*>(rest.data), rest.rows * rest.columns * out.tensor.element_size(), 0);
+}
+
 // Runs the MLP of each expert that has rows. The others' weights are never touched.
 inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
                         const Tensor& down_weight, const Tensor& offsets, const GatingArguments& gating,
@@ -225,11 +239,7 @@ inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const
   const Operand hidden = output(hidden_tensor, "hidden", type, x.rows, gate_weight.size(1));
   const Operand spare = output(spare_tensor, "spare", type, x.rows, hidden.columns);
   const Operand out = output(out_tensor, "out", type, x.rows, down_weight.size(1));
-  int64_t first = 0;
-  for (int64_t expert = 0; expert < ends.columns; ++expert) {
-    const int64_t end = *ends.at<int32_t>(0, expert);
-    require(first <= end && end <= x.rows, "offsets", "must rise, and end within x");
-    if (first == end) continue;
+  for_each_expert(ends, out, [&](int64_t expert, int64_t first, int64_t end) {
     const auto select = [&](const Tensor& all) {
       const int64_t sizes[] = {all.size(1), all.size(2)}, strides[] = {all.stride(1), all.stride(2)};
       return DenseArguments(view_of(all, expert * all.stride(0), sizes, strides), {});
@@ -238,10 +248,7 @@ inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const
     Mlp<DenseProjection>(x, gate, up, down)
         .run(context, x.between(first, end), gating, hidden.between(first, end),
              spare.between(first, end), out.between(first, end));
-    first = end;
-  }
-  const Operand rest = out.between(first, x.rows);
-  std::fill_n(static_cast<char*>(rest.data), rest.rows * rest.columns * out_tensor.element_size(), 0);
+  });
 }
 
 }  // namespace fxweld

@@ -1,5 +1,6 @@
 // Cuts a quantized matmul into passes over the codes, and shares each among the threads.
 #include "matmul/epilogue.h"
+#include "matmul/quant_panels.h"
 #include "matmul/quant_tiles.h"
 #include "runtime/sharing.h"
 
@@ -9,6 +10,18 @@ namespace {
 
 // Fewer multiply-adds than this do not repay waking a thread.
 constexpr int64_t kGrain = 65536;
+// The same holds for fewer blocks of x to stage.
+constexpr int64_t kStagingGrain = 256;
+// Threads share the output columns in units of this many.
+constexpr int64_t kUnit = kStreams * kRun;
+
+bool takes_panels(const QuantLayer& layer) { return layer.int8_x || !is_plain(*layer.encoding); }
+
+// Calls body(E{}) with the type that reads these plain codes.
+template <typename Body>
+auto with_codes(const Encoding& e, Body body) {
+  return !e.is_integer ? body(Fp8{}) : e.bits == 4 ? body(Unsigned<4>{}) : body(Unsigned<8>{});
+}
 
 template <typename T, typename E>
 void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
@@ -29,27 +42,8 @@ void dequantize_row(const QuantLayer& layer, int64_t row, T* out) {
       out[layer.order ? layer.order[i] : i] = own[i - k];
     }
   };
-  Reader<E>(layer).template walk<false>(rows, write, [](auto...) {});
+  Reader<E>(layer).template walk<false>(rows, write);
 }
-
-// An encoding, with the kernels that multiply by it and dequantize it.
-struct Row : Encoding {
-  decltype(&tile_in<Fp8>) tile_for;
-  template <typename T>
-  using Dequantize = void (*)(const QuantLayer&, int64_t, T*);
-  std::tuple<Dequantize<float>, Dequantize<Half>, Dequantize<BFloat16>> dequantize;
-};
-
-template <typename E, typename K = typename E::Kernels>
-constexpr Row row_of(E) {
-  return {{E::kName, E::kBits, E::kFlip, E::kIsInteger, E::kPairs},
-          tile_in<K>,
-          {dequantize_row<float, K>, dequantize_row<Half, K>, dequantize_row<BFloat16, K>}};
-}
-
-constexpr auto kTable = std::apply([](auto... each) { return std::array{row_of(each)...}; }, Encodings{});
-
-const Row& row_for(const QuantLayer& layer) { return *static_cast<const Row*>(layer.encoding); }
 
 // Computes kRun output columns for each stream s, starting at column first[s].
 template <typename T>
@@ -62,7 +56,7 @@ void multiply_runs(const Pass& pass, const QuantLayer* layers, const float* stag
     for (int64_t block = 0; block < blocks; ++block) {
       const int64_t m = block * rows / blocks, size = (block + 1) * rows / blocks - m;
       const float* x = staged + m * quant_staging_size(1, pass.x.columns);
-      const auto multiply = row_for(layers[i]).tile_for(form_of<T>(layers[i]), size);
+      const auto multiply = with_codes(*layers[i].encoding, [&]<typename E>(E) { return tile_in<E>(kFormOf<T>, size); });
       multiply(layers[i], first, count(0), x, sums[i][0][m]);
     }
   }
@@ -72,15 +66,40 @@ void multiply_runs(const Pass& pass, const QuantLayer* layers, const float* stag
   }
 }
 
+// Computes kUnit output columns from `begin` on.
+template <typename T>
+void multiply_panels(const Pass& pass, const QuantLayer* layers, const float* staged, int64_t begin) {
+  const int64_t rows = pass.x.rows, end = std::min(begin + kUnit, pass.out.columns);
+  Floats sums[2][kSmallM];
+  for (int64_t first = begin; first < end; first += kLanes) {
+    for (int i = 0; i < pass.layer_count(); ++i) {
+      const PanelKernels& own = panel_kernels(*layers[i].encoding);
+      const auto rounded = rows == 1 ? own.multiply_one_rounded : own.multiply_rounded;
+      (layers[i].int8_x ? rounded : own.multiply_exact)(layers[i], first, staged, rows, sums[i]);
+    }
+    const float* const panel[2] = {(const float*)sums[0], (const float*)sums[1]};
+    finish<T>(pass, panel, kLanes, first, std::min<int64_t>(kLanes, end - first));
+  }
+}
+
 template <typename T>
 void project(const Passes& passes, const QuantLayer* layers, float* staging) {
   const Matrix& x = passes.each[0].x;
-  (layers[0].encoding->bits == 4 ? stage<T, 8> : stage<T, 4>)(x, layers[0], staging);
-  const int64_t unit_work = kStreams * kRun * x.rows * (x.columns + 1);
-  work_stealing_for(passes.units(), ceil_div(kGrain, unit_work), [&](int64_t unit) {
+  const QuantLayer& layer = layers[0];
+  const bool in_panels = takes_panels(layer);
+  if (in_panels) {
+    parallel_for(ceil_div(x.columns, kBlock), ceil_div(kStagingGrain, x.rows), [&](int64_t begin, int64_t end) {
+      layer.int8_x ? stage_blocks<T>(x, layer, begin, end, reinterpret_cast<RoundedBlock*>(staging))
+                   : stage_blocks<T>(x, layer, begin, end, reinterpret_cast<ExactBlock*>(staging));
+    });
+  } else {
+    (layer.encoding->bits == 4 ? stage<T, 8> : stage<T, 4>)(x, layer, staging);
+  }
+  work_stealing_for(passes.units(), ceil_div(kGrain, kUnit * x.rows * (x.columns + 1)), [&](int64_t unit) {
     int i = 0;
     while (unit >= passes.starts[i + 1]) ++i;
     const int64_t own = unit - passes.starts[i], units = passes.starts[i + 1] - passes.starts[i];
+    if (in_panels) return multiply_panels<T>(passes.each[i], layers + i, staging, own * kUnit);
     multiply_runs<T>(passes.each[i], layers + i, staging, {own * kRun, (units + own) * kRun});
   });
 }
@@ -89,8 +108,13 @@ void project(const Passes& passes, const QuantLayer* layers, float* staging) {
 }  // namespace quant
 
 const Encoding* find_encoding(std::string_view name) {
-  const auto found = std::ranges::find(quant::kTable, name, &Encoding::name);
-  return found == quant::kTable.end() ? nullptr : &*found;
+  const auto found = std::ranges::find(quant::kEncodings, name, &Encoding::name);
+  return found == std::end(quant::kEncodings) ? nullptr : found;
+}
+
+bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
+  const bool same_kernels = a.int8_x == b.int8_x && quant::takes_panels(a) == quant::takes_panels(b);
+  return same_kernels && a.order == b.order && a.encoding->bits / 8 == b.encoding->bits / 8;
 }
 
 void project_quantized(Dtype dtype, const Matrix& x, std::span<const QuantLayer> layers,
@@ -99,18 +123,25 @@ void project_quantized(Dtype dtype, const Matrix& x, std::span<const QuantLayer>
   for (size_t i = 0; i < layers.size(); ++i) biases[i].bias = layers[i].bias;
   with_type(dtype, [&]<typename T>(T) {
     for (int64_t first = 0; first < x.rows; first += kSmallM) {
-      const auto passes = Passes::of<T>(x, first, {biases, layers.size()}, gating, outs,
-                                        quant::kStreams * quant::kRun);
+      const auto passes = Passes::of<T>(x, first, {biases, layers.size()}, gating, outs, quant::kUnit);
       quant::project<T>(passes, layers.data(), staging);
     }
   });
 }
 
 void dequantize(Dtype dtype, const QuantLayer& layer, int64_t first, const Matrix& out) {
-  with_type(dtype, [&]<typename T>(T) {
-    const auto row = std::get<quant::Row::Dequantize<T>>(quant::row_for(layer).dequantize);
-    parallel_for(out.rows, ceil_div(quant::kGrain, out.columns + 1), [&](int64_t begin, int64_t end) {
-      for (int64_t n = begin; n < end; ++n) row(layer, first + n, out.at<T>(n, 0));
+  const int64_t grain = ceil_div(quant::kGrain, kLanes * (out.columns + 1));
+  parallel_for(ceil_div(out.rows, kLanes), grain, [&](int64_t begin, int64_t end) {
+    with_type(dtype, [&]<typename T>(T) {
+      for (int64_t n = begin * kLanes; n < std::min(end * kLanes, out.rows); n += kLanes) {
+        const Matrix rows{out.at<T>(n, 0), std::min<int64_t>(kLanes, out.rows - n), out.columns, out.row_stride};
+        if (!quant::is_plain(*layer.encoding)) {
+          quant::panel_kernels(*layer.encoding).dequantize(dtype, layer, first + n, rows);
+          continue;
+        }
+        const auto write = quant::with_codes(*layer.encoding, []<typename E>(E) { return &quant::dequantize_row<T, E>; });
+        for (int64_t r = 0; r < rows.rows; ++r) write(layer, first + n + r, rows.at<T>(r, 0));
+      }
     });
   });
 }

@@ -1,19 +1,45 @@
 // Matmuls over quantized weights, in the layout of formats/quantized.py.
 #pragma once
 
+#include <array>
+
 #include "matmul/matmul.h"
 
 namespace fxweld {
 
-// What the bindings need to know of an encoding. The table is made from encodings.h.
+// The values that the 16 codes of a table stand for, in multiples of `unit`.
+struct Levels {
+  std::array<float, 16> values;
+  float unit = 1;  // only an encoding with blocks may have another
+  int zero = 0;  // if the values are integers, this makes them all positive
+};
+
+enum class BlockScale { Int8, E8M0, E4M3 };
+
+// A row of formats/encodings.py. The table is in encodings.h.
 struct Encoding {
   std::string_view name;
   int bits;
-  uint8_t flip;
-  bool is_integer, pairs;
+  uint8_t flip = 0;  // is XOR-ed into each byte of the codes and the zero points
+  bool is_integer = true, has_minimums = false;
+  const Levels* levels = nullptr;
+  int block = 0;  // the columns that share a one-byte scale, if it has such scales
+  BlockScale block_scale = BlockScale::Int8;
 };
 // Returns null if no encoding has this name.
 const Encoding* find_encoding(std::string_view name);
+
+// Where each plane of a row of codes ends, in bytes. formats/planes.py describes them.
+struct Planes {
+  int64_t low, high, scales, minimums;
+
+  Planes(const Encoding& e, int64_t columns) {
+    const int64_t blocks = e.block ? (columns + e.block - 1) / e.block : 0;
+    low = e.bits == 8 ? columns : (columns + 1) / 2;
+    high = low + (columns + 31) / 32 * 4 * (e.bits % 4);
+    scales = high + blocks, minimums = scales + e.has_minimums * blocks;
+  }
+};
 
 // Staged rows pad K to a multiple of this: the 4-bit codes in the widest vector.
 constexpr int64_t kQuantPadding = 128;
@@ -22,7 +48,7 @@ constexpr int kByChannel = 30;
 
 // All three tables are row-major.
 struct QuantLayer {
-  Matrix codes, scales, zeros, bias;  // the last two may be absent
+  Matrix codes, scales, zeros, bias;  // the last two may be absent; `zeros` may hold minimums
   const int32_t* order = nullptr;     // the column of x for each code (GPTQ's act order), or null
   const Encoding* encoding;
   Dtype scale_type;
@@ -38,10 +64,7 @@ inline int64_t quant_staging_size(int64_t rows, int64_t in_features) {
 }
 
 // Says whether both layers can read the same staged copy of x.
-inline bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
-  const bool same_form = a.encoding->bits == b.encoding->bits && a.encoding->pairs == b.encoding->pairs;
-  return same_form && a.order == b.order && a.int8_x == b.int8_x && a.group_shift == b.group_shift;
-}
+bool stage_alike(const QuantLayer&, const QuantLayer&);
 
 // Does what `project` does, for quantized layers that are staged alike.
 void project_quantized(Dtype, const Matrix& x, std::span<const QuantLayer>, const Gating*,

@@ -41,22 +41,32 @@ struct QuantProjection : QuantLayer {
   using Args = QuantArguments;
   using Kernels = QuantLayer;
   const Args* given;
+  int64_t first_feature = 0;  // of the given tensors
 
   QuantProjection(const Args& args, ScalarType type, int64_t features, int64_t columns) : given(&args) {
     require(args.is_given(), "codes", "are missing");
     in_features = columns;
     require(in_features < 1 << kByChannel, "x", "has too many columns");
     const int64_t group = *args.group;
-    require(group == 0 || group == 32 || group == 64 || group == 128, "group", "must be 0, 32, 64 or 128");
+    require(group == 0 || (32 <= group && group <= 256 && std::has_single_bit(uint64_t(group))), "group",
+            "must be 0, 32, 64, 128 or 256");
     group_shift = group ? std::countr_zero(uint64_t(group)) : kByChannel;
     const int64_t groups = group ? (in_features + group - 1) / group : 1;
     encoding = find_encoding(*args.encoding);
     require(encoding, "encoding", "must be one that has a CPU kernel");
+    require(!encoding->block || group_shift >= 8, "group", "must be 0 or 256 with this encoding");
     int8_x = args.activations == "int8" && encoding->is_integer;
-    codes = bytes_of(*args.codes, "codes", features, (in_features * encoding->bits + 7) / 8);
+    codes = bytes_of(*args.codes, "codes", features, Planes(*encoding, in_features).minimums);
     scale_type = dtype_of(*args.scales, "scales");
     scales = table_of(*args.scales, "scales", codes.rows, groups);
-    if (args.zeros) zeros = bytes_of(*args.zeros, "zeros", codes.rows, groups);
+    if (encoding->has_minimums) {
+      require(args.zeros && args.zeros->scalar_type() == args.scales->scalar_type(), "zeros",
+              "must be minimums in the scales' dtype");
+      zeros = table_of(*args.zeros, "zeros", codes.rows, groups);
+    } else if (args.zeros) {
+      require(!encoding->levels && !encoding->block, "zeros", "must be None with this encoding");
+      zeros = bytes_of(*args.zeros, "zeros", codes.rows, groups);
+    }
     if (args.bias) bias = Operand(*args.bias, "bias", type, 1, codes.rows, 1);
     if (args.order) {
       require(args.order->is_contiguous(), "order", "must be contiguous");
@@ -67,6 +77,23 @@ struct QuantProjection : QuantLayer {
   }
 
   int64_t features() const { return codes.rows; }
+
+  QuantProjection between(int64_t first, int64_t end) const {
+    QuantProjection part = *this;
+    const auto slice = [&](Matrix& table, const MaybeTensor& tensor) {
+      if (!tensor) return;
+      table.data = static_cast<char*>(table.data) + first * table.row_stride * tensor->element_size();
+      table.rows = end - first;
+    };
+    slice(part.codes, given->codes), slice(part.scales, given->scales), slice(part.zeros, given->zeros);
+    if (given->bias) {
+      part.bias.data = static_cast<char*>(bias.data) + first * bias.column_stride * given->bias->element_size();
+      part.bias.columns = end - first;
+    }
+    part.first_feature += first;
+    return part;
+  }
+
   bool shares_gemv_with(const QuantLayer& other) const { return stage_alike(*this, other); }
 
   static bool takes_gemv(const Context& context, int64_t rows) { return rows <= context.max_rows; }
@@ -87,10 +114,11 @@ struct QuantProjection : QuantLayer {
       dequantize(context.dtype, *this, first, Matrix{space.data, count, in_features, in_features});
       MaybeTensor some_bias;
       if (given->bias) {
-        some_bias = view_of(*given->bias, first * bias.column_stride, {&count, 1}, {&bias.column_stride, 1});
+        const int64_t offset = (first_feature + first) * bias.column_stride;
+        some_bias = view_of(*given->bias, offset, {&count, 1}, {&bias.column_stride, 1});
       }
       aten_linear(x.as_tensor(), matrix_in(*context.extra, 0, count, in_features, in_features), some_bias,
-                     matrix_in(out.tensor, first, x.rows, count, codes.rows));
+                     matrix_in(out.tensor, out.offset + first, x.rows, count, codes.rows));
     }
   }
 };
@@ -110,10 +138,26 @@ inline void quant_gated_mlp_out(const Tensor& x_tensor, const QuantArguments& ga
                            spare, out);
 }
 
+// Runs the layer of each expert that has rows. The others' codes are never touched.
+inline void quant_grouped_linear_out(const Tensor& x_tensor, const QuantArguments& stack, const Tensor& offsets,
+                                     const Tensor& scratch, const Tensor& dense, const Tensor& out_tensor,
+                                     int64_t max_rows) {
+  const Context context(x_tensor, scratch, &dense, max_rows);
+  const Operand x = input_of(x_tensor), ends(offsets, "offsets", ScalarType::Int, 1, kAny, 1);
+  const QuantProjection all(stack, x_tensor.scalar_type(), kAny, x.columns);
+  require(ends.columns && all.features() % ends.columns == 0, "codes", "must have as many rows for each expert");
+  const Operand out = output(out_tensor, "out", x_tensor.scalar_type(), x.rows, all.features() / ends.columns);
+  for_each_expert(ends, out, [&](int64_t expert, int64_t first, int64_t end) {
+    const QuantProjection layer = all.between(expert * out.columns, (expert + 1) * out.columns);
+    run_layer(context, x.between(first, end), layer, out.between(first, end));
+  });
+}
+
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   register_launch<linear_fused_out<QuantProjection>>(m, "fxweld::quant_linear_fused_out");
   register_launch<gated_mlp_fused_out<QuantProjection>>(m, "fxweld::quant_gated_mlp_fused_out");
   m.impl("quant_linear_out", boxed<quant_linear_out>);
+  m.impl("quant_grouped_linear_out", boxed<quant_grouped_linear_out>);
   m.impl("quant_gated_mlp_out", boxed<quant_gated_mlp_out>);
 }
 

@@ -6,7 +6,6 @@
 #pragma once
 
 #include "matmul/encodings.h"
-#include "matmul/quant.h"
 
 namespace fxweld::quant {
 
@@ -72,17 +71,16 @@ class Reader {
         flip(layer.encoding->flip),
         in_features(layer.in_features) {}
 
-  // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups, and goes
-  // to visit_tables(first group, scales, zeros). With kPeeled, whole steps have a loop of their own.
-  template <bool kPeeled, int kCount, typename Visit, typename VisitTables>
-  C10_ALWAYS_INLINE void walk(const int64_t (&rows)[kCount], Visit visit, VisitTables visit_tables) const {
+  // Calls visit(k, steps) along these rows. One load of each table serves kLanes groups. With
+  // kPeeled, whole steps have a loop of their own.
+  template <bool kPeeled, int kCount, typename Visit>
+  C10_ALWAYS_INLINE void walk(const int64_t (&rows)[kCount], Visit visit) const {
     for (int64_t k = 0, group = 0; k < in_features; group += kLanes) {
       Floats some_scales[kCount], some_zeros[kCount];
       FXWELD_UNROLL
       for (int s = 0; s < kCount; ++s) {
         some_scales[s] = scales_from(rows[s], group), some_zeros[s] = zeros_from(rows[s], group);
       }
-      visit_tables(group, some_scales, some_zeros);
       Ints column = numbered(kEachLane) * S::kParts;
       const auto step = [&](bool whole) __attribute__((always_inline)) {
         const Ints groups = column >> shift;

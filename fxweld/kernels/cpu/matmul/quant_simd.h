@@ -64,7 +64,7 @@ C10_ALWAYS_INLINE Floats by_group(Floats table, Ints groups) {
 }
 
 // Lane i takes the entry that the last four bits of codes[i] name.
-C10_ALWAYS_INLINE Floats look_up(const float (&table)[16], Words codes) {
+C10_ALWAYS_INLINE Floats look_up(const float* table, Words codes) {
 #if defined(CPU_CAPABILITY_AVX512)
   return _mm512_permutexvar_ps((__m512i)codes, _mm512_loadu_ps(table));
 #elif defined(CPU_CAPABILITY_AVX2)
@@ -79,16 +79,101 @@ C10_ALWAYS_INLINE Floats look_up(const float (&table)[16], Words codes) {
 #endif
 }
 
-// In each lane, over its four bytes: low . x_low + kHigh * (high . x_high). `low` and `high` are
-// nibbles, so that no instruction set saturates; the bytes of x are signed.
-template <int kHigh>
-C10_ALWAYS_INLINE Ints dot_nibbles(Words low, Words x_low, Words high, Words x_high) {
+// Each byte takes the entry that its own value, which is below 16, names.
+C10_ALWAYS_INLINE Words look_up_bytes(const uint8_t* table, Words nibbles) {
+#if defined(CPU_CAPABILITY_AVX512)
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_as<__m128i>(table)), (__m512i)nibbles);
+#elif defined(CPU_CAPABILITY_AVX2)
+  return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_as<__m128i>(table)), (__m256i)nibbles);
+#elif defined(__aarch64__)
+  return (Words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)nibbles);
+#else
+  uint8_t bytes[sizeof nibbles];
+  std::memcpy(bytes, &nibbles, sizeof nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load_as<Words>(bytes);
+#endif
+}
+
+// Loads 16 bytes for every four lanes, from addresses that lie `stride` apart.
+C10_ALWAYS_INLINE Floats load_quads(const uint8_t* from, int64_t stride) {
+  const auto quad = [&](int i) { return load_as<Quad>(from + i * stride); };
+#if defined(CPU_CAPABILITY_AVX512)
+  const __m512 low = _mm512_insertf32x4(_mm512_castps128_ps512(quad(0)), quad(1), 1);
+  return _mm512_insertf32x4(_mm512_insertf32x4(low, quad(2), 2), quad(3), 3);
+#elif defined(CPU_CAPABILITY_AVX2)
+  return _mm256_insertf128_ps(_mm256_castps128_ps256(quad(0)), quad(1), 1);
+#else
+  Quad quads[kLanes / 4];
+  for (int i = 0; i < kLanes / 4; ++i) quads[i] = quad(i);
+  return load_as<Floats>(quads);
+#endif
+}
+
+// Does that for kLanes / 4 consecutive runs of 16 bytes, and reads each address's line only once.
+C10_ALWAYS_INLINE void load_quads(const uint8_t* from, int64_t stride, Floats (&runs)[kLanes / 4]) {
+#if defined(CPU_CAPABILITY_AVX512)
+  FXWELD_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const auto eight = [&](int i) { return load_as<__m256>(from + i * stride + 32 * half); };
+    const auto pair = [&](int i) { return _mm512_insertf32x8(_mm512_castps256_ps512(eight(i)), eight(i + 1), 1); };
+    const __m512 first = pair(0), second = pair(2);
+    runs[2 * half] = _mm512_shuffle_f32x4(first, second, 0x88);
+    runs[2 * half + 1] = _mm512_shuffle_f32x4(first, second, 0xdd);
+  }
+#else
+  FXWELD_UNROLL
+  for (int run = 0; run < kLanes / 4; ++run) runs[run] = load_quads(from + 16 * run, stride);
+#endif
+}
+
+// Transposes each 4 x 4 matrix that the same four lanes of these vectors make.
+template <int... kLane>
+C10_ALWAYS_INLINE void transpose_quads(const Floats (&v)[4], Words* to, std::integer_sequence<int, kLane...>) {
+  // These are the masks of x86's `unpcklps` and `unpcklpd`, and with 2 added, of their high forms.
+  constexpr auto singles = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * kLanes; };
+  constexpr auto doubles = [](int i) { return i / 4 * 4 + i % 2 + i % 4 / 2 * kLanes; };
+  const Floats a = pick<singles(kLane)...>(v[0], v[1]), b = pick<singles(kLane) + 2 ...>(v[0], v[1]);
+  const Floats c = pick<singles(kLane)...>(v[2], v[3]), d = pick<singles(kLane) + 2 ...>(v[2], v[3]);
+  to[0] = (Words)pick<doubles(kLane)...>(a, c), to[1] = (Words)pick<doubles(kLane) + 2 ...>(a, c);
+  to[2] = (Words)pick<doubles(kLane)...>(b, d), to[3] = (Words)pick<doubles(kLane) + 2 ...>(b, d);
+}
+
+// Stores the lowest byte of 32 lanes. With `evens_first`, that is their order within each eight.
+C10_ALWAYS_INLINE void store_bytes(const Floats (&parts)[32 / kLanes], bool evens_first, void* to) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  const auto eight = [&](int i) { return load_as<__m256i>((const float*)parts + 8 * i) & _mm256_set1_epi32(255); };
+  const auto sixteen = [&](int i) { return _mm256_packus_epi32(eight(2 * i), eight(2 * i + 1)); };
+  __m256i bytes = _mm256_packus_epi16(sixteen(0), sixteen(1));
+  bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+  constexpr int64_t kFirst = 0x0705030106040200, kSecond = 0x0f0d0b090e0c0a08;
+  if (evens_first) bytes = _mm256_shuffle_epi8(bytes, _mm256_setr_epi64x(kFirst, kSecond, kFirst, kSecond));
+  std::memcpy(to, &bytes, sizeof bytes);
+#else
+  for (int i = 0; i < 32; ++i) {
+    const int place = evens_first ? i / 8 * 8 + i % 2 * 4 + i % 8 / 2 : i;
+    static_cast<uint8_t*>(to)[place] = ((Words)parts[i / kLanes])[i % kLanes];
+  }
+#endif
+}
+
+// x86 multiplies unsigned bytes by signed ones. Elsewhere both are signed, so this is taken from
+// 8-bit codes and from their zero points.
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+constexpr int kByteBias = 0;
+#else
+constexpr int kByteBias = 128;
+#endif
+
+// In each lane, the dot product of its 4 * kWords codes, a byte each, with the same signed bytes.
+template <int kBits, int kWords>
+C10_ALWAYS_INLINE Ints dot(const Words* codes, const uint32_t* x) {
+  Ints sum = {};
 #if defined(__AVX512VNNI__)
-  const auto add = [](Ints sum, Words w, Words x) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
-  };
-  if constexpr (kHigh == 16) return add(Ints{}, low | high << 4, x_low);
-  return add(add(Ints{}, low, x_low), high, x_high);
+  FXWELD_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes[i], _mm512_set1_epi32(x[i]));
+  }
 #elif defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
   typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
 #if defined(CPU_CAPABILITY_AVX512)
@@ -98,24 +183,36 @@ C10_ALWAYS_INLINE Ints dot_nibbles(Words low, Words x_low, Words high, Words x_h
   const auto pairs = [](Words w, Words x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); };
   const auto quads = [](Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); };
 #endif
-  if constexpr (kHigh == 1) return quads(pairs(low, x_low) + pairs(high, x_high), Shorts{} + 1);
-  return quads(pairs(low, x_low), Shorts{} + 1) + quads(pairs(high, x_high), Shorts{} + int16_t(kHigh));
+  // Sixteen products of a nibble and a byte fit 16 bits, and half as many for each further bit.
+  // Not even two of whole bytes do, so those are multiplied a nibble at a time.
+  constexpr int kDigits = kBits == 8 ? 2 : 1, kRun = std::min(kWords, 8 >> kBits % 4);
+  FXWELD_UNROLL
+  for (int first = 0; first < kWords; first += kRun) {
+    Shorts runs[kDigits] = {};
+    FXWELD_UNROLL
+    for (int i = first * kDigits; i < (first + kRun) * kDigits; ++i) {
+      const Words own = codes[i / kDigits], digit = kBits == 8 ? own >> 4 * (i % 2) & 0x0f0f0f0fu : own;
+      runs[i % kDigits] = (Shorts)pinned((Floats)(runs[i % kDigits] + pairs(digit, Words{} + x[i / kDigits])));
+    }
+    FXWELD_UNROLL
+    for (int d = 0; d < kDigits; ++d) sum += quads(runs[d], Shorts{} + int16_t(1 << 4 * d));
+  }
 #else
-  const auto dot = [](Words w, Words x) {
+  FXWELD_UNROLL
+  for (int i = 0; i < kWords; ++i) {
+    const Words w = codes[i], v = Words{} + x[i];
 #if defined(__ARM_FEATURE_DOTPROD)
-    return (Ints)vdotq_s32(vdupq_n_s32(0), (int8x16_t)w, (int8x16_t)x);
+    sum = (Ints)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)v);
 #elif defined(__aarch64__)
-    const int8x16_t a = (int8x16_t)w, b = (int8x16_t)x;
+    const int8x16_t a = (int8x16_t)w, b = (int8x16_t)v;
     const int16x8_t first = vmull_s8(vget_low_s8(a), vget_low_s8(b));
-    return (Ints)vpaddlq_s16(vpaddq_s16(first, vmull_high_s8(a, b)));
+    sum += (Ints)vpaddq_s32(vpaddlq_s16(first), vpaddlq_s16(vmull_high_s8(a, b)));
 #else
-    Ints sum = {};
-    for (int i = 0; i < 32; i += 8) sum += ((Ints)(w << i) >> 24) * ((Ints)(x << i) >> 24);
-    return sum;
+    for (int shift = 0; shift < 32; shift += 8) sum += ((Ints)(w << shift) >> 24) * ((Ints)(v << shift) >> 24);
 #endif
-  };
-  return dot(low, x_low) + kHigh * dot(high, x_high);
+  }
 #endif
+  return sum;
 }
 
 // Packs two vectors, whose values are exact in bf16, into one vector of bf16 pairs.

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from fxweld.kernels.gpu.matmul import gemv, quant_templates, tiles
-from fxweld.kernels.gpu.matmul.encodings import BITS, COSTLY
+from fxweld.kernels.gpu.matmul.encodings import CHEAP, ROWS
 from fxweld.kernels.gpu.runtime import mma
 from fxweld.kernels.gpu.runtime.launching import compiler_options, strided
 from fxweld.kernels.gpu.runtime.targets import Target
-from fxweld.operands import Matmul, Quantized
+from fxweld.operands import Matmul, Projection, Quantized
 
 _ROUNDED_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
 _WIDEST_BLOCK = 128
@@ -21,7 +21,13 @@ _DEQUANTIZED_TILE = 8, 256
 def _weight_argument(weight: Quantized) -> tuple[Tensor | int, ...]:
     codes, scales, zeros = weight.codes.view(torch.uint8), weight.scales, weight.zeros
     fields = codes, codes.stride(0), scales, scales.stride(0), codes.shape[1]
-    return fields if zeros is None else (*fields, zeros.view(torch.uint8), zeros.stride(0))
+    if zeros is None:
+        return fields
+    return *fields, zeros.view(torch.uint8) if zeros.itemsize == 1 else zeros, zeros.stride(0)
+
+
+def _form(weight: Quantized, step: int, instruction: str | None = None) -> tuple[object, ...]:
+    return weight.encoding, weight.group, step, instruction, *ROWS[weight.encoding]
 
 
 def _prepared(
@@ -45,7 +51,7 @@ def _block_k(target: Target, longest: int, weight: Quantized, rounding: str | No
     step = min(longest, weight.group or _WIDEST_BLOCK) if rounding else longest
     if rounding == "fp8":
         return step if mma.is_native(target, "fp8") else min(step, _WIDEST_BLOCK // 4)
-    return max(step // 2, 32) if weight.encoding in COSTLY else step
+    return step if weight.encoding in CHEAP else max(step // 2, 32)
 
 
 def launch(
@@ -56,7 +62,7 @@ def launch(
     if not outs[0].numel():
         return
     weights = [p.weight for p in m.projections if isinstance(p.weight, Quantized)]
-    form = tiles.quantized_form(BITS[weights[0].encoding], gated=bool(m.gating))
+    form = tiles.quantized_form(ROWS[weights[0].encoding].bits, gated=bool(m.gating))
     shape = tiles.Shape(form, m.x.dtype, tiles.row_block(target, rows), n, k)
     ends = [(i + 1) * tiles.prepared_size(rows, k) for i in range(shape.weight_count)]
     *spaces, partials = scratch.tensor_split(ends)
@@ -66,8 +72,7 @@ def launch(
         rounding = p.activations if k else None
         step = _block_k(target, tile.step_bytes // m.x.dtype.itemsize, weight, rounding)
         operands += [_prepared(m.x, weight.order, rounding, step, space), _weight_argument(weight)]
-        instruction = mma.form(target, rounding or m.x.dtype)
-        forms.append((weight.encoding, weight.group, step, instruction, BITS[weight.encoding]))
+        forms.append(_form(weight, step, mma.form(target, rounding or m.x.dtype)))
     addresses = ([t for t in _weight_argument(w) if isinstance(t, Tensor)] for w in weights[1:])
     quant_templates.quant_gemv[grid](
         *(*operands, None, None)[:4],
@@ -86,10 +91,33 @@ def launch(
     gemv.add_partials(target, m, partials, grid[1], outs[0])
 
 
+def launch_grouped(target: Target, x: Tensor, p: Projection, offsets: Tensor, out: Tensor) -> None:
+    """Multiplies each row by its own expert's rows of the weight."""
+    (rows, k), n, weight = x.shape, out.shape[1], p.weight
+    assert isinstance(weight, Quantized)
+    if not out.numel():
+        return
+    shape = tiles.Shape(tiles.quantized_form(ROWS[weight.encoding].bits, False), x.dtype, 16, n, k)
+    tile, count = tiles.choose(target, shape).tile, len(offsets)
+    step = _block_k(target, tile.step_bytes // x.dtype.itemsize, weight, None)
+    blocks = min(rows, count + 1 + rows // shape.block_m)
+    quant_templates.grouped_quant_gemv[blocks, 1, cdiv(n, tile.block_n)](
+        *(strided(x), _weight_argument(weight), strided(p.bias), strided(offsets)),
+        *(out, rows, count, n, k),
+        FORM=_form(weight, step, mma.form(target, x.dtype)),
+        BLOCK_E=next_power_of_2(count + 1),
+        BLOCK_M=shape.block_m,
+        BLOCK_N=tile.block_n,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        **compiler_options(target),
+    )
+
+
 def dequantize(weight: Quantized, out: Tensor) -> None:
     n, k = out.shape
     if blocks := cdiv(n, _DEQUANTIZED_TILE[0]) * cdiv(k, _DEQUANTIZED_TILE[1]):
         quant_templates.dequantize[(blocks,)](
             *(_weight_argument(weight), strided(weight.order), out, n, k),
-            *(weight.encoding, BITS[weight.encoding], weight.group, *_DEQUANTIZED_TILE),
+            *(_form(weight, _DEQUANTIZED_TILE[1]), _DEQUANTIZED_TILE[0]),
         )

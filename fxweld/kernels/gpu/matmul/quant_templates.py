@@ -6,15 +6,37 @@ With quantized activations the codes go to an 8-bit MMA as they are. A step then
 and its sums are corrected for the zero point and scaled afterwards.
 
 A weight arrives as (codes, stride, scales, stride, bytes a row), then any (zeros, stride).
+Its FORM is (encoding, group, step, MMA, bits, block, levels), and formats/planes.py has its layout.
 Its x is (x, row stride, column stride, blocks or None), where `prepare` has written `blocks`.
 """
 
 import triton
 import triton.language as tl
 
-from fxweld.kernels.gpu.matmul.encodings import decode, unsigned
+from fxweld.kernels.gpu.matmul.encodings import block_factor, decode, unsigned
 from fxweld.kernels.gpu.matmul.gemv_templates import for_layer, load_tile, store_sums
 from fxweld.kernels.gpu.runtime.mma import from_fp8, mma_transposed, to_fp8
+
+
+@triton.jit
+def _high_bits(
+    weight: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    EXTRA: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> tl.tensor:
+    """For each byte of nibbles, a value whose lowest bits are the high bits of its two codes."""
+    ROWS: tl.constexpr = n.shape[0]
+    WORDS: tl.constexpr = TILE_K // 32 * EXTRA
+    at = (K + 1) // 2 + k // 8 * EXTRA + tl.arange(0, 4 * WORDS)[None, :]
+    words = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[4]), other=0)
+    shifts = (2 * EXTRA * tl.arange(0, 4 // EXTRA))[None, None, :, None]
+    return tl.reshape(
+        tl.reshape(words, (ROWS, WORDS, 1, 4)).to(tl.int32) >> shifts, (ROWS, TILE_K // 2)
+    )
 
 
 @triton.jit
@@ -31,10 +53,15 @@ def _codes(
 ) -> tl.tensor:
     """Loads [ROWS, TILE_K] codes, unpacked to a byte each."""
     n = (first + tl.arange(0, ROWS))[:, None]
-    if BITS == 4:
+    if BITS < 8:
         at = tl.multiple_of(k // 2, TILE_K // 2) + tl.arange(0, TILE_K // 2)[None, :]
         pairs = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < weight[4]), other=0)
-        codes = tl.interleave(pairs & 15, pairs >> 4).to(tl.uint8)
+        even, odd = pairs & 15, pairs >> 4
+        if BITS > 4:
+            high = _high_bits(weight, n, k, N, K, BITS - 4, TILE_K)
+            even |= (high << 4 & (1 << BITS) - 16).to(tl.uint8)
+            odd |= (high << 8 - BITS & (1 << BITS) - 16).to(tl.uint8)
+        codes = tl.interleave(even, odd).to(tl.uint8)
     else:
         at = k + tl.arange(0, TILE_K)[None, :]
         codes = tl.load(weight[0] + n * weight[1] + at, mask=(n < N) & (at < K), other=0)
@@ -70,24 +97,38 @@ def _dequantized(
     k: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    ENCODING: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
     ROWS: tl.constexpr,
-    TILE_K: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
-    SPAN: tl.constexpr = GROUP if GROUP and GROUP < TILE_K else TILE_K
+    ENCODING: tl.constexpr = FORM[0]
+    GROUP: tl.constexpr = FORM[1]
+    TILE_K: tl.constexpr = FORM[2]
+    BITS: tl.constexpr = FORM[4]
+    BLOCK: tl.constexpr = FORM[5]
+    SPAN: tl.constexpr = BLOCK if BLOCK else GROUP if GROUP and GROUP < TILE_K else TILE_K
     codes = _codes(weight, first, k, N, K, ENCODING, BITS, ROWS, TILE_K)
     codes = tl.reshape(codes, (ROWS, TILE_K // SPAN, SPAN))
     n = (first + tl.arange(0, ROWS))[:, None, None]
     starts = (k + SPAN * tl.arange(0, TILE_K // SPAN))[None, :, None]
     scales, zeros = _scales_and_zeros(weight, n, starts, N, K, ENCODING, BITS, GROUP)
-    # TYPE itself serves where it holds the scale and the raised code exactly.
-    narrow: tl.constexpr = scales.dtype == TYPE and (tl.float16 == TYPE or ENCODING == "uint4")
-    WORK: tl.constexpr = TYPE if narrow else tl.float32
-    values = decode(codes, zeros, ENCODING, WORK)
-    return tl.reshape((values * scales.to(WORK)).to(TYPE), (ROWS, TILE_K))
+    HAS_MINIMUMS: tl.constexpr = zeros.dtype != tl.uint8
+    if BLOCK:
+        blocks, inside = tl.cdiv(K, BLOCK), (n < N) & (starts < K)
+        last = weight[0] + n * weight[1] + (weight[4] - blocks + starts // BLOCK)
+        factors = block_factor(tl.load(last, mask=inside, other=0), ENCODING)
+        if HAS_MINIMUMS:
+            zeros = zeros.to(tl.float32) * factors
+            factors = block_factor(tl.load(last - blocks, mask=inside, other=0), ENCODING)
+        scales = scales.to(tl.float32) * factors
+    if HAS_MINIMUMS:
+        values = codes.to(tl.float32) * scales.to(tl.float32) - zeros.to(tl.float32)
+    else:
+        # TYPE itself serves where it holds the scale and the raised code exactly.
+        narrow: tl.constexpr = scales.dtype == TYPE and (tl.float16 == TYPE or ENCODING == "uint4")
+        WORK: tl.constexpr = TYPE if narrow else tl.float32
+        values = decode(codes, zeros, ENCODING, FORM[6], WORK) * scales.to(WORK)
+    return tl.reshape(values.to(TYPE), (ROWS, TILE_K))
 
 
 @triton.jit
@@ -150,9 +191,7 @@ def _project(
         k = (tl.program_id(1).to(tl.int64) * steps + step) * TILE_K
         rows = load_tile(x, tl.zeros((), tl.int64), k, M, K, BLOCK_M, TILE_K, None)
         if x[3] is None:
-            tile = _dequantized(
-                weight, first, k, N, K, ENCODING, BITS, GROUP, BLOCK_N, TILE_K, rows.dtype
-            )
+            tile = _dequantized(weight, first, k, N, K, FORM, BLOCK_N, rows.dtype)
             sums = mma_transposed(rows, tile, sums, MMA)
         else:
             sums += _quantized_step(
@@ -184,7 +223,7 @@ def quant_gemv(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Grid: (blocks of N, splits of K, layers). A FORM is (encoding, group, step, MMA, bits).
+    """Grid: (blocks of N, splits of K, layers).
 
     `others` is (outs, Ns, codes, scales, any zeros, any biases).
     """
@@ -220,6 +259,50 @@ def quant_gemv(
         epilogue,
         ACTIVATION,
     )
+
+
+@triton.jit(do_not_specialize=["rows"])
+def grouped_quant_gemv(
+    x: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tuple,
+    offsets: tl.tuple,
+    out: tl.tensor,
+    rows: tl.tensor,
+    E: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    FORM: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Grid: (the most blocks of rows that the experts can have, 1, blocks of N).
+
+    Rows past the last offset count as one more expert's, whose weights are not read.
+    """
+    e = tl.arange(0, BLOCK_E)
+    ends = tl.load(offsets[0] + e * offsets[1], mask=e < E, other=rows)
+    starts = tl.load(offsets[0] + (e - 1) * offsets[1], mask=(e > 0) & (e <= E), other=0)
+    starts, ends = tl.maximum(starts, 0), tl.where(e <= E, tl.minimum(ends, rows), 0)
+    blocks = tl.cdiv(tl.maximum(ends - starts, 0), BLOCK_M)
+    place = tl.program_id(0) - (tl.cumsum(blocks) - blocks)
+    chosen = (place >= 0) & (place < blocks)
+    if tl.sum(chosen.to(tl.int32)) == 0:
+        return
+    expert = tl.sum(tl.where(chosen, e, 0)).to(tl.int64)
+    row = tl.sum(tl.where(chosen, starts + place * BLOCK_M, 0)).to(tl.int64)
+    M = tl.sum(tl.where(chosen, ends, 0)) - row
+    first, base = tl.program_id(2).to(tl.int64) * BLOCK_N, expert * N
+    own, end = (x[0] + row * x[1], x[1], x[2], None), tl.where(expert < E, base + N, 0)
+    sums = _project(own, weight, base + first, M, end, K, FORM, BLOCK_M, BLOCK_N)
+    n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
+    if bias is not None:
+        sums += tl.load(bias[0] + (base + n) * bias[1], mask=base + n < end, other=0.0).to(
+            tl.float32
+        )
+    result = tl.where(expert < E, sums, 0.0).to(out.dtype.element_ty)
+    tl.store(out + (row + m) * N + n, result, mask=(n < N) & (m < M))
 
 
 @triton.jit
@@ -271,18 +354,14 @@ def dequantize(
     dense: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
-    ENCODING: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
+    FORM: tl.constexpr,
     ROWS: tl.constexpr,
-    TILE_K: tl.constexpr,
 ) -> None:
     """Grid: (blocks of N x blocks of K)."""
+    TILE_K: tl.constexpr = FORM[2]
     place, across = tl.program_id(0).to(tl.int64), tl.cdiv(K, TILE_K)
     first, k = place // across * ROWS, place % across * TILE_K
-    tile = _dequantized(
-        weight, first, k, N, K, ENCODING, BITS, GROUP, ROWS, TILE_K, dense.dtype.element_ty
-    )
+    tile = _dequantized(weight, first, k, N, K, FORM, ROWS, dense.dtype.element_ty)
     n = (first + tl.arange(0, ROWS))[:, None]
     columns, inside = _columns(order, (k + tl.arange(0, TILE_K))[None, :], K)
     tl.store(dense + n * K + columns, tile, mask=(n < N) & inside)

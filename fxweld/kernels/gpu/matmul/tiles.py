@@ -76,7 +76,7 @@ class Shape(NamedTuple):
 
 
 def quantized_form(bits: int, gated: bool) -> Form:
-    if bits == 4:
+    if bits < 8:
         return "gated 4-bit" if gated else "4-bit"
     return "gated 8-bit" if gated else "8-bit"
 
