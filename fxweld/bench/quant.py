@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fxweld.backend import Backend
 from fxweld.bench import decode, memory, timing
 from fxweld.bench.results import Ratio, Row
-from fxweld.formats import quantized
+from fxweld.formats import planes
 from fxweld.ops import linear
 from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.checkpoints.saving import save
@@ -60,7 +60,7 @@ def matmul(device: torch.device) -> Iterator[Row]:
 def _torch_kernels(int4: QuantWeight, int8: QuantWeight) -> dict[str, Callable[[Tensor], Tensor]]:
     """Runs torch's kernels on our codes. Its int8 one has a scale per channel, so less work."""
     aten = torch.ops.aten
-    packed = aten._convert_weight_to_int4pack_for_cpu(quantized.unpack(int4.codes).int(), 1)
+    packed = aten._convert_weight_to_int4pack_for_cpu(planes.unpack(int4.codes).int(), 1)
     assert int4.zeros is not None
     offsets = (8 - int4.zeros.to(int4.dtype)) * int4.scales
     tables = torch.stack((int4.scales.t(), offsets.t()), -1).contiguous()

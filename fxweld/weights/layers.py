@@ -79,6 +79,8 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         if factor != 1:
             with torch.inference_mode(False):
                 self.scales = self.scales.float() * factor
+                if self.zeros is not None and self.zeros.is_floating_point():
+                    self.zeros = self.zeros.float() * factor
         return self
 
     def div_(self, divisor: float) -> Self:
@@ -108,9 +110,11 @@ class QuantWeight(ReadsAsTensor, nn.Module):
         return f"{list(self.shape)}, {describe(self.encoding, self.group)}"
 
 
-class _QuantLayer(nn.Module):
-    """A quantized layer is still an instance of its dense class, by which PEFT finds it."""
+class QuantModule(nn.Module):
+    """Has quantized weights. It stays an instance of its dense class, by which PEFT finds it."""
 
+
+class _QuantLayer(QuantModule):
     weight: Any  # a QuantWeight, where the dense class declares a tensor
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -200,7 +204,7 @@ def matrix_of(module: Any) -> Tensor:
 def dense_class(module: nn.Module) -> type:
     """Returns the class that the module had before it was quantized or prepacked."""
     kinds = type(module).__mro__
-    return next(k for k in kinds if not issubclass(k, _QuantLayer) and k is not PrepackedLinear)
+    return next(k for k in kinds if not issubclass(k, QuantModule) and k is not PrepackedLinear)
 
 
 @functools.cache
@@ -248,10 +252,11 @@ def make_dense(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     """Gives each quantized layer the frozen weight that its codes stand for. Ties remain."""
     dense: dict[QuantWeight, nn.Parameter] = {}
     for layer in list(model.modules()):
-        if isinstance(layer, _QuantLayer):
-            if layer.weight not in dense:
-                dense[layer.weight] = nn.Parameter(layer.weight.dense(dtype), requires_grad=False)
-            layer.weight = dense[layer.weight]
+        for name in [name for name, _ in layer.named_children() if isinstance(layer, QuantModule)]:
+            if isinstance(weight := getattr(layer, name), QuantWeight):
+                if weight not in dense:
+                    dense[weight] = nn.Parameter(weight.dense(dtype), requires_grad=False)
+                setattr(layer, name, dense[weight])
 
 
 def dequantized(model: _Model, dtype: torch.dtype | None = None) -> _Model:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from fxweld.weights import layers
+from fxweld.weights import experts, layers
 
 # Below this share of a model's bytes, weights outside linear layers are not worth a warning.
 _NOTABLE = 0.01
@@ -33,6 +33,7 @@ def describe(
                 continue
             kind = type(module).__name__
             reason = f"{kind} is a subclass of nn.Linear" if is_layer else f"a weight of {kind}"
+            reason += ", which experts=True quantizes" * experts.is_experts(module)
             alike[re.sub(r"\d+", "", name), reasons.get(module, reason)].append(name)
             matrices.add(parameter)
             has_layer |= is_layer

@@ -15,12 +15,13 @@ from fxweld.weights.reading import ReadsAsTensor
 def adjust(model: nn.Module) -> None:
     for owner in model.modules():
         # PEFT's wrappers are passed over, since they save only their adapters.
-        if hasattr(type(owner), "config_class") and (layers := _quantized_layers(owner)):
+        is_model = hasattr(type(owner), "config_class")
+        if is_model and any(isinstance(each, ReadsAsTensor) for each in owner.modules()):
             if not isinstance(vars(owner).get("save_pretrained"), _SaveAdapterOnly):
                 owner.register_state_dict_post_hook(_save_vocabulary_dense)
                 owner.register_load_state_dict_pre_hook(_keep_ties_on_load)
             vars(owner)["save_pretrained"] = _SaveAdapterOnly(owner)
-            _hide_ties(owner, [f"{name}.weight" for name in layers])
+            _hide_ties(owner, [f"{name}.weight" for name in _quantized_layers(owner)])
 
 
 def is_unadjusted(module: nn.Module) -> bool:

@@ -34,7 +34,7 @@ def refuse_write(what: str) -> NoReturn:
 class ReadsAsTensor:
     """This mixin has the methods and operators of a tensor, and torch's functions accept it."""
 
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad = False
     if TYPE_CHECKING:

@@ -1,27 +1,34 @@
-"""`quantize`: rounds a model's weights to the nearest code, with no calibration data."""
+"""`quantize`: chooses a model's weights, has them rounded, and puts the results in their place."""
 
 import fnmatch
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxweld.formats import FORMATS
 from fxweld.formats.encodings import ENCODINGS, SCHEMES
-from fxweld.formats.quantized import BY_CHANNEL, GROUPS, check_rounding
+from fxweld.formats.quantized import GROUPS, check_rounding, concatenate, group_for
 from fxweld.operands import Quantized
-from fxweld.weights import adapters, layers, left_dense
+from fxweld.weights import adapters, calibration, layers, left_dense, owners, slots
+from fxweld.weights.calibration import feedback
 from fxweld.weights.prepack import obstacle_of, unwrapped
+from fxweld.weights.slots import Slot
+
+_DEFAULT_GROUP = 128
 
 
 def quantize(
     model: nn.Module,
     scheme: str,
     *,
-    group_size: int | None = 128,
+    group_size: int | None = _DEFAULT_GROUP,
     activations: str | None = "auto",
     skip: Iterable[str] = (),
+    calibrate: bool | Iterable[Tensor] = False,
+    experts: bool = False,
+    seed: int = 0,
 ) -> dict[str, int | None]:
     """Quantizes the linear layers in place, and returns each one's group size by its name.
 
@@ -33,50 +40,80 @@ def quantize(
         activations: "int8" or "fp8" allows their rounding, and None forbids it. "auto" is "int8"
             for integer weights on a CPU, and None elsewhere.
         skip: patterns of the names of layers to leave, such as "lm_head".
+        calibrate: for "int4", True or batches of token ids. Each layer is then rounded to suit its
+            inputs, in a format that is chosen for it. With True, the model writes the text.
+        experts: whether to quantize stacked experts too. `calibrate` implies it.
+        seed: that of the text which the model writes.
     """
-    model = unwrapped(model)
+    model, calibrates = unwrapped(model), calibrate is not False
     if scheme not in SCHEMES:
         raise ValueError(f"scheme must be one of {list(SCHEMES)}, not {scheme!r}.")
     if group_size not in (*GROUPS, None):
         raise ValueError(f"group_size must be one of {[*GROUPS, None]}, not {group_size!r}.")
+    if calibrates and (scheme != "int4" or group_size != _DEFAULT_GROUP):
+        raise ValueError('calibrate goes with "int4", and chooses the group sizes itself.')
     modules, kept = _candidates(model, skip), adapters.needing_dense_weights(model)
     convertible = {name: module for name, module in modules.items() if module not in kept}
-    chosen = {name: module for name, module in convertible.items() if layers.is_linear(module)}
+    table = owners.vocabulary_layer(model, "input") if calibrates else None
+    chosen = _chosen(convertible, experts or calibrates, table)
     if not chosen:
         left = left_dense.describe(model, modules, kept)
         raise ValueError(f"The model has no dense nn.Linear to quantize. {left}".rstrip())
-    tied = {id(layer.weight) for layer in chosen.values() if not layers.is_conv1d(layer)}
-    chosen |= {
-        name: module
-        for name, module in convertible.items()
-        if layers.is_embedding(module) and id(module.weight) in tied
-    }
-    for name, layer in chosen.items():
-        if obstacle := _obstacle(layer):
+    for name, slot in chosen.items():
+        if obstacle := _obstacle(slot):
             raise ValueError(f"Cannot quantize {name or 'the layer'}: {obstacle}.")
     encoding = SCHEMES[scheme]
     if activations == "auto":
-        on_cpu = all(layer.weight.device.type == "cpu" for layer in chosen.values())
+        on_cpu = all(slot.parameter.device.type == "cpu" for slot in chosen.values())
         activations = "int8" if on_cpu and "int8" in ENCODINGS[encoding].activations else None
     check_rounding(activations, encoding)
 
-    # Everything is made before anything is changed.
-    made: dict[tuple[int, bool], layers.QuantWeight] = {}
-    weights = {}
-    for layer in chosen.values():
-        key = id(layer.weight), layers.is_conv1d(layer)
-        if key not in made:
-            matrix = layers.matrix_of(layer).detach()
-            in_features = matrix.shape[1]
-            rounded = FORMATS[encoding].pack(matrix, _group_for(in_features, group_size))
-            assert isinstance(rounded, Quantized)
-            made[key] = layers.QuantWeight(rounded, in_features, matrix.dtype)
-        weights[layer] = made[key]
-    others = {name: module for name, module in modules.items() if name not in chosen}
+    # Everything is made before anything is changed. Tied layers share the first one's weight.
+    first: dict[tuple[int, bool], Slot] = {}
+    sharing = {
+        slot: first.setdefault((id(slot.parameter), layers.is_conv1d(slot.module)), slot)
+        for slot in chosen.values()
+    }
+    if calibrate is False:
+        rounded = {slot: _nearest(slot, encoding, group_size) for slot in first.values()}
+    else:
+        rounded = calibration.run(model, list(first.values()), calibrate, seed)
+    made = {slot: slot.holding(weight, slot.parameter.dtype) for slot, weight in rounded.items()}
+    converted = {slot.module for slot in sharing}
+    others = {name: module for name, module in modules.items() if module not in converted}
     if left := left_dense.describe(model, others, kept):
         warnings.warn(left, stacklevel=2)
-    layers.install(model, weights, activations)
-    return {name: weights[layer].group or None for name, layer in chosen.items()}
+    slots.install(model, {slot: made[owner] for slot, owner in sharing.items()}, activations)
+    return {name: made[sharing[slot]].group or None for name, slot in chosen.items()}
+
+
+def _chosen(
+    modules: Mapping[str, nn.Module], takes_experts: bool, table: nn.Module | None
+) -> dict[str, Slot]:
+    """Returns the linear layers, any experts, this table, and those that are tied to a layer."""
+    chosen = {name: Slot(module) for name, module in modules.items() if layers.is_linear(module)}
+    tied = {id(slot.parameter) for slot in chosen.values() if not layers.is_conv1d(slot.module)}
+    for name, module in modules.items():
+        for slot in slots.slots_of(module):
+            if slot.is_stack and takes_experts:
+                chosen[f"{name}.{slot.name}".lstrip(".")] = slot
+            elif layers.is_embedding(module) and (module is table or id(slot.parameter) in tied):
+                chosen[name] = slot
+    return chosen
+
+
+def _nearest(slot: Slot, encoding: str, most: int | None) -> Quantized:
+    group = group_for(slot.matrices.shape[2], most)
+
+    def rounded(matrix: Tensor) -> Quantized:
+        # transformers ignores the zero points of experts that it opens, so they get none.
+        if slot.is_stack and encoding == "uint4":
+            return feedback.quantize(matrix, encoding, group)
+        weight = FORMATS[encoding].pack(matrix, group)
+        assert isinstance(weight, Quantized)
+        return weight
+
+    return concatenate(list(map(rounded, slot.matrices)))
 
 
 def _candidates(model: nn.Module, patterns: Iterable[str]) -> dict[str, Any]:
@@ -90,9 +127,9 @@ def _candidates(model: nn.Module, patterns: Iterable[str]) -> dict[str, Any]:
     return {name: module for name, module in modules.items() if module not in skipped}
 
 
-def _obstacle(layer: Any) -> str | None:
-    weight = layer.weight
-    if "forward" in vars(layer):
+def _obstacle(slot: Slot) -> str | None:
+    weight = slot.parameter
+    if "forward" in vars(slot.module):
         return "its forward was replaced, as a device_map over several devices does"
     if obstacle := obstacle_of(weight):
         return obstacle
@@ -101,10 +138,3 @@ def _obstacle(layer: Any) -> str | None:
     if not all(bound.isfinite() for bound in weight.detach().aminmax()):
         return "its weight is not finite"
     return None
-
-
-def _group_for(in_features: int, most: int | None) -> int:
-    """Returns the largest group that divides K. If none does, the last group is ragged."""
-    if most is None:
-        return BY_CHANNEL
-    return max((g for g in GROUPS if g <= most and in_features % g == 0), default=GROUPS[0])

@@ -2,7 +2,7 @@
 
 import torch
 
-from fxweld.weights.layers import QuantLinear
+from fxweld.weights.layers import QuantModule
 
 
 def weights_read(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -17,8 +17,8 @@ def weights_read(model: torch.nn.Module) -> list[torch.Tensor]:
         for parameter in module.parameters(recurse=False)
     }
     for layer in model.modules():
-        if isinstance(layer, QuantLinear):
-            read |= {id(part): part for part in layer.weight.buffers()}
+        if isinstance(layer, QuantModule) and not isinstance(layer, torch.nn.Embedding):
+            read |= {id(part): part for part in layer.buffers()}
     return list(read.values())
 
 

@@ -44,10 +44,11 @@ def test_a_damaged_file_is_traced_again(traces, empty_store):
 
 
 @pytest.mark.slow
-def test_a_second_process_traces_nothing(folder):
+def test_a_second_process_traces_nothing(folder, tmp_path):
     script = f"""if True:
         import sys, torch, transformers, fxweld
         model = transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})
+        model.config.note = {str(tmp_path)!r}  # so that no other test has stored its programs
         ids = torch.tensor({IDS.tolist()})[:, : int(sys.argv[1])]
         expected = model.generate(ids, max_new_tokens=5)
         assert torch.equal(fxweld.compile(model).generate(ids, max_new_tokens=5), expected)

@@ -54,7 +54,7 @@ def chosen(folder: Folder, applies: bool | None) -> Adapter | None:
             "is merged into them already. Pass adapter=True to apply it, or adapter=False for "
             "the weights alone; the commands take --adapter or --no-adapter."
         )
-    if (tensors := folder.open([_WEIGHTS])) is None:
+    if (tensors := folder.open([_WEIGHTS], maps=True)) is None:
         raise FileNotFoundError(
             f"{folder.source} has no {_WEIGHTS}, and fxweld opens no pickled weights."
         )

@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor, nn
 
-from fxweld.formats import quantized
+from fxweld.formats import planes, quantized
 from fxweld.operands import Quantized
 from fxweld.weights import layers
 from fxweld.weights.checkpoints import fields
@@ -44,7 +44,7 @@ class Awq:
             nibbles = fields.fields_of(words, 4, 8 * width).unflatten(1, (width, 8))
             return nibbles[..., _NIBBLE_OF_COLUMN].flatten(1)[:, :out_features].t()
 
-        codes = quantized.pack(
+        codes = planes.pack(
             by_channel(tensors.take(f"{name}.qweight", WORDS, (in_features, width)))
         )
         scales = tensors.take_scales(f"{name}.scales", (count, out_features))

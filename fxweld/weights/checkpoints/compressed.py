@@ -2,7 +2,8 @@
 
 pack-quantized     weight_packed int32 [N, K / fields], offset to be unsigned; weight_shape;
                    weight_zero_point int32 [N / fields, G], packed down the columns
-the other three    weight int8 or fp8 [N, K]; weight_zero_point of that dtype
+the unpacked three weight int8 or fp8 [N, K]; weight_zero_point of that dtype
+the two of fp4     weight_packed uint8 [N, K / 2]; for NVFP4, weight_global_scale, a divisor
 all                weight_scale [N, G]; in older files, weight_g_idx [K]
 
 The format's own package parses the schemes and matches their targets. It takes about a second to
@@ -15,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxweld.formats import quantized
+from fxweld.formats import planes, quantized
 from fxweld.formats.encodings import ENCODINGS
 from fxweld.formats.quantized import BY_CHANNEL
 from fxweld.operands import Quantized
@@ -23,11 +24,14 @@ from fxweld.weights.checkpoints import fields
 from fxweld.weights.checkpoints.fields import UNSIGNED, WORDS, StoredLayer, word_count
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.settings import Merged, Settings
-from fxweld.weights.layers import QuantWeight
 
 _PACKED, _NAIVE, _MIXED = "pack-quantized", "naive-quantized", "mixed-precision"
-# The last three name no layout. A layer's tensors show which of the first four it has.
-_FORMATS = (_PACKED, _NAIVE, "int-quantized", "float-quantized", _MIXED, "dense", "fakequant")
+_FP4 = {"mxfp4": "mxfp4-pack-quantized", "nvfp4": "nvfp4-pack-quantized"}
+# The last three name no layout. A layer's tensors show which of the others it has.
+_FORMATS = (
+    *(_PACKED, _NAIVE, "int-quantized", "float-quantized", *_FP4.values()),
+    *(_MIXED, "dense", "fakequant"),
+)
 # What a scheme says of the stored weights. Its other fields are about calibration.
 _STORAGE = ("num_bits", "type", "symmetric", "group_size", "strategy", "block_structure")
 
@@ -110,8 +114,15 @@ class CompressedTensors:
         settings = scheme.weights
         is_packed = f"{name}.weight_packed" in tensors or f"{name}.weight" not in tensors
         is_float = settings.get("type", ("int", "float")) == "float"
-        bits = settings.get("num_bits", (8,) if is_float else UNSIGNED)
+        bits = settings.get("num_bits", (8, 4) if is_float else UNSIGNED)
         symmetric = settings.get("symmetric", (True,) if is_float else bool)
+        if is_float and bits == 4:
+            if settings.get("group_size", (16, 32)) == 32:
+                return fields.take_fp4(tensors, layer, "mxfp4", "weight_packed")
+            scale = 1 / tensors.take_scales(f"{name}.weight_global_scale", (1,), ()).float()
+            if not scale.isfinite().all():
+                tensors.fail(f"{name}.weight_global_scale", "is 0, and it divides the scales")
+            return fields.take_fp4(tensors, layer, "nvfp4", "weight_packed", scale)
         group, rows = _granularity(settings, layer)
 
         # The codes come first, since their shape vouches for the size of all that follows.
@@ -123,14 +134,14 @@ class CompressedTensors:
             codes = _take_packed(tensors, layer, bits)
         else:
             codes = _take_signed(tensors, f"{name}.weight", bits, (out_features, in_features))
-            codes = quantized.pack(codes) if bits == 4 else codes
+            codes = planes.pack(codes) if bits == 4 else codes
 
         table = -(-out_features // rows), quantized.group_count(in_features, group)
         shapes: list[tuple[int, ...]] = [table]
         shapes += [table[:1]] * (table[1] == 1) + [()] * (table == (1, 1))
 
         def by_channel(values: Tensor) -> Tensor:
-            return values.reshape(table).repeat_interleave(rows, 0)[:out_features]
+            return fields.by_channel(values.reshape(table), rows, layer)
 
         scales = by_channel(tensors.take_scales(f"{name}.weight_scale", *shapes))
         zeros, zeros_name = None, f"{name}.weight_zero_point"
@@ -183,11 +194,13 @@ def _granularity(settings: Settings, layer: StoredLayer) -> tuple[int, int]:
 
 
 def written(
-    name: str, weight: QuantWeight, is_table: bool
+    name: str, weight: Quantized, in_features: int, is_table: bool
 ) -> tuple[dict[str, object], dict[str, Tensor]]:
     """Returns a layer's scheme and tensors. transformers opens only unpacked embedding tables."""
     encoding = ENCODINGS[weight.encoding]
-    out_features, in_features, bits = len(weight.codes), weight.in_features, encoding.bits
+    out_features, bits = len(weight.codes), encoding.bits
+    if weight.encoding in _FP4:
+        return _written_in_fp4(name, weight, in_features)
     if encoding.stored_as is None:
         raise ValueError(f"Cannot save {name}: compressed-tensors has no {encoding.scheme}.")
     if weight.group and in_features % weight.group:
@@ -200,18 +213,22 @@ def written(
             f"Cannot save {name}: it has an activation order, which compressed-tensors has dropped."
         )
     codes, zeros = weight.codes, weight.zeros
+    if encoding.dtype == torch.int8:
+        # With no zero points, both kinds of code are symmetric.
+        codes = codes.view(torch.uint8) ^ 128
+        zeros = None if zeros is None else zeros.view(torch.uint8) ^ 128
     tensors = {"weight_scale": weight.scales}
     if encoding.stored_as == "float":
         tensors["weight"] = codes.view(encoding.dtype)
     elif is_table:
-        signed = {"weight": quantized.unpack(codes)[:, :in_features] if bits == 4 else codes}
+        signed = {"weight": planes.unpack(codes)[:, :in_features] if bits == 4 else codes}
         signed |= {} if zeros is None else {"weight_zero_point": zeros}
         tensors |= {part: (t - 2 ** (bits - 1)).view(torch.int8) for part, t in signed.items()}
     else:
         tensors["weight_packed"] = fields.words_of(codes)
         tensors["weight_shape"] = torch.tensor([out_features, in_features])
         if zeros is not None:
-            by_group = quantized.pack(zeros.t()) if bits == 4 else zeros.t()
+            by_group = planes.pack(zeros.t()) if bits == 4 else zeros.t()
             tensors["weight_zero_point"] = fields.words_of(by_group).t()
     settings = {
         "num_bits": bits,
@@ -227,8 +244,33 @@ def written(
     return scheme, {f"{name}.{part}": tensor for part, tensor in tensors.items()}
 
 
+def _written_in_fp4(
+    name: str, weight: Quantized, in_features: int
+) -> tuple[dict[str, object], dict[str, Tensor]]:
+    e, is_mx = ENCODINGS[weight.encoding], weight.encoding == "mxfp4"
+    nibbles, _, factors, _ = weight.codes.split(planes.widths(e, in_features), 1)
+    scale = weight.scales[0].float()
+    if weight.scales.ne(1 if is_mx else scale).any() or in_features % e.block:
+        raise ValueError(
+            f"Cannot save {name}: compressed-tensors' {e.scheme} cannot hold its scales."
+        )
+    stored = torch.uint8 if is_mx else e.block_dtype
+    tensors = {"weight_packed": nibbles, "weight_scale": factors.view(stored)}
+    tensors |= {} if is_mx else {"weight_global_scale": 1 / scale}
+    settings = {
+        "num_bits": 4,
+        "type": "float",
+        "symmetric": True,
+        "strategy": "group" if is_mx else "tensor_group",
+        "group_size": e.block,
+        "scale_dtype": str(stored),
+    }
+    scheme: dict[str, object] = {"format": _FP4[weight.encoding], "weights": settings}
+    return scheme, {f"{name}.{part}": tensor for part, tensor in tensors.items()}
+
+
 def settings_of(schemes: dict[str, dict[str, object]]) -> dict[str, object]:
-    """Builds the model's quantization_config from each layer's scheme."""
+    """Builds the model's quantization_config from each target's scheme."""
     alike: dict[str, list[str]] = {}
     for name, scheme in schemes.items():
         alike.setdefault(repr(scheme), []).append(name)

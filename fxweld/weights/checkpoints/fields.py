@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxweld.formats import quantized
+from fxweld.formats import planes, quantized
 from fxweld.formats.encodings import ENCODINGS
 from fxweld.formats.quantized import BY_CHANNEL, GROUPS
 from fxweld.operands import Quantized
@@ -26,6 +26,9 @@ class StoredLayer(NamedTuple):
     module: nn.Module
     out_features: int
     in_features: int
+    key: str  # of the model's weight that it fills, alone or as one of an expert's layers
+    place: int = 0  # among the layers that fill that weight
+    parts: int = 1  # the number of those layers
 
 
 def word_count(fields: int, bits: int) -> int:
@@ -38,7 +41,7 @@ def bytes_of(words: Tensor) -> Tensor:
 
 def fields_of(words: Tensor, bits: int, count: int) -> Tensor:
     """Unpacks int32 [R, words] into uint8 [R, count]. A word's first field is its lowest."""
-    return (quantized.unpack(bytes_of(words)) if bits == 4 else bytes_of(words))[:, :count]
+    return (planes.unpack(bytes_of(words)) if bits == 4 else bytes_of(words))[:, :count]
 
 
 def codes_of(words: Tensor, bits: int, in_features: int) -> Tensor:
@@ -88,6 +91,40 @@ def assemble(
     return Quantized(codes, scales.contiguous(), zeros, None, encoding, group)
 
 
+def by_channel(table: Tensor, rows: int, layer: StoredLayer) -> Tensor:
+    """Repeats a table of which `rows` output channels share each row."""
+    return table.repeat_interleave(rows, 0)[: layer.out_features]
+
+
+def fp4(encoding: str, nibbles: Tensor, factors: Tensor, scale: Tensor | float = 1.0) -> Quantized:
+    """Takes E2M1 codes, two a byte; a byte for each block's scale; and the whole layer's scale."""
+    codes = torch.cat([nibbles, factors.view(torch.uint8)], 1)
+    scales = torch.ones(len(codes), 1, dtype=torch.float32) * scale
+    return Quantized(codes, scales, None, None, encoding, BY_CHANNEL)
+
+
+def take_fp4(
+    tensors: Tensors, layer: StoredLayer, encoding: str, codes: str, scale: Tensor | float = 1.0
+) -> Quantized:
+    """Reads the tensor that is named `codes` within the layer, and the `weight_scale` beside it."""
+    e, n = ENCODINGS[encoding], layer.out_features
+    low, _, blocks, _ = planes.widths(e, layer.in_features)
+    nibbles = tensors.take(f"{layer.name}.{codes}", [torch.uint8], (n, low))
+    return fp4(
+        encoding,
+        nibbles,
+        take_factors(tensors, f"{layer.name}.weight_scale", e.block_dtype, (n, blocks)),
+        scale,
+    )
+
+
+def take_factors(tensors: Tensors, name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    factors = tensors.take(name, [dtype, torch.uint8], shape).view(dtype)
+    if factors.isnan().any():
+        tensors.fail(name, "is not finite")
+    return factors
+
+
 def in_order(weight: Quantized, tensors: Tensors, name: str, in_features: int) -> Quantized:
     """Sorts the columns by the group that the tensor `name` gives each."""
     groups = tensors.take(name, (torch.int32, torch.int64), (in_features,)).long()
@@ -101,7 +138,7 @@ def in_order(weight: Quantized, tensors: Tensors, name: str, in_features: int) -
     if groups.equal(ascending):
         return weight
     if ENCODINGS[weight.encoding].bits == 4:
-        codes = quantized.pack(quantized.unpack(weight.codes)[:, order])
+        codes = planes.pack(planes.unpack(weight.codes)[:, order])
     else:
         codes = weight.codes[:, order].contiguous()
     return weight._replace(codes=codes, order=order.int())

@@ -48,13 +48,13 @@ class Folder:
             raise ValueError(f"{file}: it is not whole JSON: {error}.") from error
         return Settings(values, file)
 
-    def open(self, names: Sequence[str]) -> "Tensors | None":
+    def open(self, names: Sequence[str], maps: bool) -> "Tensors | None":
         """Opens the first of these that exists, each being a safetensors file or an index."""
         for name in names:
             if name.endswith(".safetensors") and (file := self.find(name)):
-                return Tensors(file, [file], self.stack)
+                return Tensors(file, [file], self.stack, maps)
             if name.endswith(".json") and (index := self.read(name)):
-                return Tensors(index.file, list(self._shards(index)), self.stack)
+                return Tensors(index.file, list(self._shards(index)), self.stack, maps)
         return None
 
     def _shards(self, index: Settings) -> Iterator[str]:
@@ -68,7 +68,10 @@ class Folder:
 class Tensors:
     """The tensors of safetensors files. Each is taken once, so that what remains is known."""
 
-    def __init__(self, listing: str, files: Collection[str], stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self, listing: str, files: Collection[str], stack: contextlib.ExitStack, maps: bool
+    ) -> None:
+        self.backend = "mmap" if maps else "pread"
         self.listing = listing  # the file that an error names when a tensor is missing
         self.file_of: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -81,7 +84,7 @@ class Tensors:
         from safetensors import SafetensorError, safe_open
 
         try:
-            opened = stack.enter_context(safe_open(file, "pt"))
+            opened = stack.enter_context(safe_open(file, "pt", backend=self.backend))
         except SafetensorError as error:
             raise ValueError(f"{file}: it is truncated or damaged: {error}.") from error
         for name in opened.keys():  # noqa: SIM118
@@ -130,5 +133,5 @@ class Tensors:
         return scales
 
     def take_all(self) -> dict[str, Tensor]:
-        """Takes all that remain. They are views of the mapped files, so nothing is read yet."""
+        """Takes all that remain. Where the files are mapped, nothing is read yet."""
         return {name: self.take(name) for name in self}

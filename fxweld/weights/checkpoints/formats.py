@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol
 
 from fxweld.operands import Quantized
-from fxweld.weights.checkpoints import compressed
+from fxweld.weights.checkpoints import auto_round, compressed, floats
 from fxweld.weights.checkpoints.awq import Awq
 from fxweld.weights.checkpoints.fields import StoredLayer
 from fxweld.weights.checkpoints.files import Folder, Tensors
@@ -29,6 +29,10 @@ _FORMATS: dict[str, Callable[[Merged], Format | None]] = {
     "gptq": Gptq,
     "awq": Awq,
     "compressed-tensors": compressed.reader,
+    "auto-round": auto_round.reader,
+    "fp8": floats.Fp8,
+    "mxfp4": floats.Mxfp4,
+    "modelopt": floats.ModelOpt,
 }
 # The keys of a config, or of a config within it, that hold the settings.
 CONFIG_KEYS = ("quantization_config", "compression_config")
@@ -36,6 +40,11 @@ CONFIG_KEYS = ("quantization_config", "compression_config")
 _OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 # auto-round writes this copy, which no reader takes for a sign of quantization.
 _COPY = "quantization_config.json"
+_OLDER_NAMES = {
+    "compressed_tensors": "compressed-tensors",
+    "sparseml": "compressed-tensors",
+    "intel/auto-round": "auto-round",
+}
 _SYNONYMS = {"w_bit": "bits", "wbits": "bits", "q_group_size": "group_size"}
 
 
@@ -45,6 +54,9 @@ def quantization_of(folder: Folder, config: Settings) -> Quantization | None:
         if own := folder.read(name):
             sources.append(_respelled(own))
             implied.append(method)
+    if own := folder.read("hf_quant_config.json"):
+        sources.append(_respelled(own.within("quantization")))
+        implied.append("modelopt")
     if not sources:
         return None
     if copy := folder.read(_COPY):
@@ -95,7 +107,9 @@ def _method_of(settings: Settings) -> str | None:
     values = settings.values
     if named := values.get("quant_method") or values.get("method"):
         name = str(named).lower()
-        return "compressed-tensors" if name in ("compressed_tensors", "sparseml") else name
+        return _OLDER_NAMES.get(name, name)
+    if "quant_algo" in values:
+        return "modelopt"
     if "config_groups" in values:
         return "compressed-tensors"
     return "awq" if str(values.get("version")).lower() == "gemm" else None

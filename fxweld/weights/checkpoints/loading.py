@@ -32,16 +32,20 @@ def load(
     *,
     activations: str | None = None,
     adapter: bool | None = None,
+    gguf_file: str | os.PathLike[str] | None = None,
     **from_pretrained_kwargs: Any,
 ) -> "PreTrainedModel":
-    """Opens a GPTQ, AWQ, compressed-tensors or unquantized checkpoint as a transformers model.
+    """Opens a quantized or unquantized checkpoint, or a GGUF file, as a transformers model.
 
     Quantized weights stay packed. `activations` may be "int8" or "fp8", to allow their rounding.
     Where a PEFT adapter lies beside the weights, `adapter` must say whether to apply it.
+    A GGUF file is given by its path, or as `gguf_file` within a folder or a repository.
     The result is always the model alone: `output_loading_info` is ignored.
     """
     source, keywords = os.fspath(folder_or_hub_id), from_pretrained_kwargs
     check_rounding(activations, "uint4")
+    if located := gguf_location(source, gguf_file):
+        return _load_gguf(*located, activations, adapter, keywords)
     replacing.require_finished(Path(source, keywords.get("subfolder") or ""))
     # These two are transformers' way to ask for an adapter.
     name, elsewhere = keywords.pop("adapter_name", None), keywords.pop("adapter_kwargs", None) or {}
@@ -70,6 +74,46 @@ def load(
         return model
 
 
+def gguf_location(
+    source: str, name: str | os.PathLike[str] | None = None
+) -> tuple[str, str] | None:
+    """Returns the folder or the repository, and the name within it, if they are of a GGUF file."""
+    if name is not None and not os.path.isfile(name):
+        return source, os.fspath(name)
+    path = Path(source if name is None else name)
+    # A repository's own name may end so too, but it has only one slash.
+    is_named = path.suffix.lower() == ".gguf" and not path.is_dir()
+    if path.is_file() or (is_named and (path.parent.is_dir() or len(path.parts) > 2)):
+        if path.parent.is_dir():
+            return str(path.parent), path.name
+        return "/".join(path.parts[:2]), "/".join(path.parts[2:])
+    return None
+
+
+def _load_gguf(
+    source: str, name: str, activations: str | None, adapter: bool | None, keywords: dict[str, Any]
+) -> "PreTrainedModel":
+    from fxweld.weights.checkpoints import gguf
+
+    if adapter:
+        raise ValueError("Apply an adapter to a GGUF file with PeftModel.from_pretrained.")
+    keywords.pop("trust_remote_code", None)  # such a file has no code
+    dtype = _take_dtype(keywords)
+    with contextlib.ExitStack() as stack:
+        chosen = dtype if isinstance(dtype, torch.dtype) else None
+        model = gguf.load(Folder(source, keywords, stack), name, activations, chosen, keywords)
+    model.name_or_path = model.config.name_or_path = source
+    return model
+
+
+def _take_dtype(keywords: dict[str, Any]) -> torch.dtype | str | None:
+    older, dtype = keywords.pop("torch_dtype", None), keywords.pop("dtype", None)
+    if isinstance(dtype := dtype or older, dict):
+        # As in transformers, the entry for the whole model applies to all its parts.
+        dtype = dtype.get("", torch.get_default_dtype())
+    return getattr(torch, dtype) if isinstance(dtype, str) and dtype != "auto" else dtype
+
+
 def _open_weights(
     folder: Folder, config: Settings, quantization: Quantization | None, variant: str | None
 ) -> Tensors:
@@ -84,7 +128,8 @@ def _open_weights(
         default = f"gptq_model-{values.get('bits')}bit-{values.get('group_size')}g"
         stem = os.path.basename(quantization.settings.get("model_file_base_name", str, default))
         names += [f"{stem}.safetensors", f"{stem}.safetensors.index.json"]
-    if (tensors := folder.open(names)) is None:
+    # Codes may be repacked as they are read, and a mapped file would stay resident beside them.
+    if (tensors := folder.open(names, maps=not quantization)) is None:
         raise FileNotFoundError(
             f"{folder.source} has no {names[0]}, and fxweld opens no pickled weights."
         )
@@ -97,12 +142,8 @@ def _prepare(
     """Returns the names of the model on the meta device, and `from_pretrained`'s keywords."""
     own = {key: each for key, each in keywords.items() if key not in HUB_KEYWORDS}
     trusts = bool(own.pop("trust_remote_code", False))
-    older, dtype = own.pop("torch_dtype", None), own.pop("dtype", None)
-    if isinstance(dtype := dtype or older, dict):
-        # As in transformers, the entry for the whole model applies to all its parts.
-        dtype = dtype.get("", torch.get_default_dtype())
-    if dtype not in (None, "auto"):
-        own["dtype"] = dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    if isinstance(dtype := _take_dtype(own), torch.dtype):
+        own["dtype"] = dtype
     gives_config = own.get("config") is not None
     if isinstance(own.get("config"), str | os.PathLike):
         config = configs.without_quantization(configs.read_at(own.pop("config"), folder))

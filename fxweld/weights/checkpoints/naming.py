@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.core_model_loading import WeightConverter
 
+_STACKING = [("MergeModulelist", 0), ("Concatenate", 1)]
+_LEAF = re.compile(r"\*\\?\.(\w+)\\?\.weight\$?$")
+
 
 class Naming:
     def __init__(self, model: "PreTrainedModel", key_mapping: dict[str, str] | None = None) -> None:
@@ -38,6 +41,32 @@ class Naming:
     def is_rearranged(self, tensor: str) -> bool:
         """Whether loading splits, stacks or permutes it."""
         return any(each.rename_source_key(self._renamed(tensor))[1] for each in self.converters)
+
+    def key_of(self, tensor: str) -> str | None:
+        """Returns the key that this tensor has in the model, if loading only renames it."""
+        return next((key for key in self._spellings(tensor) if key in self.state), None)
+
+    def stacked_into(self, layer: str) -> tuple[str, int, int] | None:
+        """If loading stacks this layer of an expert with the others', and does nothing else to it,
+        returns the stack's key, the layer's place among its expert's, and their number.
+        """
+        for _, key, pattern in self._routes([f"{layer}.weight"]):
+            for converter in self.converters:
+                steps = [
+                    (type(op).__name__, getattr(op, "dim", None)) for op in converter.operations
+                ]
+                patterns = converter.source_patterns
+                if pattern in patterns and steps in (_STACKING[:1], _STACKING):
+                    return key, patterns.index(pattern), len(patterns)
+        return None
+
+    def stacked_from(self, key: str) -> list[str]:
+        """Returns what a checkpoint calls an expert's layers that are stacked into this key."""
+        patterns = (each for converter in self.converters for each in converter.source_patterns)
+        leaves = dict.fromkeys(found[1] for each in patterns if (found := _LEAF.search(each)))
+        routes = {leaf: self.stacked_into(f"{key.rpartition('.')[0]}.0.{leaf}") for leaf in leaves}
+        places = {route[1]: leaf for leaf, route in routes.items() if route and route[0] == key}
+        return [places[place] for place in sorted(places)]
 
     def path_of(self, layer: str) -> str | None:
         """Returns the path of the module that this layer's weight goes to."""

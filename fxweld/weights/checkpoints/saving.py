@@ -2,6 +2,7 @@
 
 import copy
 import json
+import operator
 import os
 import re
 import tempfile
@@ -14,6 +15,8 @@ from torch import Tensor, nn
 
 from fxweld import torch_private
 from fxweld.checks import DTYPES
+from fxweld.formats.quantized import select_rows
+from fxweld.operands import Quantized
 from fxweld.weights import layers
 from fxweld.weights.checkpoints import (
     adapters,
@@ -25,6 +28,7 @@ from fxweld.weights.checkpoints import (
 )
 from fxweld.weights.checkpoints.naming import Naming
 from fxweld.weights.checkpoints.settings import Settings
+from fxweld.weights.experts import QuantStack
 from fxweld.weights.layers import QuantWeight
 from fxweld.weights.prepack import unwrapped
 
@@ -72,15 +76,35 @@ def _contents(model: "PreTrainedModel") -> tuple[dict[str, bytes], dict[str, Ten
 
     if not shares_codes:
         state = {n: t for n, t in state.items() if n not in ties or not t.equal(state[ties[n]])}
-    schemes = {}
-    for name, weight in weights.items():
-        layer = name.removesuffix(".weight")
-        is_table = isinstance(modules[layer], nn.Embedding)
-        schemes[layer], tensors = compressed.written(layer, weight, is_table)
-        state |= tensors
+    schemes, naming = {}, Naming(built)
+    for key, weight in weights.items():
+        is_table = isinstance(modules[key.rpartition(".")[0]], nn.Embedding)
+        for target, layer, part in _stored_as(key, weight, naming):
+            schemes[target], tensors = compressed.written(layer, part, weight.in_features, is_table)
+            state |= tensors
     if schemes:
         config.quantization_config = compressed.settings_of(schemes)
     return _small_files(model, config), _unshared(state)
+
+
+def _stored_as(
+    key: str, weight: QuantWeight, naming: Naming
+) -> Iterator[tuple[str, str, Quantized]]:
+    """Yields the target, the name and the rows of each layer that a checkpoint has for a weight."""
+    name = key.removesuffix(".weight")
+    if not (isinstance(weight, QuantStack) and (leaves := naming.stacked_from(key))):
+        yield name, name, weight.parts
+        return
+    path = key.rpartition(".")[0]
+    layers = [f"{path}.{expert}.{leaf}" for expert in range(len(weight)) for leaf in leaves]
+    # transformers looks for the experts' scheme under a pattern.
+    target, rows = (
+        rf"re:{re.escape(path)}\.\d+\.({'|'.join(leaves)})$",
+        len(weight.codes) // len(layers),
+    )
+    for place, layer in enumerate(layers):
+        own = operator.itemgetter(slice(place * rows, (place + 1) * rows))
+        yield target, layer, select_rows(weight.parts, own)
 
 
 def _config_of(model: "PreTrainedModel") -> "PreTrainedConfig":
@@ -136,8 +160,9 @@ def _obstacles(
     theirs, naming = built.state_dict(), Naming(built)
     shapes: dict[str, tuple[int, ...]] = {name: tensor.shape for name, tensor in state.items()}
     for name, weight in weights.items():
-        is_conv1d = layers.is_conv1d(built.get_submodule(name.removesuffix(".weight")))
-        shapes[name] = (len(weight.codes), weight.in_features)[:: -1 if is_conv1d else 1]
+        is_conv1d = layers.is_conv1d(built.get_submodule(name.rpartition(".")[0]))
+        matrix = (len(weight.codes), weight.in_features)[:: -1 if is_conv1d else 1]
+        shapes[name] = weight.shape if isinstance(weight, QuantStack) else matrix
     yield from comparing.tensor_differences(shapes, theirs)
     for name, each in own.items():
         if each.device.type == "meta":

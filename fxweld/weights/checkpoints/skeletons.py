@@ -71,9 +71,7 @@ def require_fit(
 ) -> None:
     """Refuses missing or misshapen tensors, which transformers would allocate and make up."""
     stored = sum(map(math.prod, tensors.shapes.values()))
-    quantized = {
-        f"{layer.name}.weight": layer.module.get_parameter("weight") for layer in stored_layers
-    }
+    quantized = {f"{layer.name}.weight": naming.state[layer.key] for layer in stored_layers}
     for name, weight in quantized.items():
         # Its format will check its exact shape, but knows nothing of config.json.
         if weight.numel() > _CODES_PER_WORD * stored:

@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from fxweld.weights import layers
+from fxweld.weights import experts, layers
 from fxweld.weights.checkpoints.files import Tensors
 from fxweld.weights.checkpoints.naming import Naming
 
@@ -60,7 +60,7 @@ def drop_or_refuse(naming: Naming, tensors: Tensors, allows_other_heads: bool) -
 def _changes_nothing(name: str, owner: nn.Module, rest: list[str], tensors: Tensors) -> bool:
     if _ROUNDING.fullmatch(rest[-1]) or _DERIVED.fullmatch(rest[-1]):
         return True
-    if rest == ["bias"]:
+    if rest == ["bias"] or (rest[-1] == "bias" and experts.is_experts(owner)):
         # GPT-2 and its kin stored a causal mask as `bias`, and some writers add zero biases.
         is_mask = len(tensors.shapes[name]) == 4 and not layers.is_linear(owner)
         return is_mask or not tensors.peek(name).float().any()

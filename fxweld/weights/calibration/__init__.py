@@ -1,0 +1,112 @@
+"""`quantize(calibrate=...)`: chooses each weight's format, and rounds it to suit its inputs.
+
+All the work is done on a copy that shares the model's tensors, so a failure changes nothing.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxweld.checks import DEVICE_TYPES, DTYPES
+from fxweld.formats.quantized import concatenate, group_for
+from fxweld.operands import Quantized
+from fxweld.ops.linear import linear
+from fxweld.weights import owners
+from fxweld.weights.calibration import blocks, feedback, text
+from fxweld.weights.calibration.blocks import Form
+from fxweld.weights.slots import Slot
+
+# A layer with less than this share of its block's weights gets 8 bits. Keys and values of grouped
+# heads are such layers, and so is all attention beside experts. They cost little, and matter much.
+_SMALL_SHARE = 0.04
+
+
+class OurLinear(TorchFunctionMode):
+    """Sends eager's projections to our kernels, since ATen's are slow where bf16 is not native."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if (
+            function is F.linear
+            and not kwargs
+            and all(type(t) in (Tensor, nn.Parameter) for t in args[:2])
+        ):
+            x, weight = args[:2]
+            if (
+                weight.dim() == 2
+                and x.dtype == weight.dtype in DTYPES
+                and x.device.type in DEVICE_TYPES
+            ):
+                return linear(*args)
+        return function(*args, **(kwargs or {}))
+
+
+def run(
+    model: nn.Module, chosen: Sequence[Slot], batches: bool | Iterable[Tensor], seed: int
+) -> dict[Slot, Quantized]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    if (table := owners.vocabulary_layer(model, "input")) is None:
+        raise TypeError(f"calibrate needs a transformers model, not {type(model).__name__}.")
+    own: Any
+    own, copies = blocks.sharing_copy(model)
+    for module in own.eval().modules():
+        # A compiled model's forward would not call the hooks.
+        vars(module).pop("forward", None), vars(module).pop("generate", None)
+    slots = {slot: Slot(copies[slot.module], slot.name) for slot in chosen}
+    head, stack = owners.vocabulary_layer(own, "output"), list(blocks.blocks_of(own))
+    forms = _forms(list(slots.values()), stack, head)
+    with torch.no_grad(), Progress(console=Console(stderr=True), transient=True) as progress:
+
+        def task(name: str, total: int) -> Callable[[], None]:
+            return functools.partial(progress.advance, progress.add_task(name, total=total))
+
+        if isinstance(batches, bool):
+            with OurLinear():
+                ids = text.written_by(own, seed, task("Writing text", text.PASSAGE_TOKENS))
+        else:
+            ids = text.joined(batches, len(table.get_parameter("weight"))).to(own.device)
+        calibrator = blocks.Calibrator(forms, task("Rounding layers", len(stack)))
+        for block in stack:
+            calibrator.watch(block)
+        if head is not None:
+            head.register_forward_pre_hook(blocks.stop)
+        others = {"decoder_input_ids": ids} if own.config.is_encoder_decoder else {}
+        with contextlib.suppress(blocks.ReachedError), OurLinear():
+            own(input_ids=ids, use_cache=False, **others)
+
+        def result(slot: Slot) -> Quantized:
+            """The head, and whatever no text reaches, takes its nearest codes."""
+            if slot in calibrator.rounded:
+                return calibrator.rounded[slot]
+            return concatenate([feedback.quantize(each, *forms[slot]) for each in slot.matrices])
+
+        return {slot: result(each) for slot, each in slots.items()}
+
+
+def _forms(
+    slots: Sequence[Slot], stack: Sequence[nn.Module], head: nn.Module | None
+) -> dict[Slot, Form]:
+    sizes: dict[nn.Module, int] = {}
+    for block in stack:
+        sizes |= dict.fromkeys(block.modules(), sum(each.numel() for each in block.parameters()))
+
+    def form(slot: Slot) -> Form:
+        is_small = slot.parameter.numel() < _SMALL_SHARE * sizes.get(slot.module, 0)
+        if slot.module is head or (is_small and not slot.is_stack):
+            return Form("uint8", group_for(slot.matrices.shape[2], 128))
+        return Form("uint4", 32)
+
+    return {slot: form(slot) for slot in slots}
