@@ -17,6 +17,7 @@ from fxweld.bench import decode, llama_cpp, timing
 from fxweld.bench.decode import NEW_TOKENS, PROMPT_TOKENS
 from fxweld.bench.results import Ratio, Row
 from fxweld.engine import api
+from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
 
@@ -94,24 +95,29 @@ def _floor(model: "PreTrainedModel") -> timing.Clock:
 
 
 @contextlib.contextmanager
-def _llama_cpp(
-    model: "PreTrainedModel", ids: torch.Tensor, count: int, in_q4_0: bool = False
+def as_gguf(model: "PreTrainedModel") -> Iterator[Path | None]:
+    """Yields a file of the model's weights, or None where llama.cpp is not installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        yield llama_cpp.write(model, path) if llama_cpp.is_installed() else None
+
+
+@contextlib.contextmanager
+def in_llama_cpp(
+    path: Path | None, ids: torch.Tensor, count: int
 ) -> Iterator[dict[str, timing.Clock]]:
-    """Yields {"llama.cpp": its clock}, or an empty dict where it is not installed."""
-    if not llama_cpp.is_installed():
+    """Yields {"llama.cpp": its clock}, or an empty dict if there is no file."""
+    if path is None:
         yield {}
         return
-    with tempfile.TemporaryDirectory() as folder:
-        path = llama_cpp.write(model, Path(folder) / "model.gguf")
-        engine = llama_cpp.Engine(llama_cpp.in_q4_0(path) if in_q4_0 else path, ids.numel() + count)
+    with contextlib.closing(llama_cpp.Engine(path, ids.numel() + count)) as engine:
 
         def run() -> float:
             stamps = _Stamps([time.perf_counter()])
             engine.generate(ids[0].tolist(), count, stamps.put)
             return stamps.milliseconds()
 
-        with contextlib.closing(engine):
-            yield {"llama.cpp": run}
+        yield {"llama.cpp": run}
 
 
 def _against_llama_cpp(ms: dict[str, float], at_least: float | None) -> list[Ratio]:
@@ -135,7 +141,7 @@ def single(device: torch.device) -> Iterator[Row]:
         # A token of eager's takes as long at any count, and its tokens are most of the wait.
         clocks = {"eager": clock(model, ids, 16)}
         clocks["fxweld"] = clock(with_programs(model), ids, NEW_TOKENS)
-        with _llama_cpp(model, ids, NEW_TOKENS) as theirs:
+        with as_gguf(model) as path, in_llama_cpp(path, ids, NEW_TOKENS) as theirs:
             ms = timing.medians({**clocks, "floor": _floor(model), **theirs}, _ROUNDS)
         # Where llama.cpp is itself near the floor, no engine can be 1.2 times as fast.
         is_near = ms["floor"] / ms["fxweld"] >= 0.95
@@ -160,13 +166,41 @@ def one_word(device: torch.device) -> Iterator[Row]:
 
 
 def in_int4(device: torch.device) -> Iterator[Row]:
-    model = decode.build(MODEL, device)
-    ids = prompt(model)
-    with _llama_cpp(model, ids, NEW_TOKENS, in_q4_0=True) as theirs:
-        quantize(model, "int4", group_size=32)
-        ours = clock(with_programs(model), ids, NEW_TOKENS)
-        ms = timing.medians({"fxweld": ours, "floor": _floor(model), **theirs}, _ROUNDS)
-    yield Row("int4, batch 1", ms, [_share(ms), *_against_llama_cpp(ms, 1.0)])
+    """Our int4 beside llama.cpp's Q4_0, and then the same Q4_K_M file in both."""
+    for name, ahead, share in ((MODEL, 1.3, None), (_MODELS[1], 1.2, 0.9)):
+        model = decode.build(name, device)
+        with as_gguf(model) as path:
+            quantize(model, "int4", group_size=32)
+            plain = path and llama_cpp.quantized(path, "Q4_0")
+            yield from _quantized_rows(f"{name}, int4", model, plain, (ahead, 1.2), share)
+            if path:
+                mixed = llama_cpp.quantized(path, "Q4_K_M")
+                model = load(mixed, activations="int8")
+                yield from _quantized_rows(f"{name}, Q4_K_M", model, mixed, (1.1, 1.1))
+
+
+def _quantized_rows(
+    name: str,
+    model: "PreTrainedModel",
+    path: Path | None,
+    ahead: tuple[float, float],
+    share: float | None = None,
+) -> Iterator[Row]:
+    ours, ids = with_programs(model), prompt(model)
+    with in_llama_cpp(path, ids, NEW_TOKENS) as theirs:
+        ms = timing.medians(
+            {"fxweld": clock(ours, ids, NEW_TOKENS), "floor": _floor(model), **theirs}, 3
+        )
+    is_near = ms["floor"] / ms["fxweld"] >= 0.95
+    yield Row(
+        f"{name}, batch 1",
+        ms,
+        [_share(ms, share), *_against_llama_cpp(ms, None if is_near else ahead[0])],
+    )
+    ids = prompt(model, tokens=LONG_PROMPT)
+    with in_llama_cpp(path, ids, 1) as theirs:
+        ms = timing.medians({"fxweld": clock(ours, ids, 1), **theirs}, 3)
+    yield Row(f"{name}, {LONG_PROMPT} tokens", ms, _against_llama_cpp(ms, ahead[1]))
 
 
 def batched(device: torch.device) -> Iterator[Row]:
@@ -189,7 +223,7 @@ def prompts(device: torch.device) -> Iterator[Row]:
             # Without instructions for bf16, eager takes minutes over the larger model's prompts.
             peers = {"eager": model, "fxweld": ours} if name == MODEL else {"fxweld": ours}
             clocks = {peer: clock(each, ids, 1) for peer, each in peers.items()}
-            with _llama_cpp(model, ids, 1) as theirs:
+            with as_gguf(model) as path, in_llama_cpp(path, ids, 1) as theirs:
                 ms = timing.medians(clocks | theirs, 3)
             ratios = [_against_torch(ms)] if "eager" in ms else []
             yield Row(f"{name}, {tokens} tokens", ms, ratios + _against_llama_cpp(ms, target))

@@ -42,7 +42,7 @@ def write(model: "PreTrainedModel", path: Path) -> Path:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for name, parameter in model.named_parameters():
-        weight, layer = parameter.detach(), name.split(".")[-2]
+        weight, layer = parameter.detach().cpu(), name.split(".")[-2]
         own = names.get_name(name, try_suffixes=(".weight",))
         if weight.dim() == 1:
             writer.add_tensor(own, weight.float().numpy())
@@ -65,11 +65,11 @@ def _library() -> ModuleType:
     return llama_cpp
 
 
-def in_q4_0(path: Path) -> Path:
-    """Quantizes a GGUF file with llama.cpp's own quantizer and its defaults."""
-    library, result = _library(), path.with_suffix(".q4_0.gguf")
+def quantized(path: Path, mixture: str) -> Path:
+    """Quantizes a GGUF file, as "Q4_0" or the like, with llama.cpp's quantizer and its defaults."""
+    library, result = _library(), path.with_suffix(f".{mixture}.gguf")
     settings = library.llama_model_quantize_default_params()
-    settings.ftype = library.LLAMA_FTYPE_MOSTLY_Q4_0
+    settings.ftype = getattr(library, f"LLAMA_FTYPE_MOSTLY_{mixture}")
     if library.llama_model_quantize(bytes(path), bytes(result), ctypes.byref(settings)):
         raise RuntimeError(f"llama.cpp could not quantize {path}")
     return result

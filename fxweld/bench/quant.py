@@ -20,26 +20,14 @@ from fxweld.formats import planes
 from fxweld.ops import linear
 from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.checkpoints.saving import save
-from fxweld.weights.layers import QuantWeight, dequantized
+from fxweld.weights.layers import QuantWeight
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    pass
 
 _MODELS = {"cpu": "SmolLM2-360M", "cuda": "Llama-3 1B"}
-_PASSAGES, _PASSAGE_TOKENS = 16, 256
-_IN_GROUPS_OF_32 = "int4", {"group_size": 32}
-# Each model is listed with the (scheme, settings) that it is quantized with.
-TRAINED_MODELS: dict[str, tuple[tuple[str, dict[str, int]], ...]] = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (
-        ("int8", {}),
-        ("fp8", {}),
-        ("int4", {}),
-        _IN_GROUPS_OF_32,
-    ),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": (_IN_GROUPS_OF_32,),
-}
 _MIB = 2**20
 
 
@@ -83,15 +71,15 @@ def _matmul_on_cpu() -> Iterator[Row]:
     others = _torch_kernels(ours["int4"].weight, ours["int8"].weight)
     others["our bf16"] = functools.partial(linear.linear, weight=dense.weight)
     floors = {f"floor {n}": timing.reading([layer.weight.codes]) for n, layer in ours.items()}
-    for rows in (1, 8, 32):
+    for rows, ahead in ((1, 2.8), (3, 2.8), (8, 2.0), (24, 1.5)):
         x = torch.randn(rows, dense.in_features, dtype=torch.bfloat16)
         calls = {name: functools.partial(peer, x) for name, peer in (ours | others).items()}
         ms = timing.interleaved({**calls, **floors}, 41 if rows == 1 else 7, x.device)
         for name in ours:
-            held = (rows, name) == (1, _name(*forms[0]))
+            held = name == _name(*forms[0])
             best = min(ms["torch int4"], ms["torch int8"])
             ratios = [
-                Ratio("x our bf16", ms["our bf16"] / ms[name], at_least=2.8 if held else None),
+                Ratio("x our bf16", ms["our bf16"] / ms[name], at_least=ahead if held else None),
                 Ratio("x torch's best", best / ms[name], at_least=1 if held else None),
             ]
             figures = {"floor": ms[f"floor {name}"], "fxweld": ms[name]} | {
@@ -170,55 +158,3 @@ def footprint(device: torch.device) -> Iterator[Row]:
     for work, own, most in (("quantized layers", held, 0.33), ("peak while loading", peak, 1)):
         ratio = Ratio("/ bf16", own / dense, at_most=most)
         yield Row(f"{name}: {work}", {"bf16": dense, "int4": own}, [ratio], unit="MiB")
-
-
-def _perplexity(model: "PreTrainedModel", passages: Tensor) -> float:
-    """Feeds 32 tokens a call, so that every matmul runs as it does in decoding."""
-    from transformers import DynamicCache
-
-    total = 0.0
-    for ids in passages:
-        cache = {decode.cache_keyword(model): DynamicCache(config=model.config)}
-        logits = torch.cat([model(part[None], **cache).logits[0] for part in ids.split(32)])
-        total += F.cross_entropy(logits[:-1].float(), ids[1:]).item()
-    return math.exp(total / len(passages))
-
-
-def quality(device: torch.device) -> Iterator[Row]:
-    for name in TRAINED_MODELS:
-        yield from _quality_of(name, device)
-
-
-def _quality_of(name: str, device: torch.device) -> Iterator[Row]:
-    """Measures perplexity on Python's language reference, which every installation has."""
-    from pydoc_data.topics import topics
-
-    from transformers import AutoTokenizer
-
-    dense = load(name, dtype=torch.bfloat16).to(device)
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    texts = (" ".join(topics[topic].split()) for topic in sorted(topics))
-    encoded = (
-        tokenizer(text, truncation=True, max_length=_PASSAGE_TOKENS).input_ids for text in texts
-    )
-    whole = [ids for ids in encoded if len(ids) == _PASSAGE_TOKENS]
-    passages = torch.tensor(whole[:_PASSAGES], device=device)
-    in_bf16 = _perplexity(dense, passages)
-    for scheme, settings in TRAINED_MODELS[name]:
-        unpacked = _perplexity(dequantized(_quantized(dense, scheme, None, **settings)), passages)
-        for activations in (None, "int8") if scheme != "fp8" else (None,):
-            own = _perplexity(_quantized(dense, scheme, activations, **settings), passages)
-            most = 1 if scheme == "int8" else None
-            ratios = [
-                Ratio("% over dequantized", 100 * (own / unpacked - 1), at_most=1),
-                Ratio("% over bf16", 100 * (own / in_bf16 - 1), at_most=most),
-            ]
-            work = ", ".join(
-                [
-                    name.split("/")[1],
-                    _name(scheme, activations),
-                    *(f"{k}={v}" for k, v in settings.items()),
-                ]
-            )
-            figures = {"bf16": in_bf16, "dequantized": unpacked, "fxweld": own}
-            yield Row(work, figures, ratios, "perplexity")

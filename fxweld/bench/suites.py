@@ -46,5 +46,6 @@ SUITES = {
     "quant-matmul": Suite("quant:matmul"),
     "quant-decode": Suite("quant:steps", _MODEL),
     "quant-memory": Suite("quant:footprint", _MODEL),
-    "quant-quality": Suite("quant:quality", (*_MODEL, "download")),
+    "quant-quality": Suite("quality:schemes", (*_MODEL, "download")),
+    "quant-calibration": Suite("quality:calibrated", (*_MODEL, "download")),
 }

@@ -42,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     device = argparse.ArgumentParser(add_help=False)
     device.add_argument("--device", choices=("cpu", "cuda"), help="default: a GPU if there is one")
     model = argparse.ArgumentParser(add_help=False, parents=[device])
-    model.add_argument("model", metavar="MODEL", help="a Hugging Face hub id, or a folder")
+    model.add_argument(
+        "model", metavar="MODEL", help="a Hugging Face hub id, a folder, or a .gguf file"
+    )
+    model.add_argument("--gguf-file", metavar="NAME", help="open this GGUF file of MODEL")
     model.add_argument(
         "--dtype", choices=("bfloat16", "float16", "float32"), help="default: the checkpoint's"
     )
@@ -66,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         "--activations",
         choices=("auto", "none", "int8", "fp8"),
         default="auto",
-        help="round them beside quantized weights; auto: to int8, with --quantize on a CPU",
+        help="round them beside quantized weights; auto: to int8, on a CPU",
     )
 
     text = argparse.ArgumentParser(add_help=False, parents=[model])
@@ -83,6 +86,16 @@ def _parser() -> argparse.ArgumentParser:
 
     chat = commands.add_parser("chat", parents=[text], help="chat, a line at a time")
     chat.add_argument("--max-new-tokens", type=_positive, default=1024, metavar="N")
+
+    quantize = commands.add_parser(
+        "quantize",
+        parents=[model],
+        help="save a model in 4 bits, with calibration, or as --quantize rounds it",
+    )
+    quantize.add_argument("folder", metavar="FOLDER")
+    quantize.add_argument(
+        "--seed", type=_seed, default=0, metavar="N", help="of calibration's text"
+    )
 
     explain = commands.add_parser("explain", parents=[model], help="say what fuses, and why not")
     explain.add_argument("--batch", type=_positive, default=1, metavar="N")

@@ -12,7 +12,7 @@ from dataclasses import asdict
 import torch
 from rich.console import Console
 
-from fxweld.bench import chart, quant, results, timing, tune
+from fxweld.bench import chart, quality, results, timing, tune
 from fxweld.bench.suites import SUITES
 from fxweld.cli import loading
 from fxweld.errors import UsageError
@@ -33,7 +33,7 @@ def _missing(name: str, device: torch.device) -> str | None:
         from transformers import AutoConfig
 
         try:
-            for model in quant.TRAINED_MODELS:
+            for model in quality.MODELS:
                 AutoConfig.from_pretrained(model)
         except OSError:
             return f"{model}, which cannot be downloaded"

@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 
 from fxweld.errors import UsageError
-from fxweld.weights.checkpoints.loading import load
+from fxweld.weights.checkpoints.loading import gguf_location, load
 from fxweld.weights.rounding import quantize
 
 if TYPE_CHECKING:
@@ -54,45 +54,58 @@ def _require_known(name: str) -> None:
         ) from error
 
 
-def model(args: argparse.Namespace, takes_encoders: bool = False) -> "PreTrainedModel":
-    target = device(args)
+def _activations(args: argparse.Namespace) -> str | None:
+    is_off = args.activations == "none" or (
+        args.activations == "auto" and device(args).type != "cpu"
+    )
+    return None if is_off else args.activations
+
+
+def opened(args: argparse.Namespace, takes_encoders: bool = False) -> "PreTrainedModel":
+    """Returns the model as its files have it."""
+    activations = _activations(args)
     with _opening(args.model, "model"):
-        _require_known(args.model)
-        activations = {"auto": None, "none": None}.get(args.activations, args.activations)
-        loaded = load(
-            args.model, dtype=args.dtype or "auto", activations=activations, adapter=args.adapter
-        )
+        if not gguf_location(args.model, args.gguf_file):
+            _require_known(args.model)
+        settings = {"adapter": args.adapter, "gguf_file": args.gguf_file}
+        loaded = load(args.model, dtype=args.dtype or "auto", activations=activations, **settings)
     if not loaded.can_generate() or (loaded.config.is_encoder_decoder and not takes_encoders):
         raise UsageError(
             f"{args.model!r} is a {type(loaded).__name__}, not a causal language model."
         )
     if loaded.main_input_name != "input_ids":
         raise UsageError(f"{args.model!r} is a {type(loaded).__name__}, which does not read text.")
-    if not args.quantize:
-        return loaded.to(target).eval()
-    activations = "auto" if (args.activations, target.type) == ("auto", "cpu") else activations
-    with Console(stderr=True).status("Quantizing"):
-        return _quantized(loaded, args, activations, target)
+    return loaded
 
 
-def _quantized(
-    dense: "PreTrainedModel",
-    args: argparse.Namespace,
-    activations: str | None,
-    target: torch.device,
-) -> "PreTrainedModel":
-    settings = {"group_size": args.group_size, "activations": activations, "skip": args.skip}
+def model(args: argparse.Namespace, takes_encoders: bool = False) -> "PreTrainedModel":
+    target, loaded = device(args), opened(args, takes_encoders)
+    if args.quantize:
+        with Console(stderr=True).status("Quantizing"):
+            quantized(loaded, args)
+    return loaded.to(target).eval()
+
+
+def quantized(
+    dense: "PreTrainedModel", args: argparse.Namespace, calibrate: bool = False, seed: int = 0
+) -> None:
+    settings = {"group_size": args.group_size, "activations": _activations(args), "skip": args.skip}
     try:
-        quantize(dense, args.quantize, **settings)
+        quantize(
+            dense, args.quantize or "int4", **settings, calibrate=calibrate, experts=True, seed=seed
+        )
     except ValueError as error:
         raise UsageError(f"cannot quantize {args.model!r}: {str(error).rstrip('.')}.") from error
-    return dense.to(target).eval()
 
 
 def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
     with _opening(args.model, "tokenizer of"):
         from transformers import AutoTokenizer
 
+        if located := gguf_location(args.model, args.gguf_file):
+            from fxweld.weights.checkpoints.gguf import tokenizers
+
+            return tokenizers.load(*located)
         return AutoTokenizer.from_pretrained(args.model, config=config, trust_remote_code=False)
 
 

@@ -22,5 +22,9 @@ def weights_read(model: torch.nn.Module) -> list[torch.Tensor]:
     return list(read.values())
 
 
+def bytes_held(model: torch.nn.Module) -> int:
+    return sum(each.nbytes for each in (*model.parameters(), *model.buffers()))
+
+
 def bytes_a_token(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in weights_read(model))

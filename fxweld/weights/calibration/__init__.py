@@ -5,51 +5,23 @@ All the work is done on a copy that shares the model's tensors, so a failure cha
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from fxweld.checks import DEVICE_TYPES, DTYPES
 from fxweld.formats.quantized import concatenate, group_for
 from fxweld.operands import Quantized
-from fxweld.ops.linear import linear
 from fxweld.weights import owners
 from fxweld.weights.calibration import blocks, feedback, text
 from fxweld.weights.calibration.blocks import Form
+from fxweld.weights.calibration.kernels import OurKernels
 from fxweld.weights.slots import Slot
 
 # A layer with less than this share of its block's weights gets 8 bits. Keys and values of grouped
 # heads are such layers, and so is all attention beside experts. They cost little, and matter much.
 _SMALL_SHARE = 0.04
-
-
-class OurLinear(TorchFunctionMode):
-    """Sends eager's projections to our kernels, since ATen's are slow where bf16 is not native."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
-        if (
-            function is F.linear
-            and not kwargs
-            and all(type(t) in (Tensor, nn.Parameter) for t in args[:2])
-        ):
-            x, weight = args[:2]
-            if (
-                weight.dim() == 2
-                and x.dtype == weight.dtype in DTYPES
-                and x.device.type in DEVICE_TYPES
-            ):
-                return linear(*args)
-        return function(*args, **(kwargs or {}))
 
 
 def run(
@@ -74,7 +46,7 @@ def run(
             return functools.partial(progress.advance, progress.add_task(name, total=total))
 
         if isinstance(batches, bool):
-            with OurLinear():
+            with OurKernels():
                 ids = text.written_by(own, seed, task("Writing text", text.PASSAGE_TOKENS))
         else:
             ids = text.joined(batches, len(table.get_parameter("weight"))).to(own.device)
@@ -84,7 +56,7 @@ def run(
         if head is not None:
             head.register_forward_pre_hook(blocks.stop)
         others = {"decoder_input_ids": ids} if own.config.is_encoder_decoder else {}
-        with contextlib.suppress(blocks.ReachedError), OurLinear():
+        with contextlib.suppress(blocks.ReachedError), calibrator.watching:
             own(input_ids=ids, use_cache=False, **others)
 
         def result(slot: Slot) -> Quantized:

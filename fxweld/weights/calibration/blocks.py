@@ -17,6 +17,7 @@ from fxweld.operands import Quantized
 from fxweld.weights import experts, slots
 from fxweld.weights.calibration import feedback
 from fxweld.weights.calibration.feedback import Inputs
+from fxweld.weights.calibration.kernels import OurKernels
 from fxweld.weights.slots import Slot
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -61,22 +62,25 @@ class Calibrator:
         self.forms, self.tick = forms, tick
         self.rounded: dict[Slot, Quantized] = {}
         self._steps: list[_Step] = []
-        self._hooks = contextlib.ExitStack()
+        # This holds what is in force while a block runs unquantized.
+        self.watching = contextlib.ExitStack()
         # The last block's output in the unquantized model, and then in the quantized one.
         self._outputs: tuple[object, object] = None, None
         self._input: object = None
 
     def watch(self, block: nn.Module) -> None:
-        block.register_forward_pre_hook(self._enter)
-        block.register_forward_hook(self._leave, with_kwargs=True)
+        # With bound methods as its hooks, a copy of the block would copy this object too.
+        block.register_forward_pre_hook(lambda *args: self._enter(*args))
+        block.register_forward_hook(lambda *args: self._leave(*args), with_kwargs=True)
 
     def _enter(self, block: nn.Module, args: Sequence[object]) -> None:
         first = next(iter(args), None)
         first = self._outputs[1] if first is self._outputs[0] else first
         self._input, self._steps = copy.deepcopy(first), []
+        self.watching.enter_context(OurKernels())
         for module in block.modules():
             if any(s in self.forms and s not in self.rounded for s in slots.slots_of(module)):
-                self._hooks.enter_context(module.register_forward_pre_hook(self._note))
+                self.watching.enter_context(module.register_forward_pre_hook(self._note))
 
     def _note(self, module: nn.Module, args: Sequence[Tensor]) -> None:
         """Keeps the input of each module's first call. A table's ids tell nothing."""
@@ -96,14 +100,14 @@ class Calibrator:
     def _leave(
         self, block: nn.Module, args: Sequence[object], kwargs: dict[str, object], output: object
     ) -> None:
-        self._hooks.close()
+        self.watching.close()
         own, copies = sharing_copy(block)
 
         def run() -> object:
+            first = [copy.deepcopy(self._input)][: len(args)]
             # The forward is called directly, so that the copy's hooks do not come back here.
-            return _first(
-                own.forward(*[copy.deepcopy(self._input)][: len(args)], *args[1:], **kwargs)
-            )
+            with OurKernels():
+                return _first(own.forward(*first, *args[1:], **kwargs))
 
         while self._steps:
             step = self._steps.pop(0)

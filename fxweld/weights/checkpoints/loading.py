@@ -37,13 +37,14 @@ def load(
 ) -> "PreTrainedModel":
     """Opens a quantized or unquantized checkpoint, or a GGUF file, as a transformers model.
 
-    Quantized weights stay packed. `activations` may be "int8" or "fp8", to allow their rounding.
+    Quantized weights stay packed. `activations` may be "int8" or "fp8", to allow their rounding,
+    or "auto", which is "int8" where all the weights go with that.
     Where a PEFT adapter lies beside the weights, `adapter` must say whether to apply it.
     A GGUF file is given by its path, or as `gguf_file` within a folder or a repository.
     The result is always the model alone: `output_loading_info` is ignored.
     """
     source, keywords = os.fspath(folder_or_hub_id), from_pretrained_kwargs
-    check_rounding(activations, "uint4")
+    check_rounding(None if activations == "auto" else activations, "uint4")
     if located := gguf_location(source, gguf_file):
         return _load_gguf(*located, activations, adapter, keywords)
     replacing.require_finished(Path(source, keywords.get("subfolder") or ""))

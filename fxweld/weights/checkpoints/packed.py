@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from fxweld.formats.encodings import ENCODINGS
 from fxweld.formats.quantized import check_rounding
 from fxweld.operands import Quantized
 from fxweld.weights import owners, slots
@@ -75,6 +76,9 @@ def build(
     """
     skeleton, own = naming.model, slots.by_key(naming.model)
     dense = {naming.key_of(name) for name in state}
+    if activations == "auto":
+        encodings = (ENCODINGS[weight.encoding] for weight in read.values())
+        activations = "int8" if all("int8" in each.activations for each in encodings) else None
     weights, stood_in = {}, set()
     for key, weight in read.items():
         check_rounding(activations, weight.encoding)

@@ -1,0 +1,14 @@
+"""The tokenizer in a GGUF file."""
+
+from typing import TYPE_CHECKING
+
+from fxweld.weights.checkpoints.gguf import files
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load(source: str, name: str) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(source, gguf_file=files.parts_of(name)[0])
