@@ -72,11 +72,12 @@ class _Routed(nn.Module):
         weight = FORMATS["uint4"].pack(torch.randn(3 * width, width) / width**0.5, 32)
         assert isinstance(weight, Quantized)
         self.stack = QuantWeight(weight, width, torch.float32)
+        self.bias = nn.Parameter(torch.randn(3 * width))
         self.register_buffer("offsets", torch.tensor([[0], [1], [1]], dtype=torch.int32))
 
     def forward(self, x: Tensor) -> Tensor:
         run = op.reference if x.dtype == torch.float64 else op.OP
-        return run(x, *self.stack.parts, None, None, self.offsets[:, 0])
+        return run(x, *self.stack.parts, self.bias, None, self.offsets[:, 0])
 
 
 QUANT_GROUPED_LINEAR = OpInfo(

@@ -1,6 +1,7 @@
 """`quantize`: chooses a model's weights, has them rounded, and puts the results in their place."""
 
 import fnmatch
+import math
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -75,7 +76,16 @@ def quantize(
         for slot in chosen.values()
     }
     if calibrate is False:
-        rounded = {slot: _nearest(slot, encoding, group_size) for slot in first.values()}
+        # transformers opens all of a model's experts by one scheme.
+        width = math.gcd(*(slot.matrices.shape[2] for slot in sharing if slot.is_stack))
+        rounded = {
+            slot: _nearest(
+                slot,
+                encoding,
+                group_for(width if slot.is_stack else slot.matrices.shape[2], group_size),
+            )
+            for slot in first.values()
+        }
     else:
         rounded = calibration.run(model, list(first.values()), calibrate, seed)
     made = {slot: slot.holding(weight, slot.parameter.dtype) for slot, weight in rounded.items()}
@@ -102,9 +112,7 @@ def _chosen(
     return chosen
 
 
-def _nearest(slot: Slot, encoding: str, most: int | None) -> Quantized:
-    group = group_for(slot.matrices.shape[2], most)
-
+def _nearest(slot: Slot, encoding: str, group: int) -> Quantized:
     def rounded(matrix: Tensor) -> Quantized:
         # transformers ignores the zero points of experts that it opens, so they get none.
         if slot.is_stack and encoding == "uint4":

@@ -252,3 +252,23 @@ def test_a_failed_save_leaves_the_old_files_whole(tmp_path):
     with full, pytest.raises(OSError, match="full"):
         fxweld.save(model, tmp_path)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("packing", "written"),
+    [
+        ("auto_round:auto_gptq", {}),
+        ("auto_round", {"version": "gptq_v2"}),
+        ("auto_round:auto_awq", {"method": "awq"}),
+    ],
+)
+def test_the_packings_of_auto_round(tmp_path, packing, written):
+    dense = write(tmp_path, **written)
+    settings = {"quant_method": "auto-round", "packing_format": packing, "sym": False, "bits": 4}
+    own = {LAYER: {"group_size": 32}, "_proj$": {"group_size": 32}}
+    settings |= {"group_size": 128, "data_type": "int", "extra_config": own}
+    edit_config(tmp_path, lambda config: config.update(quantization_config=settings))
+    assert_same_logits(fxweld.load(tmp_path), dense)
+    edit_config(tmp_path, lambda config: config["quantization_config"].update(data_type="mx_fp"))
+    with pytest.raises(ValueError, match="data_type is 'mx_fp'"):
+        fxweld.load(tmp_path)

@@ -76,6 +76,33 @@ def test_we_read_what_compressed_tensors_writes(tmp_path, weights):
     assert_same_logits(ours, model)
 
 
+@pytest.mark.parametrize("preset", ["NVFP4A16", "MXFP4A16"])
+def test_fp4_goes_both_ways(tmp_path, preset):
+    from compressed_tensors import ModelCompressor, quantization
+
+    model = divisible("qwen2").bfloat16()
+    config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):
+            is_nv = hasattr(layer, "weight_global_scale")
+            layer.weight_scale.copy_(
+                2.0 ** torch.randint_like(layer.weight_scale, -5, -3) * 64**is_nv
+            )
+            getattr(layer, "weight_global_scale", torch.ones(1)).fill_(64)
+    original = model.model.layers[1].mlp.up_proj.weight.clone()
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    ours = fxweld.load(tmp_path)
+    found = ours.model.layers[1].mlp.up_proj.weight.dequantize()
+    assert (found - original).norm() < 0.25 * original.norm()
+    fxweld.save(ours, tmp_path / "saved")
+    (theirs := by_transformers(tmp_path / "saved"))(IDS)
+    assert torch.equal(theirs.model.layers[1].mlp.up_proj.weight, found)
+
+
 def test_a_target_may_name_a_module_or_its_tensors_on_disk(tmp_path):
     model, weights = llava(), {"num_bits": 4, "group_size": 32}
     in_model, on_disk = r"re:model\.language_model\..*_proj$", r"re:language_model\.model\.layers"
@@ -217,7 +244,9 @@ def test_we_read_the_activation_scales_of_autoawq(folder, tmp_path, monkeypatch)
     torch.testing.assert_close(ours(IDS).logits, theirs.model(IDS).logits, atol=3e-3, rtol=0)
 
 
-@pytest.mark.parametrize("layout", ["auto_gptq", "auto_awq", "llm_compressor"])
+@pytest.mark.parametrize(
+    "layout", ["auto_gptq", "auto_awq", "llm_compressor", "auto_round", "auto_round:auto_awq"]
+)
 def test_we_read_what_auto_round_writes(folder, tmp_path, layout):
     library = pytest.importorskip("auto_round")
     model = zoo.build(
