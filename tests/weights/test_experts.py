@@ -115,7 +115,7 @@ def test_transformers_opens_them(tmp_path, name):
 
 
 def write_by_expert(folder, **settings):
-    """Writes each expert's layers apart, as GPTQ's and AWQ's writers do. Returns the dense model."""
+    """Writes each expert's layers apart, as GPTQ and AWQ do. Returns the dense model."""
     model = zoo.build(zoo.Family("mixtral", "", zoo.FAMILIES["mixtral"].config | SIZES))
     apart = copy.deepcopy(model)
     for layer in apart.model.layers:

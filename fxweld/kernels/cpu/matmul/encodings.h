@@ -43,6 +43,9 @@ struct Fp8 {
 #endif
 };
 
+// These codes need no table but their scales and zero points, so exact x meets them in quant_tiles.h.
+constexpr bool is_plain(const Encoding& e) { return e.bits % 4 == 0 && !e.levels && !e.has_minimums && !e.block; }
+
 inline constexpr Levels kNf4{{-1.0f, -0.6961928f, -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
                               -0.091050036f, 0.0f, 0.0795803f, 0.1609302f, 0.2461123f, 0.33791524f,
                               0.44070983f, 0.562617f, 0.72295684f, 1.0f}};

@@ -1,5 +1,6 @@
 // Cuts a quantized matmul into passes over the codes, and shares each among the threads.
 #include "matmul/epilogue.h"
+#include "matmul/quant_one_row.h"
 #include "matmul/quant_panels.h"
 #include "matmul/quant_tiles.h"
 #include "runtime/sharing.h"
@@ -87,7 +88,9 @@ void project(const Passes& passes, const QuantLayer* layers, float* staging) {
   const Matrix& x = passes.each[0].x;
   const QuantLayer& layer = layers[0];
   const bool in_panels = takes_panels(layer);
-  if (in_panels) {
+  if (x.rows == 1 && layer.int8_x && has_one_row_kernel(*layer.encoding)) {
+    stage_one_row<T>(x, layer, reinterpret_cast<RoundedStep*>(staging));
+  } else if (in_panels) {
     parallel_for(ceil_div(x.columns, kBlock), ceil_div(kStagingGrain, x.rows), [&](int64_t begin, int64_t end) {
       layer.int8_x ? stage_blocks<T>(x, layer, begin, end, reinterpret_cast<RoundedBlock*>(staging))
                    : stage_blocks<T>(x, layer, begin, end, reinterpret_cast<ExactBlock*>(staging));
@@ -113,8 +116,11 @@ const Encoding* find_encoding(std::string_view name) {
 }
 
 bool stage_alike(const QuantLayer& a, const QuantLayer& b) {
-  const bool same_kernels = a.int8_x == b.int8_x && quant::takes_panels(a) == quant::takes_panels(b);
-  return same_kernels && a.order == b.order && a.encoding->bits / 8 == b.encoding->bits / 8;
+  const auto form = [](const QuantLayer& each) {
+    const Encoding& e = *each.encoding;
+    return std::tuple(each.order, each.int8_x, quant::takes_panels(each), quant::has_one_row_kernel(e), e.bits / 8);
+  };
+  return form(a) == form(b);
 }
 
 void project_quantized(Dtype dtype, const Matrix& x, std::span<const QuantLayer> layers,

@@ -8,6 +8,8 @@
 // every row of x. With rounded x, a block's sum stays in integers and is scaled once.
 #include "matmul/quant_panels.h"
 
+#include "matmul/quant_one_row.h"
+
 namespace fxweld::quant {
 namespace {
 
@@ -105,6 +107,7 @@ struct Form {
   bool has_levels, has_minimums;
   int dot_bits = 0;  // of a code or its level, as an unsigned integer
   bool has_halves = false;
+  int sums = 1;  // that a row of x keeps, and adds its blocks to in turn
 };
 
 // Returns the codes of the even or the odd columns of a word of nibbles, a byte each.
@@ -129,8 +132,10 @@ void multiply_rounded(const QuantLayer& layer, int64_t first, const void* staged
     for (int i = 0; i < 16; ++i) table[i] = int(levels.values[i]) + levels.zero - bias;
   }
   const auto* x = static_cast<const RoundedBlock*>(staged);
-  Floats one = {}, *const sums = kOneRow ? &one : results;
-  std::fill_n(sums, kOneRow ? 1 : rows, Floats{});
+  if (kOneRow) rows = 1;
+  Floats all[kForm.sums][kOneRow ? 1 : kSmallM];
+  for (auto& sums : all) std::fill_n(sums, rows, Floats{});
+  unsigned turn = 0;
   Panel(layer, first).walk<kForm.bits, kOneRow>([&](const Block& block) __attribute__((always_inline)) {
     Words codes[8];
     FXWELD_UNROLL
@@ -141,7 +146,8 @@ void multiply_rounded(const QuantLayer& layer, int64_t first, const void* staged
     }
     const Floats scales[] = {block.scales[0], block.scales[kParts - 1]};
     const Floats zeros[] = {block.zeros[0], block.zeros[kParts - 1]};
-    for (int64_t m = 0; m < (kOneRow ? 1 : rows); ++m, ++x) {
+    Floats* const sums = all[turn++ % kForm.sums];
+    for (int64_t m = 0; m < rows; ++m, ++x) {
       Floats sum = sums[m];
       FXWELD_UNROLL
       for (int p = 0; p < kParts; ++p) {
@@ -157,7 +163,11 @@ void multiply_rounded(const QuantLayer& layer, int64_t first, const void* staged
       sums[m] = sum;
     }
   });
-  if constexpr (kOneRow) *results = one;
+  for (int64_t m = 0; m < rows; ++m) {
+    results[m] = all[0][m];
+    if constexpr (kForm.sums > 1) results[m] += all[1][m];
+    if constexpr (kForm.sums > 2) results[m] += all[2][m] + all[3][m];
+  }
 }
 
 // Gives the weights of a block's word, and returns the factor that they still lack.
@@ -240,9 +250,16 @@ constexpr PanelKernels kernels_for() {
   }
   if constexpr (e.is_integer) {
     constexpr int kDotBits = e.levels ? std::bit_width(unsigned(e.levels->zero)) : e.bits;
-    constexpr Form kForm{e.bits, e.levels != nullptr, e.has_minimums, kDotBits, e.block == 16};
+    constexpr Form kForm{e.bits, e.levels != nullptr, e.has_minimums, kDotBits, e.block == 16,
+                         has_one_row_kernel(e) ? kQuads : 1};
     kernels.multiply_rounded = multiply_rounded<kForm, false>;
-    kernels.multiply_one_rounded = multiply_rounded<kForm, true>;
+    if constexpr (has_one_row_kernel(e)) {
+      kernels.multiply_one_rounded = [](const QuantLayer& layer, int64_t first, const void* x, int64_t, Floats* sums) {
+        multiply_one_row(layer, first, static_cast<const RoundedStep*>(x), reinterpret_cast<float*>(sums), kEachLane);
+      };
+    } else {
+      kernels.multiply_one_rounded = multiply_rounded<kForm, true>;
+    }
   }
   return kernels;
 }

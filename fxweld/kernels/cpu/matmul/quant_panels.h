@@ -146,7 +146,4 @@ struct PanelKernels {
 // Only the kernels that the encoding needs are set.
 const PanelKernels& panel_kernels(const Encoding&);
 
-// These codes need no table but their scales and zero points, so exact x meets them in quant_tiles.h.
-constexpr bool is_plain(const Encoding& e) { return e.bits % 4 == 0 && !e.levels && !e.has_minimums && !e.block; }
-
 }  // namespace fxweld::quant

@@ -165,6 +165,36 @@ constexpr int kByteBias = 0;
 constexpr int kByteBias = 128;
 #endif
 
+typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
+#if defined(CPU_CAPABILITY_AVX512)
+C10_ALWAYS_INLINE Shorts dot_pairs(Words w, Words x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+C10_ALWAYS_INLINE Ints add_pairs(Shorts a, Shorts by) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)by); }
+C10_ALWAYS_INLINE Shorts narrowed(Ints a, Ints b) { return (Shorts)_mm512_packs_epi32((__m512i)a, (__m512i)b); }
+#elif defined(CPU_CAPABILITY_AVX2)
+C10_ALWAYS_INLINE Shorts dot_pairs(Words w, Words x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+C10_ALWAYS_INLINE Ints add_pairs(Shorts a, Shorts by) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)by); }
+C10_ALWAYS_INLINE Shorts narrowed(Ints a, Ints b) { return (Shorts)_mm256_packs_epi32((__m256i)a, (__m256i)b); }
+#endif
+
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+// Each four lanes of codes[r] are a block of nibbles. Lane r of those four gets its dot product.
+C10_ALWAYS_INLINE Ints dot_quads(const Words (&codes)[4], Words x_low, Words x_high) {
+  const Shorts ones = Shorts{} + 1;
+  const auto by_lane = [&](int r) {
+    const Words low = codes[r] & 0x0f0f0f0fu, high = codes[r] >> 4 & 0x0f0f0f0fu;
+#if defined(__AVX512VNNI__)
+    const __m512i some = _mm512_dpbusd_epi32(__m512i{}, (__m512i)low, (__m512i)x_low);
+    return (Ints)_mm512_dpbusd_epi32(some, (__m512i)high, (__m512i)x_high);
+#else
+    return add_pairs(dot_pairs(low, x_low) + dot_pairs(high, x_high), ones);
+#endif
+  };
+  // Half a block's sum still fits 16 bits.
+  const auto halved = [&](Ints a, Ints b) { return add_pairs(narrowed(a, b), ones); };
+  return halved(halved(by_lane(0), by_lane(1)), halved(by_lane(2), by_lane(3)));
+}
+#endif
+
 // In each lane, the dot product of its 4 * kWords codes, a byte each, with the same signed bytes.
 template <int kBits, int kWords>
 C10_ALWAYS_INLINE Ints dot(const Words* codes, const uint32_t* x) {
@@ -175,14 +205,6 @@ C10_ALWAYS_INLINE Ints dot(const Words* codes, const uint32_t* x) {
     sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes[i], _mm512_set1_epi32(x[i]));
   }
 #elif defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
-  typedef int16_t Shorts __attribute__((vector_size(kLanes * 4)));
-#if defined(CPU_CAPABILITY_AVX512)
-  const auto pairs = [](Words w, Words x) { return (Shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); };
-  const auto quads = [](Shorts a, Shorts b) { return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b); };
-#else
-  const auto pairs = [](Words w, Words x) { return (Shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); };
-  const auto quads = [](Shorts a, Shorts b) { return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); };
-#endif
   // Sixteen products of a nibble and a byte fit 16 bits, and half as many for each further bit.
   // Not even two of whole bytes do, so those are multiplied a nibble at a time.
   constexpr int kDigits = kBits == 8 ? 2 : 1, kRun = std::min(kWords, 8 >> kBits % 4);
@@ -192,10 +214,10 @@ C10_ALWAYS_INLINE Ints dot(const Words* codes, const uint32_t* x) {
     FXWELD_UNROLL
     for (int i = first * kDigits; i < (first + kRun) * kDigits; ++i) {
       const Words own = codes[i / kDigits], digit = kBits == 8 ? own >> 4 * (i % 2) & 0x0f0f0f0fu : own;
-      runs[i % kDigits] = (Shorts)pinned((Floats)(runs[i % kDigits] + pairs(digit, Words{} + x[i / kDigits])));
+      runs[i % kDigits] = (Shorts)pinned((Floats)(runs[i % kDigits] + dot_pairs(digit, Words{} + x[i / kDigits])));
     }
     FXWELD_UNROLL
-    for (int d = 0; d < kDigits; ++d) sum += quads(runs[d], Shorts{} + int16_t(1 << 4 * d));
+    for (int d = 0; d < kDigits; ++d) sum += add_pairs(runs[d], Shorts{} + int16_t(1 << 4 * d));
   }
 #else
   FXWELD_UNROLL

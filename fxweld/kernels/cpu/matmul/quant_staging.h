@@ -31,11 +31,11 @@ C10_ALWAYS_INLINE const T* columns_of(const Matrix& x, int64_t m, int64_t k, con
   return gathered;
 }
 
-C10_ALWAYS_INLINE void stage_block(Floats (&parts)[kBlock / kLanes], bool, ExactBlock& out) {
+C10_ALWAYS_INLINE void store_block(Floats (&parts)[kBlock / kLanes], bool, ExactBlock& out) {
   std::memcpy(out.values, parts, sizeof parts);
 }
 
-C10_ALWAYS_INLINE void stage_block(Floats (&parts)[kBlock / kLanes], bool for_nibbles, RoundedBlock& out) {
+C10_ALWAYS_INLINE void store_block(Floats (&parts)[kBlock / kLanes], bool for_nibbles, RoundedBlock& out) {
   constexpr int kParts = kBlock / kLanes;
   // Compared as bits, a NaN is the largest. The floor keeps the reciprocal finite.
   const auto largest = [](Floats a, Floats b) { return (Ints)a > (Ints)b ? a : b; };
@@ -56,18 +56,21 @@ C10_ALWAYS_INLINE void stage_block(Floats (&parts)[kBlock / kLanes], bool for_ni
   out.whole = (first + second) * out.scale, out.halves[0] = first * out.scale, out.halves[1] = second * out.scale;
 }
 
+template <typename T, typename Block>
+C10_ALWAYS_INLINE void stage_block(const Matrix& x, const QuantLayer& layer, int64_t m, int64_t block, Block& out) {
+  T gathered[kBlock];
+  const T* values = columns_of(x, m, block * kBlock, layer.order, gathered);
+  Floats parts[kBlock / kLanes];
+  FXWELD_UNROLL
+  for (int p = 0; p < kBlock / kLanes; ++p) parts[p] = unwrap(widen(values + p * kLanes));
+  store_block(parts, layer.encoding->bits < 8, out);
+}
+
 // Stages the blocks [begin, end) of each row.
 template <typename T, typename Block>
 void stage_blocks(const Matrix& x, const QuantLayer& layer, int64_t begin, int64_t end, Block* staged) {
   for (int64_t m = 0; m < x.rows; ++m) {
-    for (int64_t block = begin; block < end; ++block) {
-      T gathered[kBlock];
-      const T* values = columns_of(x, m, block * kBlock, layer.order, gathered);
-      Floats parts[kBlock / kLanes];
-      FXWELD_UNROLL
-      for (int p = 0; p < kBlock / kLanes; ++p) parts[p] = unwrap(widen(values + p * kLanes));
-      stage_block(parts, layer.encoding->bits < 8, staged[block * x.rows + m]);
-    }
+    for (int64_t block = begin; block < end; ++block) stage_block<T>(x, layer, m, block, staged[block * x.rows + m]);
   }
 }
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 
 def load(source: str, name: str) -> "PreTrainedTokenizerBase":
-    from transformers import AutoTokenizer
+    # AutoTokenizer would first take seconds to read the config, only to choose this class.
+    from transformers import PreTrainedTokenizerFast
 
-    return AutoTokenizer.from_pretrained(source, gguf_file=files.parts_of(name)[0])
+    return PreTrainedTokenizerFast.from_pretrained(source, gguf_file=files.parts_of(name)[0])
