@@ -9,6 +9,7 @@ import fxweld
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 model = fxweld.load(NAME)
+# With calibrate=True, it would take a few minutes, and stay much closer to the model.
 groups = fxweld.quantize(model, "int4")
 print(f"{len(groups)} layers, in groups of {sorted(set(groups.values()))}")
 
@@ -17,5 +18,5 @@ with tempfile.TemporaryDirectory() as folder:
     model = fxweld.load(folder, activations="int8")
     tokenizer = AutoTokenizer.from_pretrained(NAME)
     inputs = tokenizer("The capital of France is", return_tensors="pt")
-    # model.compile(backend="fxweld") would fuse the MLPs and attention too.
+    fxweld.compile(model)
     print(tokenizer.decode(model.generate(**inputs, max_new_tokens=8, do_sample=False)[0]))
