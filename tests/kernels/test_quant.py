@@ -100,8 +100,10 @@ def test_activations_are_rounded_only_on_request_and_finely(encoding):
 
 
 @pytest.mark.parametrize(("encoding", "activations"), FORMS)
-def test_a_rows_result_does_not_depend_on_the_others(encoding, activations):
-    size = Size(7, 40, 700, encoding, 0, activations, "sliced")
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_rows_result_does_not_depend_on_the_others(encoding, activations, is_grouped):
+    group = is_grouped * (256 if ENCODINGS[encoding].block else 32)
+    size = Size(7, 40, 700, encoding, group, activations, "sliced")
     layer, x = random_layer(size, TensorFactory(torch.float32, CPU, "sliced")), torch.randn(7, 700)
     alone = torch.cat([QUANT_LINEAR.op(row[None], *layer) for row in x])
     assert torch.equal(QUANT_LINEAR.op(x, *layer), alone)

@@ -1,4 +1,4 @@
-// Plain 4-bit codes times one rounded row of x, which is how a model decodes.
+// Uniform 4-bit codes times one rounded row of x, which is how a model decodes.
 //
 //     four rows, as they lie          their dot products       transposed and added
 //     | block 0 | block 1 | ... |     | d d d d | d d d d |    | row 0 1 2 3 | row 0 1 2 3 |
@@ -23,7 +23,7 @@ constexpr bool kHasOneRowKernel = false;
 Ints dot_quads(const Words (&)[4], Words, Words);
 #endif
 
-constexpr bool has_one_row_kernel(const Encoding& e) { return kHasOneRowKernel && is_plain(e) && e.bits == 4; }
+constexpr bool has_one_row_kernel(const Encoding& e) { return kHasOneRowKernel && e.bits == 4 && !e.levels; }
 
 // kQuads rounded blocks, with four lanes for each.
 struct RoundedStep {
@@ -48,70 +48,109 @@ void stage_one_row(const Matrix& x, const QuantLayer& layer, RoundedStep* staged
   }
 }
 
-// Gives the entries of four rows' tables for four steps, a row in each lane of a block.
-template <typename Load>
-C10_ALWAYS_INLINE void by_step(Ints groups, Words (&steps)[4], Load load) {
-  Floats rows[4];
-  FXWELD_UNROLL
-  for (int r = 0; r < 4; ++r) rows[r] = by_group(load(r), groups);
-  transpose_quads(rows, steps, kEachLane);
-}
+// Four rows of a table, which lie `apart` rows from each other.
+struct FourRows {
+  const uint8_t *data, *limit;
+  int64_t step, length, ahead;
+
+  FourRows(const Table& table, int64_t row, int64_t apart)
+      : data(table.data + row * table.stride),
+        limit(table.limit),
+        step(apart * table.stride),
+        length(table.length),
+        ahead(kLanes * table.stride) {}
+
+  template <typename Bits>
+  C10_ALWAYS_INLINE Bits load(int r, int64_t byte) const {
+    const uint8_t* from = data + r * step + byte;
+    prefetch(from, ahead);
+    return load_prefix<Bits>(from, length - byte, limit);
+  }
+
+  // Gives each lane the entry that `groups` names, counting from `first`.
+  C10_ALWAYS_INLINE void floats(Dtype type, int64_t first, Ints groups, Floats (&rows)[4]) const {
+    const auto read = [&]<typename T, typename Bits>(T, Bits) __attribute__((always_inline)) {
+      FXWELD_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        const Bits bits = load<Bits>(r, sizeof(T) * first);
+        rows[r] = by_group(unwrap(widen((const T*)&bits)), groups);
+      }
+    };
+    if (type == Dtype::Float32) return read(0.f, Words{});
+    type == Dtype::Float16 ? read(Half{}, HalfWords{}) : read(BFloat16{}, HalfWords{});
+  }
+
+  template <bool kSigned>
+  C10_ALWAYS_INLINE Floats bytes(int r, int64_t first, Ints groups) const {
+    return by_group(to_floats(widen_bytes<kSigned>(load<LaneBytes>(r, first))), groups);
+  }
+};
 
 // Writes the products of the kLanes rows from `first` on.
-template <int... kLane>
+template <bool kHasMinimums, bool kHasBlocks, int... kLane>
 void multiply_one_row(const QuantLayer& layer, int64_t first, const RoundedStep* staged, float* results,
                       std::integer_sequence<int, kLane...>) {
   constexpr int64_t kStepBytes = 4 * kLanes, kSpan = kBlock * kLanes;
-  const int64_t size = layer.scale_type == Dtype::Float32 ? 4 : 2;
-  const Table codes(layer.codes, 1), scales(layer.scales, size), zeros(layer.zeros, 1);
-  const Ints groups = Ints{(kLane % 4 * kQuads + kLane / 4) * kBlock...} >> layer.group_shift;
-  // Each of four streams takes consecutive rows, and prefetches its place in the next panel.
-  for (int q = 0; q < kQuads; ++q) {
-    int64_t rows[4];
-    FXWELD_UNROLL
-    for (int r = 0; r < 4; ++r) rows[r] = std::min(first + r * kQuads + q, layer.codes.rows - 1);
-    const auto load = [&]<typename Bits>(Bits, const Table& table, int r, int64_t byte, bool whole) __attribute__((always_inline)) {
-      const uint8_t* from = table.data + rows[r] * table.stride + byte;
-      prefetch(from, kLanes * table.stride);
-      return whole ? load_as<Bits>(from) : load_prefix<Bits>(from, table.length - byte, table.limit);
-    };
+  const Dtype type = layer.scale_type;
+  const int64_t size = type == Dtype::Float32 ? 4 : 2, columns = layer.in_features;
+  const Table all_codes(layer.codes, 1), all_scales(layer.scales, size), all_zeros(layer.zeros, kHasMinimums ? size : 1);
+  const Planes planes(*layer.encoding, columns);
+  const int shift = layer.group_shift;
+  const Ints blocks = {kLane % 4 * kQuads + kLane / 4 ...}, groups = blocks * kBlock >> shift;
+  // Each of four streams takes consecutive rows, and prefetches its place in the next panel. In a
+  // last panel that is not whole, they all take the same row.
+  const int64_t left = layer.codes.rows - first, apart = left < kLanes ? 0 : kQuads;
+  for (int64_t q = 0; q < (apart ? kQuads : left); ++q) {
+    const FourRows codes(all_codes, first + q, apart), scales(all_scales, first + q, apart);
+    const FourRows zeros(all_zeros, first + q, apart);
     Floats sum = {};
     const RoundedStep* x = staged;
     const auto span = [&](int64_t k, bool whole) __attribute__((always_inline)) {
-      const int64_t group = k >> layer.group_shift;
+      const auto read = [&](const FourRows& table, int64_t plane, Words(&steps)[4]) __attribute__((always_inline)) {
+        Floats rows[4];
+        table.floats(type, k >> shift, groups, rows);
+        FXWELD_UNROLL
+        for (int r = 0; kHasBlocks && r < 4; ++r) rows[r] *= codes.bytes<true>(r, plane + k / kBlock, blocks);
+        transpose_quads(rows, steps, kEachLane);
+      };
       Words own_scales[4], own_zeros[4];
-      if (layer.scale_type == Dtype::Float32) {
-        by_step(groups, own_scales, [&](int r) { return (Floats)load(Words{}, scales, r, 4 * group, false); });
+      read(scales, planes.high, own_scales);
+      if constexpr (kHasMinimums) {
+        read(zeros, planes.scales, own_zeros);
+      } else if (layer.zeros.data) {
+        Floats rows[4];
+        FXWELD_UNROLL
+        for (int r = 0; r < 4; ++r) rows[r] = zeros.bytes<false>(r, k >> shift, groups);
+        transpose_quads(rows, own_zeros, kEachLane);
       } else {
-        by_step(groups, own_scales, [&](int r) {
-          const HalfWords bits = load(HalfWords{}, scales, r, 2 * group, false);
-          return unwrap(layer.scale_type == Dtype::Float16 ? widen((const Half*)&bits) : widen((const BFloat16*)&bits));
-        });
+        FXWELD_UNROLL
+        for (int s = 0; s < 4; ++s) own_zeros[s] = (Words)splat(8);
       }
-      if (zeros.data) {
-        by_step(groups, own_zeros, [&](int r) { return to_floats(widen_bytes(load(LaneBytes{}, zeros, r, group, false))); });
-      } else {
-        std::fill_n(own_zeros, 4, (Words)splat(8));
-      }
+      const uint8_t* from[4];
+      FXWELD_UNROLL
+      for (int r = 0; r < 4; ++r) from[r] = hidden_from_optimizer(codes.data + r * codes.step + k / 2);
       FXWELD_UNROLL
       for (int s = 0; s < 4; ++s, ++x) {
-        const int64_t byte = k / 2 + s * kStepBytes;
-        if (!whole && byte >= codes.length) break;
+        const int64_t byte = s * kStepBytes, rest = planes.low - k / 2 - byte;
+        if (!whole && rest <= 0) break;
         Words own[4];
         FXWELD_UNROLL
-        for (int r = 0; r < 4; ++r) own[r] = load(Words{}, codes, r, byte, whole);
+        for (int r = 0; r < 4; ++r) {
+          prefetch(from[r] + byte, codes.ahead);
+          own[r] = whole ? load_as<Words>(from[r] + byte) : load_prefix<Words>(from[r] + byte, rest, codes.limit);
+        }
         const Floats dots = to_floats(dot_quads(own, load_as<Words>(x->low), load_as<Words>(x->high)));
-        const Floats offset = pinned((Floats)own_zeros[s] * load_as<Floats>(x->whole));
-        sum = pinned(sum + (offset + dots * load_as<Floats>(x->scale)) * (Floats)own_scales[s]);
+        sum = add_block<kHasMinimums>(sum, dots, (Floats)own_scales[s], (Floats)own_zeros[s], load_as<Floats>(x->scale),
+                                      load_as<Floats>(x->whole));
       }
     };
     int64_t k = 0;
-    for (; k + kSpan <= layer.in_features; k += kSpan) span(k, true);
-    if (k < layer.in_features) span(k, false);
+    for (; k + kSpan <= columns; k += kSpan) span(k, true);
+    if (k < columns) span(k, false);
     sum += pick<(kLane ^ 4) % kLanes...>(sum, sum);
     if (kQuads == 4) sum += pick<(kLane ^ 8) % kLanes...>(sum, sum);
     FXWELD_UNROLL
-    for (int r = 0; r < 4; ++r) results[r * kQuads + q] = sum[r];
+    for (int r = 0; r < 4; ++r) results[r * apart + q] = sum[r];
   }
 }
 

@@ -153,12 +153,7 @@ void multiply_rounded(const QuantLayer& layer, int64_t first, const void* staged
       for (int p = 0; p < kParts; ++p) {
         const Floats whole = to_floats(dot<kForm.dot_bits, 8 / kParts>(codes + 4 * p, x->words + 4 * p));
         const float x_sum = kParts == 1 ? x->whole : x->halves[p];
-        // The steps are pinned so that one row and several are rounded alike.
-        if constexpr (kForm.has_minimums) {
-          sum = pinned(pinned(sum + zeros[p] * x_sum) + whole * (scales[p] * x->scale));
-        } else {
-          sum = pinned(sum + (pinned(zeros[p] * x_sum) + whole * x->scale) * scales[p]);
-        }
+        sum = add_block<kForm.has_minimums>(sum, whole, scales[p], zeros[p], x->scale, x_sum);
       }
       sums[m] = sum;
     }
@@ -255,7 +250,8 @@ constexpr PanelKernels kernels_for() {
     kernels.multiply_rounded = multiply_rounded<kForm, false>;
     if constexpr (has_one_row_kernel(e)) {
       kernels.multiply_one_rounded = [](const QuantLayer& layer, int64_t first, const void* x, int64_t, Floats* sums) {
-        multiply_one_row(layer, first, static_cast<const RoundedStep*>(x), reinterpret_cast<float*>(sums), kEachLane);
+        multiply_one_row<kEncodings[kRow].has_minimums, kEncodings[kRow].block != 0>(
+            layer, first, static_cast<const RoundedStep*>(x), reinterpret_cast<float*>(sums), kEachLane);
       };
     } else {
       kernels.multiply_one_rounded = multiply_rounded<kForm, true>;

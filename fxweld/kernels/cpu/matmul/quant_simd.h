@@ -29,13 +29,16 @@ C10_ALWAYS_INLINE Bits load_prefix(const uint8_t* from, int64_t count, const uin
 #endif
 }
 
+template <bool kSigned = false>
 C10_ALWAYS_INLINE Ints widen_bytes(LaneBytes bytes) {
 #if defined(CPU_CAPABILITY_AVX512)
-  return (Ints)_mm512_cvtepu8_epi32((__m128i)bytes);
+  return (Ints)(kSigned ? _mm512_cvtepi8_epi32((__m128i)bytes) : _mm512_cvtepu8_epi32((__m128i)bytes));
 #elif defined(CPU_CAPABILITY_AVX2)
-  return (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)bytes));
+  const __m128i low = _mm_cvtsi64_si128((int64_t)bytes);
+  return (Ints)(kSigned ? _mm256_cvtepi8_epi32(low) : _mm256_cvtepu8_epi32(low));
 #else
-  return __builtin_convertvector(bytes, Ints);
+  const Ints values = __builtin_convertvector(bytes, Ints);
+  return kSigned ? values << 24 >> 24 : values;
 #endif
 }
 
@@ -202,7 +205,8 @@ C10_ALWAYS_INLINE Ints dot(const Words* codes, const uint32_t* x) {
 #if defined(__AVX512VNNI__)
   FXWELD_UNROLL
   for (int i = 0; i < kWords; ++i) {
-    sum = (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes[i], _mm512_set1_epi32(x[i]));
+    // From the intrinsic, GCC makes the broadcast an instruction of its own.
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes[i]), "m"(x[i]));
   }
 #elif defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
   // Sixteen products of a nibble and a byte fit 16 bits, and half as many for each further bit.

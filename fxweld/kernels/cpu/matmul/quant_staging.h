@@ -20,6 +20,13 @@ struct RoundedBlock {
 };
 static_assert(sizeof(RoundedBlock) <= sizeof(ExactBlock));
 
+// Adds a block's integer dot products to a sum. Its steps are pinned so that every kernel rounds alike.
+template <bool kHasMinimums, typename X>
+C10_ALWAYS_INLINE Floats add_block(Floats sum, Floats dots, Floats scale, Floats zero, X x_scale, X x_sum) {
+  if constexpr (kHasMinimums) return pinned(pinned(sum + zero * x_sum) + dots * (scale * x_scale));
+  return pinned(sum + (pinned(zero * x_sum) + dots * x_scale) * scale);
+}
+
 // Returns the values of row m that meet the codes from k on. Past the last column they are zero.
 template <typename T, int kCount>
 C10_ALWAYS_INLINE const T* columns_of(const Matrix& x, int64_t m, int64_t k, const int32_t* order,

@@ -61,7 +61,8 @@ C10_ALWAYS_INLINE Floats in_register(Floats values) {
 
 // Makes the compiler load the weights at this index again. Left alone, it keeps them in registers
 // for their next part, and spills sums instead.
-C10_ALWAYS_INLINE int64_t hidden_from_optimizer(int64_t index) {
+template <typename Index>
+C10_ALWAYS_INLINE Index hidden_from_optimizer(Index index) {
   asm volatile("" : "+r"(index));
   return index;
 }
