@@ -106,7 +106,13 @@ def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> "PreTrain
             from fxweld.weights.checkpoints.gguf import tokenizers
 
             return tokenizers.load(*located)
+        if os.path.isdir(args.model) and not any(map(_is_of_a_tokenizer, os.listdir(args.model))):
+            raise FileNotFoundError("the folder has no tokenizer's files")
         return AutoTokenizer.from_pretrained(args.model, config=config, trust_remote_code=False)
+
+
+def _is_of_a_tokenizer(file: str) -> bool:
+    return file.startswith(("tokenizer", "vocab", "tekken")) or file.endswith(".model")
 
 
 def context_length(model: "PreTrainedModel") -> int | None:

@@ -11,7 +11,9 @@ from fxweld.errors import UsageError
 from fxweld.formats.encodings import ENCODINGS, SCHEMES
 from fxweld.weights.calibration import blocks, divergence, text
 from fxweld.weights.calibration.kernels import OurKernels
+from fxweld.weights.checkpoints.files import WEIGHTS
 from fxweld.weights.checkpoints.saving import save
+from fxweld.weights.rounding import DEFAULT_GROUP
 from fxweld.weights.traffic import bytes_held
 
 _PASSAGES = 8
@@ -21,6 +23,8 @@ def run(args: argparse.Namespace) -> int:
     _require_usable(Path(args.folder), args.model)
     if args.quantize and not ENCODINGS[SCHEMES[args.quantize]].stored_as:
         raise UsageError(f"compressed-tensors has no {args.quantize}, so it cannot be saved.")
+    if not args.quantize and args.group_size != DEFAULT_GROUP:
+        raise UsageError("--group-size goes with --quantize, since calibration chooses its own.")
     model = loading.opened(args).to(loading.device(args)).eval()
     tokenizer = loading.tokenizer(args, model.config)
     original, _ = blocks.sharing_copy(model)
@@ -32,7 +36,11 @@ def run(args: argparse.Namespace) -> int:
             raise UsageError(str(error)) from error
         tokenizer.save_pretrained(folder)
     before, after = bytes_held(original), bytes_held(model)
-    print(f"{args.folder}: {after / 1e6:,.1f} MB of weights, {after / before:.0%} of the model's")
+    # A tied head is stored twice, so the file may be the larger.
+    print(
+        f"{args.folder}: {(folder / WEIGHTS).stat().st_size / 1e6:,.1f} MB on disk. The weights "
+        f"take {after / 1e6:,.1f} MB of memory, {after / before:.0%} of the model's."
+    )
 
     # With another seed, this is text that calibration did not see.
     with torch.no_grad(), OurKernels():

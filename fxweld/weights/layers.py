@@ -113,6 +113,18 @@ class QuantWeight(ReadsAsTensor, nn.Module):
 class QuantModule(nn.Module):
     """Has quantized weights. It stays an instance of its dense class, by which PEFT finds it."""
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # PEFT loads without `strict`, so an adapter's dense head would be dropped in silence.
+        own = {f"{prefix}{name}": each for name, each in self.named_children()}
+        given = {k: each for k, each in own.items() if isinstance(each, QuantWeight) and k in state}
+        if all(weight.has_values(state[key]) for key, weight in given.items()):
+            for key, weight in given.items():
+                del state[key]
+                state.update(weight.state_dict(prefix=f"{key}."))
+        else:
+            make_dense(self)
+        nn.Module._load_from_state_dict(self, state, prefix, *args)
+
 
 class _QuantLayer(QuantModule):
     weight: Any  # a QuantWeight, where the dense class declares a tensor
@@ -122,16 +134,6 @@ class _QuantLayer(QuantModule):
         super().__setattr__(name, value)
         if name == "weight" and isinstance(value, nn.Parameter):
             self.__class__ = dense_class(self)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # PEFT loads without `strict`, so an adapter's dense head would be dropped in silence.
-        if (given := state.get(key := f"{prefix}weight")) is not None:
-            if self.weight.has_values(given):
-                del state[key]
-                state.update(self.weight.state_dict(prefix=f"{key}."))
-            else:
-                make_dense(self)
-        nn.Module._load_from_state_dict(self, state, prefix, *args)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fxweld.formats import FORMATS
@@ -17,14 +18,17 @@ from fxweld.weights.calibration import feedback
 from fxweld.weights.prepack import obstacle_of, unwrapped
 from fxweld.weights.slots import Slot
 
-_DEFAULT_GROUP = 128
+DEFAULT_GROUP = 128
 
 
+# Tensors that were made in inference mode could never be saved for a LoRA's backward.
+@torch.inference_mode(False)
+@torch.no_grad()
 def quantize(
     model: nn.Module,
     scheme: str,
     *,
-    group_size: int | None = _DEFAULT_GROUP,
+    group_size: int | None = DEFAULT_GROUP,
     activations: str | None = "auto",
     skip: Iterable[str] = (),
     calibrate: bool | Iterable[Tensor] = False,
@@ -51,7 +55,7 @@ def quantize(
         raise ValueError(f"scheme must be one of {list(SCHEMES)}, not {scheme!r}.")
     if group_size not in (*GROUPS, None):
         raise ValueError(f"group_size must be one of {[*GROUPS, None]}, not {group_size!r}.")
-    if calibrates and (scheme != "int4" or group_size != _DEFAULT_GROUP):
+    if calibrates and (scheme != "int4" or group_size != DEFAULT_GROUP):
         raise ValueError('calibrate goes with "int4", and chooses the group sizes itself.')
     modules, kept = _candidates(model, skip), adapters.needing_dense_weights(model)
     convertible = {name: module for name, module in modules.items() if module not in kept}
@@ -137,6 +141,8 @@ def _candidates(model: nn.Module, patterns: Iterable[str]) -> dict[str, Any]:
 
 def _obstacle(slot: Slot) -> str | None:
     weight = slot.parameter
+    if isinstance(weight, layers.QuantWeight):
+        return "it is already quantized"
     if "forward" in vars(slot.module):
         return "its forward was replaced, as a device_map over several devices does"
     if obstacle := obstacle_of(weight):

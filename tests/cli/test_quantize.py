@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -22,7 +23,8 @@ def test_it_saves_a_model_that_the_commands_open(source, tmp_path, capsys):
     divergences = []
     for options in ([], ["--quantize", "int8"]):
         assert main(["quantize", source, target := str(tmp_path / "new" / "int"), *options]) == 0
-        size, divergence = re.findall(r"([\d.]+)(?= MB|, and)", capsys.readouterr().out)
+        stored, size, divergence = re.findall(r"([\d.]+)(?= MB|, and)", capsys.readouterr().out)
+        assert stored == f"{os.path.getsize(f'{target}/model.safetensors') / 1e6:.1f}"
         assert float(size) == pytest.approx(
             bytes_held(model := fxweld.load(target)) / 1e6, abs=0.05
         )
@@ -38,6 +40,7 @@ def test_refusals_come_before_the_work(source, capsys):
         ([source], "would replace the unquantized model"),
         ([f"{source}/config.json/new"], "cannot write a folder"),
         ([f"{source}/new", "--quantize", "nf4"], "has no nf4"),
+        ([f"{source}/new", "--group-size", "64"], "goes with --quantize"),
     ):
         assert main(["quantize", source, *arguments]) == 2
         assert message in capsys.readouterr().err

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils.data import DataLoader, TensorDataset
 
 import fxweld
 from fxweld.formats import dequantize
@@ -109,6 +110,17 @@ def test_batches_are_joined_without_their_padding():
     }
     assert text.joined([padded, [6, 7]], 8).tolist() == [[1, 2, 3], [4, 5, 6], [7, 1, 2]]
     assert text.joined(TEXT, 30).equal(TEXT)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_changes_nothing(mode):
+    model = build("gpt2", n_positions=48)
+    other, loader = copy.deepcopy(model), DataLoader(TensorDataset(TEXT), batch_size=3)
+    fxweld.quantize(model, "int4", calibrate=[TEXT])
+    with mode():
+        fxweld.quantize(other, "int4", calibrate=loader)
+    assert same_state(model, other)
+    assert not any(each.is_inference() for each in other.buffers())
 
 
 def fail_in_the_last_block(model):

@@ -96,6 +96,23 @@ def test_a_dense_weight_makes_the_experts_dense():
     close(model(IDS).logits, expected)
 
 
+def test_a_dense_state_dict_loads():
+    original, model = build("gpt_oss", **SIZES), quantized("gpt_oss")
+    model.load_state_dict(dequantized(model).state_dict())
+    assert isinstance(model.model.layers[0].mlp.experts, QuantExperts)
+    model.load_state_dict(original.state_dict())
+    close(model(IDS).logits, original(IDS).logits)
+
+
+def test_save_warns_of_what_transformers_would_misread(tmp_path):
+    with pytest.warns(UserWarning, match="takes these quantized experts for missing"):
+        fxweld.save(quantized("gpt_oss"), tmp_path)
+    fxweld.quantize(model := build("mixtral", **SIZES), "int4", experts=True, skip="*.0.mlp")
+    fxweld.quantize(model, "int8", experts=True)
+    with pytest.warns(UserWarning, match="reads all experts by one scheme"):
+        fxweld.save(model, tmp_path)
+
+
 @every_family
 @pytest.mark.parametrize("scheme", ["int4", "fp8"])
 def test_they_save(tmp_path, name, scheme):
@@ -106,6 +123,7 @@ def test_they_save(tmp_path, name, scheme):
 
 
 @pytest.mark.usefixtures("without_gradients")
+@pytest.mark.filterwarnings("error:Open this model only")
 @pytest.mark.parametrize("name", ["mixtral", "qwen2_moe"])
 def test_transformers_opens_them(tmp_path, name):
     fxweld.save(model := quantized(name), tmp_path)

@@ -181,6 +181,22 @@ def test_a_vocabulary_is_skipped_and_its_ends_are_kept(tmp_path):
     assert model.generation_config.eos_token_id == [2, 9]
 
 
+@pytest.mark.parametrize(
+    ("words", "ends"), [(["<|end|>", "<|im_end|>"], {2, 3, 4}), (["<|end|>", "<|return|>"], {2, 4})]
+)
+def test_the_ends_of_turns_are_known_by_their_spelling(tmp_path, words, ends):
+    values = {"tokenizer.ggml.tokens": [*"abc", *words], "tokenizer.ggml.eos_token_id": 2}
+    model = fxweld.load(rewritten(tmp_path / "m.gguf", values))
+    assert set(model.generation_config.eos_token_id) == ends
+
+
+def test_a_folder_of_files_and_a_second_rounding_are_refused():
+    with pytest.raises(OSError, match=r"give its path, such as .*\.gguf"):
+        fxweld.load(FOLDER)
+    with pytest.raises(ValueError, match="already quantized"):
+        fxweld.quantize(fxweld.load(PLAIN), "int4", calibrate=True)
+
+
 def test_a_cut_or_foreign_file(tmp_path):
     whole, path = PLAIN.read_bytes(), tmp_path / "m.gguf"
     for size in (4, 9, 24, 100, 700, 1500, len(whole) // 2, len(whole) - 40):

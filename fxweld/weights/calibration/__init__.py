@@ -40,7 +40,10 @@ def run(
     slots = {slot: Slot(copies[slot.module], slot.name) for slot in chosen}
     head, stack = owners.vocabulary_layer(own, "output"), list(blocks.blocks_of(own))
     forms = _forms(list(slots.values()), stack, head)
-    with torch.no_grad(), Progress(console=Console(stderr=True), transient=True) as progress:
+    with (
+        torch.autocast(own.device.type, enabled=False),
+        Progress(console=Console(stderr=True), transient=True) as progress,
+    ):
 
         def task(name: str, total: int) -> Callable[[], None]:
             return functools.partial(progress.advance, progress.add_task(name, total=total))
@@ -49,7 +52,8 @@ def run(
             with OurKernels():
                 ids = text.written_by(own, seed, task("Writing text", text.PASSAGE_TOKENS))
         else:
-            ids = text.joined(batches, len(table.get_parameter("weight"))).to(own.device)
+            ids = text.joined(batches, len(table.get_parameter("weight")), text.context_of(own))
+            ids = ids.to(own.device)
         calibrator = blocks.Calibrator(forms, task("Rounding layers", len(stack)))
         for block in stack:
             calibrator.watch(block)

@@ -24,6 +24,10 @@ class _Ticks:
         pass
 
 
+def context_of(model: Any) -> int:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
+
+
 def written_by(
     model: Any, seed: int, tick: Callable[[], object], passages: int = PASSAGES
 ) -> Tensor:
@@ -35,7 +39,7 @@ def written_by(
             "Only a causal language model can write its own text: give calibrate token ids."
         )
     config, own = model.config.get_text_config(), model.generation_config
-    tokens = min(PASSAGE_TOKENS, getattr(config, "max_position_embeddings", PASSAGE_TOKENS))
+    tokens = min(PASSAGE_TOKENS, context_of(model))
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         first = torch.randint(config.vocab_size, (passages, 1)).to(model.device)
@@ -48,8 +52,8 @@ def written_by(
             model.generation_config = own
 
 
-def joined(batches: Iterable[object], vocabulary: int) -> Tensor:
-    """Joins the caller's sequences, without their padding, into rows as long as the longest."""
+def joined(batches: Iterable[object], vocabulary: int, context: int = MOST_TOKENS) -> Tensor:
+    """Joins the unpadded sequences into rows as long as the longest, or as the model's context."""
     sequences, count = [], 0
     if isinstance(batches, str | Mapping | Tensor) or not isinstance(batches, Iterable):
         batches = [batches]
@@ -66,11 +70,14 @@ def joined(batches: Iterable[object], vocabulary: int) -> Tensor:
             raise ValueError(f"calibrate takes at most {MOST_TOKENS} tokens.")
     if not count:
         raise ValueError("calibrate has no tokens.")
-    tokens, longest = torch.cat(sequences), max(map(len, sequences))
+    tokens, longest = torch.cat(sequences), min(max(map(len, sequences)), context)
     return torch.cat([tokens, tokens[: -count % longest]]).view(-1, longest)
 
 
 def _token_ids(given: object, vocabulary: int) -> Tensor:
+    if isinstance(given, list | tuple) and given and isinstance(given[0], Tensor):
+        # A DataLoader gives a list of a data set's fields, and only one can be the ids.
+        given = given[0] if len(given) == 1 else None
     ids = torch.as_tensor(given).cpu() if isinstance(given, Tensor | list) else None
     if ids is None or ids.dim() not in (1, 2) or ids.is_floating_point():
         raise TypeError("calibrate must be True, or batches of token ids, each [batch, tokens].")

@@ -36,7 +36,9 @@ def read(folder: Folder) -> Settings:
     if config and (versions := config.get("configuration_files", list, None)):
         config = folder.read(name := get_configuration_file(versions))
     if config is None:
-        raise FileNotFoundError(f"{folder.source} has no {name}.")
+        other = min(Path(folder.source).glob("*.gguf"), default=None)
+        advice = f" To open a GGUF file, give its path, such as {other}." if other else ""
+        raise FileNotFoundError(f"{folder.source} has no {name}.{advice}")
     return config
 
 

@@ -6,6 +6,7 @@ import operator
 import os
 import re
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -82,6 +83,11 @@ def _contents(model: "PreTrainedModel") -> tuple[dict[str, bytes], dict[str, Ten
         for target, layer, part in _stored_as(key, weight, naming):
             schemes[target], tensors = compressed.written(layer, part, weight.in_features, is_table)
             state |= tensors
+    if fault := next(_misread_by_transformers(weights, naming), None):
+        message = (
+            f"Open this model only with fxweld.load: transformers {fault}, and runs it anyway."
+        )
+        warnings.warn(message, stacklevel=3)
     if schemes:
         config.quantization_config = compressed.settings_of(schemes)
     return _small_files(model, config), _unshared(state)
@@ -105,6 +111,25 @@ def _stored_as(
     for place, layer in enumerate(layers):
         own = operator.itemgetter(slice(place * rows, (place + 1) * rows))
         yield target, layer, select_rows(weight.parts, own)
+
+
+def _misread_by_transformers(weights: Mapping[str, QuantWeight], naming: Naming) -> Iterator[str]:
+    """Yields what transformers would get wrong in these weights without raising."""
+    forms = set()
+    for key, weight in weights.items():
+        if layers.is_conv1d(naming.model.get_submodule(key.rpartition(".")[0])):
+            yield "takes a quantized Conv1D for missing"
+        if not isinstance(weight, QuantStack):
+            continue
+        forms.add((weight.encoding, weight.group))
+        if not naming.stacked_from(key):
+            yield "takes these quantized experts for missing"
+        if weight.zeros is not None:
+            yield "ignores the zero points of experts"
+        if weight.encoding == "nvfp4":
+            yield "ignores the global scales of NVFP4 experts"
+    if len(forms) > 1:
+        yield "reads all experts by one scheme"
 
 
 def _config_of(model: "PreTrainedModel") -> "PreTrainedConfig":

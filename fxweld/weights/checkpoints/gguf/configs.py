@@ -8,7 +8,7 @@ from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
 from fxweld.weights.checkpoints.gguf import rope
-from fxweld.weights.checkpoints.gguf.files import Stored
+from fxweld.weights.checkpoints.gguf.files import END_TOKENS, Stored
 from fxweld.weights.checkpoints.settings import Settings
 
 
@@ -120,10 +120,12 @@ def _token_ids(metadata: Settings) -> dict[str, object]:
     def token(name: str) -> int | None:
         return metadata.get(f"tokenizer.ggml.{name}_token_id", int, None)
 
-    # A turn or a message may end with a token of its own.
-    ends = list(
-        dict.fromkeys(each for each in map(token, ("eos", "eot", "eom")) if each is not None)
-    )
+    spelled = dict(zip(END_TOKENS, metadata.get("tokenizer.ggml.tokens", list, []), strict=False))
+    if spelled.get(b"<|return|>", -1) >= 0:
+        # Beside that token, this one ends only a message within the answer.
+        del spelled[b"<|end|>"]
+    found = *map(token, ("eos", "eot", "eom")), *spelled.values()
+    ends = list(dict.fromkeys(each for each in found if each is not None and each >= 0))
     return {
         "bos_token_id": token("bos"),
         "pad_token_id": token("padding"),

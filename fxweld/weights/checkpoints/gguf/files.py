@@ -16,13 +16,18 @@ from fxweld.weights.checkpoints.files import Folder
 from fxweld.weights.checkpoints.settings import Settings
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+# Most files name one end token, and llama.cpp knows the others by these spellings.
+END_TOKENS = (
+    *(b"<|endoftext|>", b"<|end_of_text|>", b"<|eot_id|>", b"<|eom_id|>", b"<|im_end|>"),
+    *(b"<end_of_turn>", b"<|end|>", b"<|return|>", b"<|call|>"),
+)
 _ARRAY, _STRING = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
 # Rows are read about this many weights at a time, so that the temporary tensors stay small.
 _WEIGHTS_AT_ONCE = 1 << 20
 
 
 class _Reader(gguf.GGUFReader):
-    """Skips the strings of arrays, which read as their number, and takes other arrays whole.
+    """Takes arrays whole. One of strings reads as the places of END_TOKENS in it, or -1.
 
     The package makes an array of each item: seconds and hundreds of megabytes for a vocabulary.
     """
@@ -37,9 +42,14 @@ class _Reader(gguf.GGUFReader):
         if item != _STRING:
             values = np.frombuffer(content, self.gguf_scalar_to_np[item], count, end)
             return 12 + values.nbytes, [values], [0], [_ARRAY, item]
-        for _ in range(count):
-            end += 8 + struct.unpack_from("<Q", content, end)[0]
-        return end - start, [np.array([count])], [0], [gguf.GGUFValueType.UINT64]
+        places = dict.fromkeys(END_TOKENS, -1)
+        for place in range(count):
+            begin = end + 8
+            end = begin + struct.unpack_from("<Q", content, end)[0]
+            if (text := content[begin:end].tobytes()) in places:
+                places[text] = place
+        values = np.array(list(places.values()))
+        return end - start, [values], [0], [_ARRAY, gguf.GGUFValueType.INT64]
 
 
 class Stored(NamedTuple):
@@ -108,7 +118,7 @@ def _header(file: str) -> tuple[Settings, list[Stored]]:
 
 def _find(folder: Folder, name: str) -> str:
     if not (file := folder.find(name)):
-        raise FileNotFoundError(f"{folder.source} has no {name}.")
+        raise FileNotFoundError(f"{folder.source!r} has no {name}.")
     return file
 
 
