@@ -35,6 +35,17 @@ def _seed(text: str) -> int:
     return int(text)
 
 
+def is_text(text: str) -> bool:
+    """Python keeps the bytes that it could not decode as surrogates, which no tokenizer takes."""
+    return text == text.encode(errors="ignore").decode()
+
+
+def _text(text: str) -> str:
+    if not is_text(text):
+        raise argparse.ArgumentTypeError("must be text in UTF-8")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="fxweld", description="A torch.compile backend.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -73,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     text = argparse.ArgumentParser(add_help=False, parents=[model])
-    text.add_argument("--system", metavar="TEXT", help="a system message")
+    text.add_argument("--system", type=_text, metavar="TEXT", help="a system message")
     text.add_argument("--temperature", type=_temperature, metavar="T", help="default: 0, greedy")
     text.add_argument(
         "--top-p", type=_share, metavar="P", help="sample from this share of the mass"
@@ -81,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     text.add_argument("--seed", type=_seed, metavar="N", help="makes sampling repeatable")
 
     generate = commands.add_parser("generate", parents=[text], help="answer or continue a prompt")
-    generate.add_argument("prompt", metavar="PROMPT")
+    generate.add_argument("prompt", type=_text, metavar="PROMPT")
     generate.add_argument("--max-new-tokens", type=_positive, default=128, metavar="N")
 
     chat = commands.add_parser("chat", parents=[text], help="chat, a line at a time")

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import itertools
 import operator
 import signal
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from fxweld.bench.decode import cache_keyword
 from fxweld.bench.results import INTERRUPTED
-from fxweld.cli import answers, loading
+from fxweld.cli import answers, is_text, loading
 from fxweld.engine import api
 from fxweld.errors import UsageError
 
@@ -35,13 +36,18 @@ def run(args: argparse.Namespace) -> int:
         console.print("Ctrl-C ends an answer, and Ctrl-D ends the chat.", style="dim")
         try:
             for question in _questions():
-                chat.ask(question)
+                if is_text(question):
+                    chat.ask(question)
+                else:
+                    console.print("That line is not text in UTF-8, so it is left out.")
         except KeyboardInterrupt:
             return INTERRUPTED
     return 0
 
 
 def _questions() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     if is_typed := sys.stdin.isatty():
         import readline  # noqa: F401 (importing it gives `input` its line editing)
     with contextlib.suppress(EOFError):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
 
 _LEAST_SPARE = 64
+# A program does the work of these methods, and never calls them.
+_REPLACED = "update", "get_seq_length", "get_mask_sizes"
 # The window of a layer that keeps every token, and of one that stores nothing.
 FULL, UNUSED = 0, -1
 # The `_Home` of each view that was handed out.
@@ -83,6 +85,20 @@ def _require_dynamic(cache: "Cache") -> None:
 
     if type(cache) is not DynamicCache or cache.offloading:
         raise UntraceableError(f"its cache is a {type(cache).__name__}, or is offloaded")
+    parts = cache, *cache.layers
+    is_stock = all(vars(each).keys().isdisjoint(_REPLACED) for each in parts) and all(
+        _is_transformers(getattr(kind, name, None))
+        for kind in set(map(type, parts))
+        for name in _REPLACED
+        if hasattr(kind, name)
+    )
+    if not is_stock:
+        raise UntraceableError("a method of its cache is patched")
+
+
+def _is_transformers(method: object) -> bool:
+    """A wrapper may copy a function's `__module__`, but not its globals."""
+    return getattr(method, "__globals__", {}).get("__name__", "").startswith("transformers.")
 
 
 def _entry(layer: "DynamicLayer") -> CacheEntry | None:

@@ -52,6 +52,8 @@ class CompiledGenerate(Wrapper):
         if self.own or not isinstance(forward, CompiledForward) or not _is_stock(model):
             return self.__wrapped__(*args, **kwargs)
         with forward.checked_once():
+            if _may_watch_the_cache([*args, *kwargs.values()]):
+                return self.__wrapped__(*args, **kwargs)
             # `generate` looks its loop up on the class. Its `custom_generate` hook would take over
             # every mode, and drop the streamer and the tokenizer. So it gets the model's own
             # attributes under a subclass.
@@ -59,6 +61,15 @@ class CompiledGenerate(Wrapper):
             view: object = object.__new__(_with_our_loop(kind))
             object.__setattr__(view, "__dict__", vars(model))
             return type(model).generate(view, *args, **kwargs)
+
+
+def _may_watch_the_cache(arguments: list[object]) -> bool:
+    """Whether the caller has both a cache and code that runs between tokens, when ours is stale."""
+    given = (e for each in arguments for e in (each if isinstance(each, list | tuple) else [each]))
+    callbacks = (each for each in given if callable(each) or hasattr(each, "put"))
+    packages = {str(getattr(each, "__module__", None)).partition(".")[0] for each in callbacks}
+    is_foreign = not packages <= {"torch", "transformers", "fxweld"}
+    return is_foreign and any(map(kv_cache.is_cache, arguments))
 
 
 def _is_stock(model: "PreTrainedModel") -> bool:

@@ -187,7 +187,7 @@ class Snapshot:
             self.caches.append(item)
             self.add(item.__wrapped__)
         elif isinstance(item, np.ndarray):
-            self._add_stamp(
+            self.add_stamp(
                 lambda: (item.shape, item.dtype, hashlib.sha256(item.tobytes()).digest())
             )
         else:
@@ -215,7 +215,7 @@ class Snapshot:
             return
         attributes = vars(item)
         if left_out := self._ignored.get(id(item)):
-            self._add_stamp(lambda: [name for name in attributes if name not in left_out])
+            self.add_stamp(lambda: [name for name in attributes if name not in left_out])
             for name in [name for name in attributes if name not in left_out]:
                 probe = functools.partial(attributes.get, name, _ABSENT)
                 self._probes.append((probe, probe()))
@@ -279,7 +279,8 @@ class Snapshot:
             self._probes.append((functools.partial(_content, cell), content))
             self.add(None if content is _ABSENT else content)
 
-    def _add_stamp(self, stamp: Callable[[], object]) -> None:
+    def add_stamp(self, stamp: Callable[[], object]) -> None:
+        """Adds what this returns, which counts by its value."""
         self._stamps.append((stamp, stamp()))
         self._parts.append(stamp())
 

@@ -132,6 +132,15 @@ def test_a_full_context_drops_the_oldest_turns(own_folder, monkeypatch, capsys):
     assert "The context is full, so the oldest turn is dropped." in err
 
 
+def test_bytes_that_are_no_text(own_folder, monkeypatch, capsys):
+    found, err = chat(own_folder, monkeypatch, capsys, ["caf\udce9", "w50"])
+    assert found == answers_to(own_folder, ["w50"])
+    assert "not text in UTF-8" in err
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", str(own_folder), "caf\udce9"])
+    assert "must be text in UTF-8" in capsys.readouterr().err
+
+
 def test_ctrl_c_ends_an_answer_and_not_the_chat(own_folder, monkeypatch, capsys):
     put, count = answers.Speaker.put, iter(range(100))
 

@@ -1,13 +1,15 @@
 """A cache grows in place, and still acts as transformers' own, whose tensors never change."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
 from fxweld.bench.decode import cache_keyword
-from tests.engine.support import IDS, MASK, cache_of, close, generate_alike, pair
+from tests.engine.support import IDS, MASK, RECORDED, cache_of, close, generate_alike, pair
+from tests.support import profiled
 
 
 def step(model, cache, ids):
@@ -84,3 +86,42 @@ def test_another_kind_of_cache_takes_the_ordinary_backend():
         _, ran = generate_alike(eager, compiled, is_native=False, cache_implementation="static")
     assert sum("fxweld" in str(each.message) for each in caught) == 1
     assert ran["fxweld::attention_out"]
+
+
+def test_a_callback_sees_and_edits_the_cache_that_was_passed():
+    def run(model):
+        cache, lengths = DynamicCache(), []
+
+        def edit(ids, scores):
+            lengths.append(cache.get_seq_length())
+            cache.layers[0].values = cache.layers[0].values * 0.5
+            return scores
+
+        settings = {"min_new_tokens": 4, "max_new_tokens": 4, "logits_processor": [edit]}
+        found = model.generate(IDS, past_key_values=cache, **settings, **RECORDED)
+        assert lengths == [9, 10, 11, 12]
+        return found.logits
+
+    eager, compiled = pair()
+    found, ran = profiled(run, compiled)
+    close(found, run(eager))
+    assert ran["fxweld::run_plan"]
+
+
+@pytest.mark.parametrize("is_on_the_class", [True, False])
+def test_a_patched_update_takes_the_ordinary_backend(monkeypatch, is_on_the_class):
+    (eager, compiled), update = pair(), DynamicLayer.update
+
+    @functools.wraps(update)
+    def halved(self, keys, values, *args, **kwargs):
+        return update(self, keys, values / 2, *args, **kwargs)
+
+    caches = [DynamicCache(config=eager.config) for _ in range(2)]
+    if is_on_the_class:
+        monkeypatch.setattr(DynamicLayer, "update", halved)
+    else:
+        for cache in caches:
+            cache.layers[0].update = functools.partial(halved, cache.layers[0])
+    with pytest.warns(UserWarning, match="a method of its cache is patched"):
+        found = step(compiled, caches[0], IDS)
+    close(found, step(eager, caches[1], IDS))

@@ -1,5 +1,7 @@
 """Programs on disk serve a later model, unless anything that they depend on differs."""
 
+import os
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
@@ -31,6 +33,16 @@ def test_what_the_key_covers(traces, monkeypatch):
     monkeypatch.setattr(pipeline, "_FIRST", dict(pipeline._FIRST))
     fxweld.register_pass("nothing")(lambda node: None)
     assert traced()
+
+
+def test_it_covers_environment_variables(traces, monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x * float(os.getenv("ROTATION")))
+    first, counts = pair(), []
+    for value, models in (("1", first), ("3", first), ("3", pair()), ("5", pair())):
+        monkeypatch.setenv("ROTATION", value)
+        logits_alike(*models)
+        counts.append(len(traces))
+    assert counts == [1, 2, 2, 3]
 
 
 def test_a_damaged_file_is_traced_again(traces, empty_store):

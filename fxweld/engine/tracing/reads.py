@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import os
 import sys
 import types
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _LIBRARIES = (
 )
 # A program would repeat neither these functions' effects nor their changing results.
 _IMPURE = "time", "_random", "numpy.random"
+_READ_VARIABLE = type(os.environ).__getitem__.__code__
 
 
 def _is_library(module: str) -> bool:
@@ -40,16 +42,20 @@ class Reads:
             sys.setprofile(None)
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
-        if event == "call" and frame.f_code not in self._seen:
+        if event == "call" and frame.f_code is _READ_VARIABLE:
+            if not _is_library(_module_behind(frame, "os", "collections.abc", "_collections_abc")):
+                self.environment.add(os.environ, os.fsdecode(frame.f_locals["key"]))
+        elif event == "call" and frame.f_code not in self._seen:
             self._seen.add(frame.f_code)
             if not _is_library(frame.f_globals.get("__name__") or ""):
                 with torch_private.untraced():
                     self._add_code(frame.f_code, frame.f_globals)
-        elif event == "c_call" and _is_impure(argument):
-            while frame.f_back and frame.f_globals.get("__name__") == "random":
-                frame = frame.f_back
-            if not _is_library(frame.f_globals.get("__name__") or ""):
-                self.effects.append(f"it calls `{getattr(argument, '__name__', '')}`")
+        elif (
+            event == "c_call"
+            and _is_impure(argument)
+            and not _is_library(_module_behind(frame, "random"))
+        ):
+            self.effects.append(f"it calls `{getattr(argument, '__name__', '')}`")
 
     def _add_code(self, code: types.CodeType, table: dict[str, object]) -> None:
         if code.co_name == "<module>" or str(table.get("__name__")).startswith("namedtuple_"):
@@ -75,6 +81,13 @@ class Reads:
         if module.__name__.partition(".")[0] not in sys.stdlib_module_names:
             for attribute in attributes:
                 self._add_global(vars(module), attribute, attributes, depth - 1)
+
+
+def _module_behind(frame: types.FrameType, *helpers: str) -> str:
+    """Returns the name of the innermost module on the stack that is not one of these."""
+    while frame.f_back and frame.f_globals.get("__name__") in helpers:
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") or ""
 
 
 def _is_impure(function: object) -> bool:
