@@ -48,7 +48,7 @@ void stage_one_row(const Matrix& x, const QuantLayer& layer, RoundedStep* staged
   }
 }
 
-// Four rows of a table, which lie `apart` rows from each other.
+// Four rows of a table, which lie `apart` rows from each other. A load prefetches for the next panel.
 struct FourRows {
   const uint8_t *data, *limit;
   int64_t step, length, ahead;
@@ -90,19 +90,22 @@ struct FourRows {
 template <bool kHasMinimums, bool kHasBlocks, int... kLane>
 void multiply_one_row(const QuantLayer& layer, int64_t first, const RoundedStep* staged, float* results,
                       std::integer_sequence<int, kLane...>) {
-  constexpr int64_t kStepBytes = 4 * kLanes, kSpan = kBlock * kLanes;
+  constexpr int64_t kStepBytes = 4 * kLanes, kSpan = kBlock * kLanes, kAhead = 4096;
   const Dtype type = layer.scale_type;
   const int64_t size = type == Dtype::Float32 ? 4 : 2, columns = layer.in_features;
   const Table all_codes(layer.codes, 1), all_scales(layer.scales, size), all_zeros(layer.zeros, kHasMinimums ? size : 1);
   const Planes planes(*layer.encoding, columns);
   const int shift = layer.group_shift;
   const Ints blocks = {kLane % 4 * kQuads + kLane / 4 ...}, groups = blocks * kBlock >> shift;
-  // Each of four streams takes consecutive rows, and prefetches its place in the next panel. In a
-  // last panel that is not whole, they all take the same row.
-  const int64_t left = layer.codes.rows - first, apart = left < kLanes ? 0 : kQuads;
-  for (int64_t q = 0; q < (apart ? kQuads : left); ++q) {
+  const int64_t count = std::min<int64_t>(kLanes, layer.codes.rows - first);
+  for (int64_t q = 0, apart; q < count; q += 1 + 3 * apart) {
+    // Where fewer than four rows are left, each takes all four places.
+    apart = count - q >= 4;
     const FourRows codes(all_codes, first + q, apart), scales(all_scales, first + q, apart);
     const FourRows zeros(all_zeros, first + q, apart);
+    // The codes are prefetched in the order in which they lie, which Zen 5 reads up to a tenth faster.
+    const uint8_t* const next = codes.data + 4 * codes.step;
+    int64_t fetched = kAhead;
     Floats sum = {};
     const RoundedStep* x = staged;
     const auto span = [&](int64_t k, bool whole) __attribute__((always_inline)) {
@@ -136,9 +139,10 @@ void multiply_one_row(const QuantLayer& layer, int64_t first, const RoundedStep*
         Words own[4];
         FXWELD_UNROLL
         for (int r = 0; r < 4; ++r) {
-          prefetch(from[r] + byte, codes.ahead);
+          if (r * kStepBytes % kCacheLine == 0) prefetch(next, fetched + r * kStepBytes);
           own[r] = whole ? load_as<Words>(from[r] + byte) : load_prefix<Words>(from[r] + byte, rest, codes.limit);
         }
+        fetched += 4 * kStepBytes;
         const Floats dots = to_floats(dot_quads(own, load_as<Words>(x->low), load_as<Words>(x->high)));
         sum = add_block<kHasMinimums>(sum, dots, (Floats)own_scales[s], (Floats)own_zeros[s], load_as<Floats>(x->scale),
                                       load_as<Floats>(x->whole));
@@ -147,6 +151,7 @@ void multiply_one_row(const QuantLayer& layer, int64_t first, const RoundedStep*
     int64_t k = 0;
     for (; k + kSpan <= columns; k += kSpan) span(k, true);
     if (k < columns) span(k, false);
+    for (; kHasBlocks && fetched < kAhead + 4 * codes.length; fetched += kCacheLine) prefetch(next, fetched);
     sum += pick<(kLane ^ 4) % kLanes...>(sum, sum);
     if (kQuads == 4) sum += pick<(kLane ^ 8) % kLanes...>(sum, sum);
     FXWELD_UNROLL
