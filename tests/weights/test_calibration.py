@@ -103,6 +103,16 @@ def test_an_encoder_decoder_takes_token_ids():
     close(model(**ids).logits, dequantized(model)(**ids).logits)
 
 
+def test_a_layer_with_massive_inputs_gets_eight_bits():
+    def enlarge_the_first_token(module, args):
+        return args[0] * (1 + 99 * (torch.arange(args[0].shape[1]) == 0))[:, None]
+
+    layers = (model := build()).model.layers
+    layers[1].mlp.down_proj.register_forward_pre_hook(enlarge_the_first_token)
+    fxweld.quantize(model, "int4", calibrate=[TEXT])
+    assert [layer.mlp.down_proj.weight.encoding for layer in layers] == ["uint4", "uint8"]
+
+
 def test_batches_are_joined_without_their_padding():
     padded = {
         "input_ids": torch.tensor([[0, 1, 2], [3, 4, 5]]),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxweld.formats.quantized import concatenate, group_for
+from fxweld.formats.quantized import concatenate
 from fxweld.operands import Quantized
 from fxweld.weights import owners
 from fxweld.weights.calibration import blocks, feedback, text
@@ -82,7 +82,7 @@ def _forms(
     def form(slot: Slot) -> Form:
         is_small = slot.parameter.numel() < _SMALL_SHARE * sizes.get(slot.module, 0)
         if slot.module is head or (is_small and not slot.is_stack):
-            return Form("uint8", group_for(slot.matrices.shape[2], 128))
+            return Form.wide(slot)
         return Form("uint4", 32)
 
     return {slot: form(slot) for slot in slots}

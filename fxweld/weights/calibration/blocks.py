@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxweld.formats.quantized import concatenate
+from fxweld.formats.quantized import concatenate, group_for
 from fxweld.operands import Quantized
 from fxweld.weights import experts, slots
 from fxweld.weights.calibration import feedback
@@ -21,11 +21,18 @@ from fxweld.weights.calibration.kernels import OurKernels
 from fxweld.weights.slots import Slot
 
 _Module = TypeVar("_Module", bound=nn.Module)
+# A few layers get an input this many times the usual size, at a token that attention sinks into.
+# Every later token depends on it, and it drowns the other inputs, so such a layer gets 8 bits.
+_MASSIVE = 30
 
 
 class Form(NamedTuple):
     encoding: str
     group: int
+
+    @staticmethod
+    def wide(slot: Slot) -> "Form":
+        return Form("uint8", group_for(slot.matrices.shape[2], 128))
 
 
 class ReachedError(Exception):
@@ -132,9 +139,10 @@ class Calibrator:
         # A layer that gets only some tokens may get others than it did unquantized.
         is_routed = isinstance(self._input, Tensor) and len(x) < self._input.shape[:-1].numel()
         inputs = Inputs.of(x, None if is_routed or x.shape != original.shape else original)
-        return {
-            slot: feedback.quantize(slot.matrices[0], *self.forms[slot], inputs) for slot in own
-        }
+        sizes = original.norm(dim=1).float()
+        is_massive = len(sizes) and sizes.max() > _MASSIVE * sizes.median()
+        forms = {slot: Form.wide(slot) if is_massive else self.forms[slot] for slot in own}
+        return {slot: feedback.quantize(slot.matrices[0], *forms[slot], inputs) for slot in own}
 
     def _round_experts(
         self, first: Slot, last: Slot, x: Tensor, chosen: Tensor | None = None
