@@ -96,7 +96,8 @@ def quantize(
     converted = {slot.module for slot in sharing}
     others = {name: module for name, module in modules.items() if module not in converted}
     if left := left_dense.describe(model, others, kept):
-        warnings.warn(left, stacklevel=2)
+        # Each decorator adds a frame.
+        warnings.warn(left, stacklevel=4)
     slots.install(model, {slot: made[owner] for slot, owner in sharing.items()}, activations)
     return {name: made[sharing[slot]].group or None for name, slot in chosen.items()}
 

@@ -134,12 +134,13 @@ def test_a_full_disk_is_named(folder, capsys):
 
 
 def test_bench_writes_its_figures_and_a_chart(monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(decode.SHAPES, generate.MODEL, (211, 64, 96, 1, 2, 1, True))
+    for name in decode.SHAPES:
+        monkeypatch.setitem(decode.SHAPES, name, (211, 64, 96, 1, 2, 1, True))
     monkeypatch.setattr(generate, "NEW_TOKENS", 4)
     monkeypatch.setattr(generate.llama_cpp, "is_installed", lambda: False)
     figures, chart = tmp_path / "figures.json", tmp_path / "chart.png"
     options = "--only", "generate-int4", "--device", "cpu", "--json", figures, "--chart", chart
     assert main(["bench", *map(str, options)]) == 0
-    (timed,) = json.loads(figures.read_text())["generate-int4"]
-    assert timed["figures"].keys() == {"fxweld", "floor"}
+    rows = json.loads(figures.read_text())["generate-int4"]
+    assert [row["figures"].keys() for row in rows] == [{"fxweld", "floor"}, {"fxweld"}] * 2
     assert chart.read_bytes().startswith(b"\x89PNG")

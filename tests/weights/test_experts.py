@@ -46,8 +46,9 @@ def test_experts_compute_their_own_dequantization(name, scheme, error):
 
 
 def test_experts_stay_dense_unless_asked():
-    with pytest.warns(UserWarning, match="which experts=True quantizes"):
+    with pytest.warns(UserWarning, match="which experts=True quantizes") as caught:
         fxweld.quantize(model := build("mixtral"), "int4")
+    assert caught[-1].filename == __file__
     assert not any(isinstance(each, QuantExperts) for each in model.modules())
     groups = fxweld.quantize(model, "int8", experts=True, skip="*.0.mlp")
     assert groups == {f"model.layers.1.mlp.experts.{name}_proj": 32 for name in ("gate_up", "down")}
