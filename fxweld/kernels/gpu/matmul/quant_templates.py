@@ -127,7 +127,9 @@ def _dequantized(
         # TYPE itself serves where it holds the scale and the raised code exactly.
         narrow: tl.constexpr = scales.dtype == TYPE and (tl.float16 == TYPE or ENCODING == "uint4")
         WORK: tl.constexpr = TYPE if narrow else tl.float32
-        values = decode(codes, zeros, ENCODING, FORM[6], WORK) * scales.to(WORK)
+        # Triton 3.6 passes a nested tuple to a function only once it is declared a constant.
+        LEVELS: tl.constexpr = FORM[6]
+        values = decode(codes, zeros, ENCODING, LEVELS, WORK) * scales.to(WORK)
     return tl.reshape(values.to(TYPE), (ROWS, TILE_K))
 
 
