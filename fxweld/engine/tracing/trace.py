@@ -51,6 +51,9 @@ def trace(
     with torch_private.compiling():
 
         def attempt(fixed: Sizes) -> tuple[Trace, list[str]]:
+            if "past" in fixed:
+                # What a window keeps is then as small as the past, and so can have no symbol.
+                fixed = {**fixed, **{n: size for n, size in small.items() if n.startswith("kept_")}}
             examples = _examples(sizes, fixed)
             found = _thread().submit(_attempt, state, signature, examples, fixed, settings).result()
             return found, [fact for fact in found.facts if not codegen.evaluator(fact)(sizes)]
