@@ -87,7 +87,7 @@ def _require_dynamic(cache: "Cache") -> None:
         raise UntraceableError(f"its cache is a {type(cache).__name__}, or is offloaded")
     parts = cache, *cache.layers
     is_stock = all(vars(each).keys().isdisjoint(_REPLACED) for each in parts) and all(
-        _is_transformers(getattr(kind, name, None))
+        _is_transformers(getattr(kind, name))
         for kind in set(map(type, parts))
         for name in _REPLACED
         if hasattr(kind, name)

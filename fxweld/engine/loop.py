@@ -65,11 +65,12 @@ class CompiledGenerate(Wrapper):
 
 def _may_watch_the_cache(arguments: list[object]) -> bool:
     """Whether the caller has both a cache and code that runs between tokens, when ours is stale."""
+    if not any(map(kv_cache.is_cache, arguments)):
+        return False
     given = (e for each in arguments for e in (each if isinstance(each, list | tuple) else [each]))
     callbacks = (each for each in given if callable(each) or hasattr(each, "put"))
     packages = {str(getattr(each, "__module__", None)).partition(".")[0] for each in callbacks}
-    is_foreign = not packages <= {"torch", "transformers", "fxweld"}
-    return is_foreign and any(map(kv_cache.is_cache, arguments))
+    return not packages <= {"torch", "transformers", "fxweld"}
 
 
 def _is_stock(model: "PreTrainedModel") -> bool:
