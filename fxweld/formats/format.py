@@ -32,6 +32,8 @@ class Route(NamedTuple):
 
 
 class Format(abc.ABC):
+    has_gated_gemv = True  # whether one launch computes gate, up and their gating
+
     @abc.abstractmethod
     def pack(self, matrix: Tensor, group: int = 0) -> Weight:
         """Stores an [N, K] matrix in this format."""
@@ -39,6 +41,10 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def dequantize(self, weight: Weight, in_features: int, dtype: torch.dtype) -> Tensor:
         """Undoes `pack`, in plain torch."""
+
+    def matrix(self, target: Target | None, weight: Weight, k: int, space: Tensor) -> Tensor:
+        """Works as `dequantize` does, but on a kernel, and allocates nothing beyond `space`."""
+        return self.dequantize(weight, k, space.dtype)
 
     @abc.abstractmethod
     def check(self, p: Projection, x: Tensor, shape: tuple[int | str, int], prefix: str) -> None:

@@ -18,6 +18,8 @@ from fxweld.shapes import SMALL_M, Buffer
 
 
 class PrepackedFormat(DenseFormat):
+    has_gated_gemv = False
+
     def pack(self, matrix: Tensor, group: int = 0) -> Weight:
         return Prepacked(layout_for(matrix).pack(matrix), matrix)
 
@@ -38,8 +40,8 @@ class PrepackedFormat(DenseFormat):
         return route._replace(description="prepacked")
 
     def scratch(self, target: Target | None, m: Matmul, route: Route) -> dict[str, Buffer]:
-        matrix = matrix_of(m.projections[0].weight)
-        shape = SMALL_M, layout_for(matrix).padded(*matrix.shape)[1]
+        matrices = [matrix_of(p.weight) for p in m.projections]
+        shape = SMALL_M, max(layout_for(each).padded(*each.shape)[1] for each in matrices)
         # The CPU widens x as it shuffles it.
         shuffled = Buffer(shape, m.x.dtype if target else torch.float32)
         return {"shuffled": shuffled, "partials": Buffer((route.floats,), torch.float32)}
@@ -59,6 +61,10 @@ class PrepackedFormat(DenseFormat):
 
         weight = m.projections[0].weight
         assert isinstance(weight, Prepacked)
-        fragments = gemv.Fragments(layout_for(weight.weight).name, scratch["shuffled"])
+        layout = layout_for(weight.weight)
+        # An MLP's buffer is as wide as its larger K.
+        padded = layout.padded(*weight.weight.shape)[1]
+        shuffled = scratch["shuffled"].view(-1)[: SMALL_M * padded].view(SMALL_M, padded)
+        fragments = gemv.Fragments(layout.name, shuffled)
         packed = weight.packed.view(m.x.dtype)
         gemv.launch(target, m, [packed], scratch["partials"], outs, tile, fragments)

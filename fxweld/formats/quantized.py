@@ -26,6 +26,7 @@ from fxweld.formats.format import (
     route_on_gpu,
 )
 from fxweld.kernels import cpu
+from fxweld.kernels.cpu.training import steps as cpu_steps
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.operands import Matmul, Projection, Quantized, Weight
@@ -85,6 +86,18 @@ class QuantizedFormat(Format):
         else:
             matrix = ((values - by_column(weight.zeros.view(e.dtype))) * scales).to(dtype)
         return matrix if weight.order is None else matrix[..., weight.order.argsort()]
+
+    def matrix(self, target: Target | None, weight: Weight, k: int, space: Tensor) -> Tensor:
+        assert isinstance(weight, Quantized)
+        out = space[: len(weight.codes) * k].view(len(weight.codes), k)
+        if target is None:
+            cpu.load(cpu.QUANT)
+            cpu_steps.dequantize(*weight, None, None, out)
+        else:
+            from fxweld.kernels.gpu.matmul import quant_gemv
+
+            quant_gemv.dequantize(weight, out)
+        return out
 
     def check(self, p: Projection, x: Tensor, shape: tuple[int | str, int], prefix: str) -> None:
         weight, (n, k), e = p.weight, shape, self.encoding

@@ -6,8 +6,8 @@
         ->      y = fxweld.gated_mlp(x, wg, wu, wd, ...)
 
 Any product of two projections is a candidate. gating.py recognises the activation, and adapters.py
-recognises LoRA. With LoRA or with gradients, the op is gated_mlp_forward. Over three calls of
-quant_linear, it is quant_gated_mlp.
+recognises LoRA. With LoRA or with gradients, the op is gated_mlp_forward. Each has a form for
+three calls of quant_linear, and gated_mlp one for three prepacked layers.
 """
 
 import functools
@@ -28,8 +28,7 @@ from fxweld.graph import conditions, editing, effects
 from fxweld.graph.calls import label, preserves_values, read, value
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
 from fxweld.operands import Matmul, Quantized
-from fxweld.ops import gated_mlp_forward
-from fxweld.ops.matmul import GATED_MLP, QUANT_GATED_MLP
+from fxweld.ops import gated_mlp_forward, matmul
 from fxweld.torch_private import known, same_size
 
 # A branch's rows of a merged projection: a chunk's index, a strided slice, or None for all.
@@ -37,7 +36,7 @@ _Half = int | slice | None
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    branches = Branches(module.graph)
+    branches, inputs = Branches(module.graph), prepacked.PackedInputs(module.graph)
     for product, origins in branches.origins.items():
         call = read(product)
         if call.name != "mul" or not all(isinstance(a, Node) for a in (call.input, call.other)):
@@ -49,7 +48,7 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
         sources = {branches.starts[origin].projection.x for origin in origins}
         activated = not {call.input, call.other} <= origins
         if down or (len(sources) == 1 and activated):
-            rewrite = functools.partial(_rewrite, branches, product, down, settings)
+            rewrite = functools.partial(_rewrite, branches, product, down, inputs, settings)
             yield Candidate(product, rewrite)
 
 
@@ -74,6 +73,10 @@ class _Match:
     gating: gating.Found
 
     @property
+    def layers(self) -> list[Projection]:
+        return [*(projection for projection, _, _ in self.branches), self.down]
+
+    @property
     def adapted(self) -> list[Node]:
         """A result of each adapter."""
         results = [adapter.b.result for _, adapter, _ in self.branches if adapter]
@@ -87,15 +90,15 @@ class _Match:
 
 
 def _rewrite(
-    branches: Branches, product: Node, down: Projection | None, settings: Settings
+    branches: Branches,
+    product: Node,
+    down: Projection | None,
+    inputs: prepacked.PackedInputs,
+    settings: Settings,
 ) -> Node:
     if down is None:
         raise Declined("its product does not feed a down projection")
     match = _prove(branches, product, down)
-    if isinstance(match.down, QuantProjection):
-        with product.graph.inserting_before(match.down.result):
-            flat = QUANT_GATED_MLP.flatten(_add_quantized_matmul(match))
-        return editing.replace(match.nodes, QUANT_GATED_MLP.op, flat)
     ends = [match.down, match.down_adapter.a] if match.down_adapter else [match.down]
     results = [end.result for end in ends]
     # One result may be read before the other is made.
@@ -110,18 +113,21 @@ def _rewrite(
     )
     trained = [result for result in results if value(result).requires_grad]
     with product.graph.inserting_before(place):
-        args = _add_arguments(match, bool(trained))._replace(
-            keep=bool(trained) and not settings.recompute
-        )
+        mlp = _add_matmul(match, bool(trained))
         if not (trained or match.adapted):
-            return editing.replace(match.nodes, GATED_MLP.op, GATED_MLP.flatten(args.mlp))
+            note = None
+            if all(map(prepacked.is_requested, match.layers)) and not settings.batch_invariant:
+                mlp, note = inputs.add_to(mlp, match.layers)
+            op = matmul.op_for(mlp)
+            return editing.replace(match.nodes, op.op, op.flatten(mlp), note)
+        args = _add_arguments(match, mlp)._replace(keep=bool(trained) and not settings.recompute)
         remarks = {
             "with LoRA": match.adapted,
             "keeps its pre-activations": args.keep,
             "keeps the mask of its LoRA's dropout": trained and args.down_mask,
         }
         note = "; ".join(remark for remark, holds in remarks.items() if holds) or None
-        fused = editing.add_op(gated_mlp_forward.OP, args, max(trained or results), note)
+        fused = editing.add_op(args.op, args.flat, max(trained or results), note)
         new = [editing.add_call(operator.getitem, fused, i) for i in range(len(results))]
         if match.down_adapter:
             new[1] = match.down_adapter.add_rescaled(new[1])
@@ -139,13 +145,16 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     quantized = [isinstance(each, QuantProjection) for each in (first, second, down)]
     if any(quantized):
         require(all(quantized), "only some of its projections are quantized")
-        require(not out.requires_grad, "it is quantized, and needs gradients")
-        require(not any(map(adapters.find, (first, second))), "it is quantized, and has a LoRA")
-        conditions.require_plain(n for p in (first, second, down) for n in p.result.all_input_nodes)
+        conditions.require_plain(n for p in (first, second, down) for n in p.operands)
     for projection in () if any(quantized) else (first, second, down):
         projection.prove()
-        is_prepacked = prepacked.is_requested(projection) and not out.requires_grad
-        require(not is_prepacked, "its layers are prepacked, and each runs as its own GEMV")
+    packed = set(map(prepacked.is_requested, (first, second, down)))
+    require(
+        out.requires_grad
+        or True not in packed
+        or (len(packed) == 1 and first.result is not second.result),
+        "its prepacked layers are not its gate, up and down, so each runs as its own GEMV",
+    )
 
     region = branches.region(down.x)
     nodes = {*first.nodes, *second.nodes, *pair[0].views, *pair[1].views, *region, *down.nodes}
@@ -156,7 +165,7 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
             adapter.prove()
             require(value(projection.result).dtype == out.dtype, "its projections' dtypes differ")
             nodes.update(adapter.nodes)
-    down_adapter = DownAdapter.of(on_down, down.x) if on_down and not any(quantized) else None
+    down_adapter = DownAdapter.of(on_down, down.x) if on_down else None
     last = [down, down_adapter.a] if down_adapter else [down]
     nodes.update(down_adapter.nodes if down_adapter else ())
 
@@ -188,38 +197,36 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     return match
 
 
-def _add_arguments(match: _Match, for_backward: bool) -> gated_mlp_forward.Arguments:
-    """Adds gated_mlp_forward's arguments to the graph, and returns them as nodes."""
+def _add_matmul(match: _Match, for_backward: bool) -> Matmul[Node]:
+    """Adds the operands of the MLP without its adapters to the graph."""
+    x = match.branches[0][0].add_x(for_backward)
+    whole = {p: p.add_projection() for p in dict.fromkeys(match.layers)}
+    halves = [_half_of_layer(whole[p], half) for p, _, half in match.branches]
+    return Matmul(x, [*halves, whole[match.down]], match.gating.gating)
+
+
+def _half_of_layer(p: operands.Projection[Node], half: _Half) -> operands.Projection[Node]:
+    names = ("codes", "scales", "zeros") if isinstance(p.weight, Quantized) else ("weight",)
+    by_row: dict[str, Any] = {name: _half(getattr(p.weight, name), half) for name in names}
+    return p._replace(weight=p.weight._replace(**by_row), bias=_half(p.bias, half))
+
+
+def _add_arguments(match: _Match, mlp: Matmul[Node]) -> gated_mlp_forward.Arguments:
+    """Adds the adapters' operands to the graph, and returns gated_mlp_forward's, as nodes."""
     names = "activation", "gate_ramp", "up_ramp"
-    args: dict[str, Any] = dict(zip(names, match.gating.gating, strict=True))
-    args["x"] = match.branches[0][0].add_x(for_backward)
-    layers = {p: p.add_weight_and_bias() for p in dict.fromkeys(b[0] for b in match.branches)}
-    for name, (projection, adapter, half) in zip(("gate", "up"), match.branches, strict=True):
-        args[f"{name}_weight"], args[f"{name}_bias"] = (_half(t, half) for t in layers[projection])
+    args: dict[str, Any] = dict(zip(names, match.gating.gating, strict=True), x=mlp.x)
+    args["tables"] = [each for p in mlp.projections for each in matmul.tables_of(p)]
+    for name, p in zip(("gate", "up", "down"), mlp.projections, strict=True):
+        args[f"{name}_weight"], args[f"{name}_bias"] = p.weight[0], p.bias
+    for name, (_, adapter, half) in zip(("gate", "up"), match.branches, strict=True):
         if adapter:
             low, b = adapter.add_low_and_b(match.adapter_dtype)
             args[f"{name}_low"], args[f"{name}_b"] = low, _half(b, half)
-    args["down_weight"], args["down_bias"] = match.down.add_weight_and_bias()
     if match.down_adapter:
         down_a = match.down_adapter.a.add_weight_and_bias()[0]
         args["down_a"] = editing.cast(down_a, match.adapter_dtype)
-        args["down_mask"] = match.down_adapter.add_mask(args["x"], args["gate_weight"])
+        args["down_mask"] = match.down_adapter.add_mask(mlp.x, args["gate_weight"])
     return gated_mlp_forward.Arguments(**args)
-
-
-def _add_quantized_matmul(match: _Match) -> Matmul[Node]:
-    projections = []
-    for found, _, half in (*match.branches, (match.down, None, None)):
-        assert isinstance(found, QuantProjection)
-        weight, bias, activations = found.projection
-        assert isinstance(weight, Quantized)
-        by_row: dict[str, Any] = {
-            name: _half(getattr(weight, name), half) for name in ("codes", "scales", "zeros")
-        }
-        projections.append(
-            operands.Projection(weight._replace(**by_row), _half(bias, half), activations)
-        )
-    return Matmul(match.branches[0][0].x, projections, match.gating.gating)
 
 
 def _reread(projection: Projection) -> Projection:

@@ -19,7 +19,7 @@ from fxweld.ops import gated_mlp_forward, matmul
 from fxweld.shapes import SMALL_M, has_contiguous_axis, row_count
 from fxweld.torch_private import known
 
-_MATMULS = *matmul.OPS, gated_mlp_forward.OP
+_MATMULS = *matmul.OPS, gated_mlp_forward.OP, gated_mlp_forward.QUANT_OP
 _PRODUCTS = "matmul", "mv", "addmm", "addmv", "einsum", "tensordot", "inner"
 
 

@@ -17,9 +17,10 @@ from fxweld.checks import DTYPES
 from fxweld.fx_passes import prepacked, projections
 from fxweld.graph import editing
 from fxweld.graph.calls import value
-from fxweld.graph.conditions import Candidate, Declined, Settings
+from fxweld.graph.conditions import Candidate, Settings
 from fxweld.kernels import cpu
-from fxweld.ops.matmul import LINEAR, PACKED_LINEAR
+from fxweld.operands import Matmul
+from fxweld.ops import matmul
 from fxweld.shapes import SMALL_M, row_count
 from fxweld.torch_private import known
 
@@ -48,13 +49,8 @@ def _rewrite(
     projection.prove()
     result = projection.result
     with result.graph.inserting_before(result):
-        x = projection.add_x()
-        layer = projection.add_weight_and_bias()
-    if settings.batch_invariant or not prepacked.is_requested(projection):
-        return editing.replace(projection.nodes, LINEAR.op, (x, *layer))
-    try:
-        packed = inputs.add(projection)
-    except Declined as declined:
-        note = f"not prepacked here: {declined}"
-        return editing.replace(projection.nodes, LINEAR.op, (x, *layer), note)
-    return editing.replace(projection.nodes, PACKED_LINEAR.op, (x, packed, *layer))
+        m, note = Matmul(projection.add_x(), [projection.add_projection()]), None
+    if prepacked.is_requested(projection) and not settings.batch_invariant:
+        m, note = inputs.add_to(m, [projection])
+    op = matmul.op_for(m)
+    return editing.replace(projection.nodes, op.op, op.flatten(m), note)

@@ -5,6 +5,8 @@
 Where the copy could differ from what the projection reads, the GEMV reads the row-major weight.
 """
 
+from collections.abc import Sequence
+
 from torch.fx import Graph, GraphModule, Node
 
 from fxweld import torch_private
@@ -12,7 +14,8 @@ from fxweld.formats.layouts import PACKED_DTYPE, layout_for
 from fxweld.fx_passes.projections import Projection
 from fxweld.graph import effects
 from fxweld.graph.calls import value
-from fxweld.graph.conditions import require
+from fxweld.graph.conditions import Declined, require
+from fxweld.operands import Matmul, Prepacked
 from fxweld.weights.prepack import PrepackedLinear
 
 _COPY_OF = "fxweld_packed_copy_of"
@@ -23,6 +26,18 @@ def is_requested(projection: Projection) -> bool:
     return bool(stack) and list(stack.values())[-1][1] is PrepackedLinear
 
 
+def _prove(projection: Projection) -> None:
+    source, weight, out = projection.weight, value(projection.weight), value(projection.result)
+    require(
+        torch_private.input_source(source) and not projection.transposed,
+        "its weight is not an input of the outermost graph",
+    )
+    require(not out.requires_grad, "it needs gradients")
+    require(all(isinstance(n, int) for n in weight.shape), "its weight's size is symbolic")
+    require(weight.dtype == out.dtype, "autocast changes its weight's dtype")
+    require(not effects.is_written_after(source, source), "the graph may write to its weight")
+
+
 class PackedInputs:
     """Adds the packed copies of one graph's weights as its last inputs."""
 
@@ -30,19 +45,23 @@ class PackedInputs:
         self.inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
         self.added = {node.meta[_COPY_OF]: node for node in self.inputs if _COPY_OF in node.meta}
 
-    def add(self, projection: Projection) -> Node:
-        """Returns the copy's placeholder, or declines if it cannot stand in for the weight."""
-        source, weight = projection.weight, value(projection.weight)
-        require(
-            torch_private.input_source(source) and not projection.transposed,
-            "its weight is not an input of the outermost graph",
-        )
-        out = value(projection.result)
-        require(not out.requires_grad, "it needs gradients")
-        require(all(isinstance(n, int) for n in weight.shape), "its weight's size is symbolic")
-        require(weight.dtype == out.dtype, "autocast changes its weight's dtype")
-        require(not effects.is_written_after(source, source), "the graph may write to its weight")
+    def add_to(
+        self, m: Matmul[Node], layers: Sequence[Projection]
+    ) -> tuple[Matmul[Node], str | None]:
+        """Returns m over the layers' packed copies, or as it is with a note of why not."""
+        try:
+            for layer in layers:
+                _prove(layer)
+        except Declined as declined:
+            return m, f"not prepacked here: {declined}"
+        pairs = zip(m.projections, layers, strict=True)
+        packed = [
+            p._replace(weight=Prepacked(self._add(each.weight), each.weight)) for p, each in pairs
+        ]
+        return m._replace(projections=packed), None
 
+    def _add(self, source: Node) -> Node:
+        weight = value(source)
         position = self.inputs[source]
         if position not in self.added:
             with source.graph.inserting_after(next(reversed(self.inputs))):

@@ -25,6 +25,7 @@ _VIEWS_AND_CASTS = (
     *("t", "T", "mT", "transpose", "permute", "getitem", "narrow", "chunk", "split", "detach"),
     *("data", "to", "type_as", "float", "half", "bfloat16", "to_local"),
 )
+_Operands = operands.Projection[Node]
 _EINSUM = re.compile(r"((?:\.\.\.)?\w*)(\w),(\w)(\w)->\1(\w)")
 
 
@@ -75,12 +76,19 @@ class Projection:
         dtype = value(self.result).dtype
         return editing.cast(weight, dtype), editing.cast(self.bias, dtype)
 
+    def add_projection(self) -> _Operands:
+        weight, bias = self.add_weight_and_bias()
+        return operands.Projection(operands.Dense(weight), bias)
+
 
 class QuantProjection(Projection):
     """A call of quant_linear. Its `weight` is the codes, which no dense op may take."""
 
     @property
-    def projection(self) -> operands.Projection[Node]:
+    def operands(self) -> list[Node]:
+        return [self.x, *(each for each in self.result.args[1:] if isinstance(each, Node))]
+
+    def add_projection(self) -> _Operands:
         return QUANT_LINEAR.read(*self.result.args).projections[0]
 
     def prove(self, plain_weight: bool = True) -> None:

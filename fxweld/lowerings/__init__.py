@@ -28,7 +28,9 @@ from fxweld.torch_private import InductorGraph
 _ALL: list[Lowering] = [
     *matmul.LOWERINGS,
     gated_mlp_forward.LOWERING,
+    gated_mlp_forward.QUANT_LOWERING,
     gated_mlp_backward.LOWERING,
+    gated_mlp_backward.QUANT_LOWERING,
     experts.LOWERING,
     quant_grouped_linear.LOWERING,
     rotary.LOWERING,

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from fxweld import torch_private
-from fxweld.formats import FORMATS
-from fxweld.formats.format import Route, joined
+from fxweld.formats import format_of
+from fxweld.formats.format import joined, may_fall_back
 from fxweld.kernels import cpu
 from fxweld.kernels.cpu.training import steps as cpu_steps
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings.lowering import Call
-from fxweld.operands import Dense, Projection
-from fxweld.ops.matmul import LINEAR
+from fxweld.operands import Matmul, Projection, Quantized
+from fxweld.ops.matmul import op_for
 from fxweld.shapes import SMALL_M, Buffer, row_count, sym_max
 from fxweld.torch_private import known
 
@@ -48,15 +48,16 @@ def _on_our_matmul(target: Target | None, dtype: torch.dtype) -> bool:
     return target is None and not _aten_is_faster(dtype)
 
 
-def _route(target: Target | None, x: Tensor, weight: Tensor) -> Route:
-    return FORMATS["dense"].route(target, x, Projection(Dense(weight)), weight.shape[1], False)
-
-
-def workspace_for(target: Target | None, x: Tensor, *weights: Tensor) -> Buffer:
-    """The scratch of a `Multiplier`."""
-    gemv = joined([_route(target, x, weight) for weight in weights]).floats
-    gemm = torch.get_num_threads() * cpu.PRODUCT_WORKSPACE if _on_our_matmul(target, x.dtype) else 0
-    return Buffer((sym_max(gemv, gemm),), torch.float32)
+def scratch_for(target: Target | None, m: Matmul, is_backward: bool) -> dict[str, Buffer]:
+    """Plans the scratch of a `Multiplier`. `dense` holds one quantized weight at a time."""
+    pairs = list(zip(m.projections, m.in_features, strict=True))
+    route = joined([format_of(p.weight).route(target, m.x, p, k, False) for p, k in pairs])
+    is_ours = _on_our_matmul(target, m.x.dtype)
+    floats = sym_max(route.floats, torch.get_num_threads() * cpu.PRODUCT_WORKSPACE * is_ours)
+    size = 0
+    if is_backward or may_fall_back(m.x, min(route.max_rows, SMALL_M)):
+        size = functools.reduce(sym_max, (p.out_features * k for p, k in pairs))
+    return {"workspace": Buffer((floats,), torch.float32), "dense": Buffer((size,), m.x.dtype)}
 
 
 def note(target: Target | None, x: Tensor) -> str | None:
@@ -77,10 +78,11 @@ def steps_for(target: Target | None) -> ModuleType:
 
 
 class Multiplier:
-    """Matmuls that write only to their `out` and to the op's workspace."""
+    """Matmuls that write only to their `out` and to the op's scratch."""
 
     def __init__(self, call: Call) -> None:
         self.target, self.workspace = call.target, call.scratch["workspace"]
+        self.dense = call.scratch.get("dense", self.workspace)
 
     def __call__(self, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None = None) -> None:
         if _on_our_matmul(self.target, a.dtype):
@@ -90,12 +92,20 @@ class Multiplier:
         else:
             torch.addmm(addend, a, b, out=out)
 
-    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-        if len(x) <= SMALL_M:
-            max_rows = min(_route(self.target, x, weight).max_rows, SMALL_M)
-            LINEAR.out_op(x, weight, bias, self.workspace, out, max_rows)
+    def matrix(self, p: Projection, k: int) -> Tensor:
+        """The weight as [N, K]. It is valid until the next call, or the next projection."""
+        return format_of(p.weight).matrix(self.target, p.weight, k, self.dense)
+
+    def project(self, x: Tensor, p: Projection, out: Tensor) -> None:
+        # A layer that rounds its activations does so in its own op, whatever the rows.
+        if len(x) <= SMALL_M or p.activations:
+            op = op_for(m := Matmul(x, [p]))
+            max_rows = format_of(p.weight).route(self.target, x, p, x.shape[1], False).max_rows
+            scratch = [self.workspace, self.dense][: 1 + isinstance(p.weight, Quantized)]
+            op.out_op(*op.flatten(m), *scratch, out, max_rows)
         else:
-            self(x, weight.t(), out, None if bias is None else bias.expand(out.shape))
+            bias = None if p.bias is None else p.bias.expand(out.shape)
+            self(x, self.matrix(p, x.shape[1]).t(), out, bias)
 
 
 class Total:

@@ -5,6 +5,7 @@
 The matmuls before it fill them, and those after it add to the gradients.
 """
 
+from dataclasses import replace
 from types import ModuleType
 
 import torch
@@ -16,7 +17,7 @@ from fxweld.lowerings import gated_mlp_forward as forward
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
 from fxweld.lowerings.gated_mlp_forward import Chunk, as_rows
 from fxweld.lowerings.lowering import Call, Lowering, Plan
-from fxweld.ops import gated_mlp_backward
+from fxweld.ops import gated_mlp_backward as op
 from fxweld.ops.gated_mlp_backward import Arguments
 from fxweld.shapes import Buffer, row_count
 from fxweld.torch_private import known
@@ -40,7 +41,7 @@ def _plan(target: Target | None, b: Arguments) -> Plan:
     is_one_chunk = known(row_count(x) <= forward.chunk_length(target, x))
     sums = Buffer((0 if is_one_chunk else sum(map(Total.sums_size, summed)),), torch.float32)
     results = [Buffer(tensor.shape, tensor.dtype) for tensor in b.wanted.values()]
-    scratch = forward.scratch(target, b.forward, 3) | {"sums": sums}
+    scratch = forward.scratch(target, b.forward, is_backward=True) | {"sums": sums}
     return Plan(scratch, results, chunks.note(target, x))
 
 
@@ -68,14 +69,15 @@ def _through_gating(
         chunk.project(gate, up)
     else:
         gate, up = chunk.of(b.gate).contiguous(), chunk.of(b.up).contiguous()
+    down = chunk.multiply.matrix(chunk.layers["down"], hidden.shape[1])
     if a.down_a is None:
-        chunk.multiply(chunk.of(b.grad), a.down_weight, hidden)
+        chunk.multiply(chunk.of(b.grad), down, hidden)
     else:
         by_adapter = matrix_in(chunk.wide, *chunk.shape) if len(chunk.wide) else hidden
         chunk.multiply(chunk.of(b.low_grad), a.down_a, by_adapter)
         if by_adapter is not hidden:
             hidden.copy_(by_adapter if chunk.mask is None else by_adapter.mul_(chunk.mask))
-        chunk.multiply(chunk.of(b.grad), a.down_weight, hidden, hidden)
+        chunk.multiply(chunk.of(b.grad), down, hidden, hidden)
     steps.gate_backward(*a.gating, gate, up, d_gate, d_up, hidden, flat_corners=_FLAT_CORNERS)
 
 
@@ -93,8 +95,9 @@ def _add_down_gradients(
 def _add_branch_gradients(
     name: str, chunk: Chunk, gradient: Tensor, rows: dict[str, Tensor], totals: dict[str, Total]
 ) -> None:
-    weight, low, b = (getattr(chunk.a, f"{name}_{part}") for part in ("weight", "low", "b"))
+    low, b = (getattr(chunk.a, f"{name}_{part}") for part in ("low", "b"))
     if (d_x := chunk.of(rows.get("x"))) is not None:
+        weight = chunk.multiply.matrix(chunk.layers[name], d_x.shape[1])
         chunk.multiply(gradient, weight, d_x, None if name == "gate" else d_x)
     if total := totals.get(f"{name}_weight"):
         total.add_product(gradient.t(), chunk.x)
@@ -108,12 +111,5 @@ def _add_branch_gradients(
         total.add_product(gradient.t(), chunk.of(low))
 
 
-LOWERING = Lowering(
-    gated_mlp_backward.OP,
-    gated_mlp_backward.OUT_OP,
-    Arguments.of,
-    gated_mlp_backward.check,
-    _plan,
-    _launch,
-    serves_cpu=True,
-)
+LOWERING = Lowering(op.OP, op.OUT_OP, Arguments.of, op.check, _plan, _launch, serves_cpu=True)
+QUANT_LOWERING = replace(LOWERING, op=op.QUANT_OP, out_op=op.QUANT_OUT_OP, keeps_strides=True)

@@ -1,5 +1,6 @@
 """gated_mlp_forward: each chunk of tokens computes gate and up, the gating, and then down."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, matrix_in
 from fxweld.lowerings.lowering import Call, Lowering, Plan
-from fxweld.ops import gated_mlp_forward
+from fxweld.ops import gated_mlp_forward as op
 from fxweld.ops.gated_mlp_forward import Arguments
 from fxweld.shapes import Buffer, row_count, sym_max, sym_min
 
@@ -18,19 +19,20 @@ def chunk_length(target: Target | None, x: Tensor) -> int:
     return sym_max(chunks.least_length(target), 2 * x.shape[-1])
 
 
-def scratch(target: Target | None, a: Arguments, matrices: int) -> dict[str, Buffer]:
-    """Plans the workspace, this many matrices of one chunk, and one in the adapters' dtype."""
+def scratch(target: Target | None, a: Arguments, is_backward: bool) -> dict[str, Buffer]:
+    """Plans the matmuls' scratch, the matrices of one chunk, and one in the adapters' dtype."""
+    matrices = 3 if is_backward else 1 if a.keep else 2
     size = sym_min(row_count(a.x), chunk_length(target, a.x)) * a.gate_weight.shape[0]
     dtype = a.x.dtype if a.adapter is None else a.adapter.dtype
     return {
-        "workspace": chunks.workspace_for(target, a.x, a.gate_weight, a.up_weight, a.down_weight),
+        **chunks.scratch_for(target, a.mlp, is_backward),
         "chunks": Buffer((matrices, size), a.x.dtype),
         "wide": Buffer((size if dtype != a.x.dtype or a.down_mask is not None else 0,), dtype),
     }
 
 
 def _plan(target: Target | None, a: Arguments) -> Plan:
-    return Plan(scratch(target, a, 1 if a.keep else 2), a.results, chunks.note(target, a.x))
+    return Plan(scratch(target, a, is_backward=False), a.results, chunks.note(target, a.x))
 
 
 def as_rows(tensor: Any) -> Any:
@@ -42,6 +44,7 @@ class Chunk:
 
     def __init__(self, a: Arguments, span: slice, call: Call) -> None:
         self.a, self.span = a, span
+        self.layers = dict(zip(("gate", "up", "down"), a.mlp.projections, strict=True))
         self.multiply, self.wide = Multiplier(call), call.scratch["wide"]
         self.x, self.mask = self.of(a.x), self.of(a.down_mask)
         self.shape = len(self.x), len(a.gate_weight)
@@ -52,11 +55,11 @@ class Chunk:
 
     def project(self, gate: Tensor, up: Tensor) -> None:
         a = self.a
-        for weight, bias, low, b, out in (
-            (a.gate_weight, a.gate_bias, a.gate_low, a.gate_b, gate),
-            (a.up_weight, a.up_bias, a.up_low, a.up_b, up),
+        for name, low, b, out in (
+            ("gate", a.gate_low, a.gate_b, gate),
+            ("up", a.up_low, a.up_b, up),
         ):
-            self.multiply.project(self.x, weight, bias, out)
+            self.multiply.project(self.x, self.layers[name], out)
             if b is not None:
                 self.add_product(self.of(low), b.t(), out)
 
@@ -87,17 +90,10 @@ def _launch(a: Arguments, call: Call) -> None:
         (gate, up), hidden = outs[-2:] if a.keep else chunk.matrices, chunk.matrices[0]
         chunk.project(gate, up)
         steps.gate(*a.gating, gate, up, hidden)
-        chunk.multiply.project(hidden, a.down_weight, a.down_bias, outs[0])
+        chunk.multiply.project(hidden, chunk.layers["down"], outs[0])
         if a.down_a is not None:
             chunk.multiply(chunk.for_adapters(hidden, chunk.mask), a.down_a.t(), outs[1])
 
 
-LOWERING = Lowering(
-    gated_mlp_forward.OP,
-    gated_mlp_forward.OUT_OP,
-    Arguments,
-    gated_mlp_forward.check,
-    _plan,
-    _launch,
-    serves_cpu=True,
-)
+LOWERING = Lowering(op.OP, op.OUT_OP, Arguments.read, op.check, _plan, _launch, serves_cpu=True)
+QUANT_LOWERING = replace(LOWERING, op=op.QUANT_OP, out_op=op.QUANT_OUT_OP, keeps_strides=True)

@@ -13,6 +13,7 @@ from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
 from fxweld.lowerings.lowering import Call, Lowering, Plan
+from fxweld.operands import Dense, Matmul, Projection
 from fxweld.ops import linear_cross_entropy as op
 from fxweld.ops.linear_cross_entropy import Arguments, BackwardArguments
 from fxweld.shapes import Buffer, sym_min
@@ -21,7 +22,8 @@ from fxweld.shapes import Buffer, sym_min
 def _plan(target: Target | None, a: Arguments) -> Plan:
     columns = sym_min(a.weight.shape[0], chunks.least_length(target))
     logits = Buffer((a.x.shape[0] * columns,), a.x.dtype)
-    scratch = {"workspace": chunks.workspace_for(target, a.x, a.weight), "logits": logits}
+    head = Matmul(a.x, [Projection(Dense(a.weight))])
+    scratch = chunks.scratch_for(target, head, is_backward=False) | {"logits": logits}
     return Plan(scratch, op.results(a), chunks.note(target, a.x))
 
 
@@ -43,7 +45,8 @@ def _logits(a: Arguments, call: Call) -> Iterator[tuple[slice, Tensor, tuple[obj
     multiply, settings = Multiplier(call), (a.target.contiguous(), a.ignore_index, a.scale, a.cap)
     for span in _spans(call.target, a):
         logits = matrix_in(call.scratch["logits"], len(a.x), span.stop - span.start)
-        multiply.project(a.x, a.weight[span], None if a.bias is None else a.bias[span], logits)
+        bias = None if a.bias is None else a.bias[span]
+        multiply.project(a.x, Projection(Dense(a.weight[span]), bias), logits)
         yield span, logits, (span.start, *settings)
 
 

@@ -78,19 +78,21 @@ def multiply(m: Matmul, call: Call, outs: Sequence[Tensor]) -> None:
 
     assert call.target
     own = format_of(m.projections[0].weight)
-    if len(m.x) <= call.max_rows:
-        if len(outs) == 1 or (m.epilogue.is_empty and own.share_a_launch(m.projections)):
-            own.gemv(call.target, m, call.scratch, outs)
-            return
+    takes_gemv, is_alone = len(m.x) <= call.max_rows, len(m.projections) == 1
+    if m.gating and not (takes_gemv and own.has_gated_gemv):
+        spare = call.scratch["spare"]
+        multiply(m._replace(gating=None), call, [outs[0], spare])
+        pointwise.gate(m.gating, outs[0], spare, outs[0])
+    elif takes_gemv and (
+        is_alone or m.gating or (m.epilogue.is_empty and own.share_a_launch(m.projections))
+    ):
+        own.gemv(call.target, m, call.scratch, outs)
+    elif is_alone:
+        own.gemm(m.x, m.projections[0], call.scratch, outs[0])
+        pointwise.apply_epilogue(outs[0], m.epilogue)
+    else:
         for p, out in zip(m.projections, outs, strict=True):
             multiply(m._replace(projections=[p]), call, [out])
-        return
-    outs = [outs[0], call.scratch["spare"]] if m.gating else outs
-    for p, out in zip(m.projections, outs, strict=True):
-        format_of(p.weight).gemm(m.x, p, call.scratch, out)
-        pointwise.apply_epilogue(out, m.epilogue)
-    if m.gating:
-        pointwise.gate(m.gating, outs[0], outs[1], outs[0])
 
 
 LOWERINGS = [

@@ -1,4 +1,4 @@
-"""`fxweld.gated_mlp`, and the gradients of the gated MLP's two forward ops."""
+"""`fxweld.gated_mlp`, and the gradients of the gated MLP's forward ops."""
 
 from collections.abc import Sequence
 
@@ -44,15 +44,17 @@ def gated_mlp(
     if torch_private.in_transform():
         return GATED_MLP.reference(*args)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        return gated_mlp_forward.OP(*Arguments.of(*args, keep=not recompute))[0]
+        return gated_mlp_forward.OP(*Arguments.of(*args, keep=not recompute).flat)[0]
     return GATED_MLP.op(*args)
 
 
 def _save(ctx: library.Context, inputs: tuple[object, ...], output: list[Tensor]) -> None:
-    a = Arguments._make(inputs)
+    a = Arguments.read(*inputs)
+    frozen = (*a[1:4], *a.tables) if a.tables else ()
+    if any(isinstance(each, Tensor) and each.requires_grad for each in frozen):
+        raise RuntimeError(f"{a.op.name()} has no gradient for its codes or scales")
     kept = output[-2:] if a.keep else []
-    ctx.save_for_backward(*a[:-4], *(kept or (None, None)))
-    ctx.constants = a[-4:-1]
+    library.save_arguments(ctx, [*inputs, *(kept or (None, None))])
     ctx.mark_non_differentiable(*kept)
     ctx.set_materialize_grads(False)  # otherwise zeros are made for the kept gate and up
 
@@ -60,8 +62,8 @@ def _save(ctx: library.Context, inputs: tuple[object, ...], output: list[Tensor]
 def _gradients(
     ctx: library.Context, given: Sequence[Tensor | None], needed: list[bool]
 ) -> list[Tensor | None]:
-    *tensors, gate, up = ctx.saved_tensors
-    a = Arguments(*tensors, *ctx.constants)
+    *args, gate, up = library.saved_arguments(ctx)
+    a = Arguments.read(*args)._replace(keep=False)
     if all(grad is None for grad in given):
         return [None] * len(needed)
     grads = [
@@ -69,20 +71,21 @@ def _gradients(
         for grad, (shape, dtype) in zip(given, a.results, strict=False)
     ]
     if library.needs_plain_backward(*grads):
-        found = library.differentiate(gated_mlp_forward.reference, a, needed, grads)
+        found = library.differentiate(gated_mlp_forward.reference, a.flat, needed, grads)
     else:
-        grad, low_grad = (*grads, None)[:2]
-        found = gated_mlp_backward.OP(*a[:-1], grad, low_grad, gate, up, needed)
+        low_grad = None if a.down_a is None else grads[1]
+        b = gated_mlp_backward.Arguments(a, grads[0], low_grad, gate, up, needed)
+        found = b.op(*b.flat)
     return library.in_places(found, needed)
 
 
 def _backward(ctx: library.Context, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
     found = _gradients(ctx, grads, list(ctx.needs_input_grad[:DIFFERENTIABLE]))
-    return *found, *[None] * (len(Arguments._fields) - DIFFERENTIABLE)
+    return *found, *[None] * (len(ctx.needs_input_grad) - DIFFERENTIABLE)
 
 
 def _save_plain(ctx: library.Context, inputs: tuple[object, ...], output: Tensor) -> None:
-    _save(ctx, Arguments.of(*inputs), [output])
+    _save(ctx, Arguments.of(*inputs).flat, [output])
 
 
 def _backward_plain(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -91,4 +94,5 @@ def _backward_plain(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, 
 
 
 library.register_autograd(gated_mlp_forward.OP, _save, _backward)
+library.register_autograd(gated_mlp_forward.QUANT_OP, _save, _backward)
 library.register_autograd(GATED_MLP.op, _save_plain, _backward_plain)

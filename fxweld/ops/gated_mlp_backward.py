@@ -11,15 +11,22 @@ from torch import Tensor
 
 from fxweld.checks import check_operand
 from fxweld.ops import gated_mlp_forward, library
+from fxweld.torch_private import OpOverload
 
-OP, OUT_OP = library.define(
-    "gated_mlp_backward",
+_INPUTS = (
     f"{gated_mlp_forward.INPUTS}, Tensor grad, Tensor? low_grad, Tensor? gate, Tensor? up, "
-    "bool[] needed",
-    ("workspace", "chunks", "wide", "sums"),
+    "bool[] needed"
+)
+_SCRATCH = *gated_mlp_forward.SCRATCH, "sums"
+OP, OUT_OP = library.define("gated_mlp_backward", _INPUTS, _SCRATCH, (), several=True)
+QUANT_OP, QUANT_OUT_OP = library.define(
+    "quant_gated_mlp_backward",
+    f"{_INPUTS}, {gated_mlp_forward.TABLES}",
+    (*_SCRATCH, "dense"),
     (),
     several=True,
 )
+_SHARED = gated_mlp_forward.Arguments._fields.index("keep")
 
 
 class Arguments(NamedTuple):
@@ -33,7 +40,16 @@ class Arguments(NamedTuple):
     @classmethod
     def of(cls, *args: Any) -> "Arguments":
         """Groups the op's flat arguments."""
-        return cls(gated_mlp_forward.Arguments(*args[:-5]), *args[-5:])
+        own, tables = args[_SHARED : _SHARED + 5], args[_SHARED + 5 :]
+        return cls(gated_mlp_forward.Arguments.read(*args[:_SHARED], False, *tables), *own)
+
+    @property
+    def flat(self) -> tuple[object, ...]:
+        return *self.forward[:_SHARED], *self[1:], *self.forward.tables
+
+    @property
+    def op(self) -> OpOverload:
+        return QUANT_OP if self.forward.tables else OP
 
     @property
     def wanted(self) -> dict[str, Tensor]:
@@ -45,7 +61,7 @@ class Arguments(NamedTuple):
 def reference(*args: object) -> list[Tensor]:
     b = Arguments.of(*args)
     grads = [b.grad] if b.low_grad is None else [b.grad, b.low_grad]
-    return library.differentiate(gated_mlp_forward.reference, b.forward, b.needed, grads)
+    return library.differentiate(gated_mlp_forward.reference, b.forward.flat, b.needed, grads)
 
 
 def check(b: Arguments) -> None:
@@ -60,6 +76,8 @@ def check(b: Arguments) -> None:
     for (name, tensor), (shape, dtype) in zip(given.items(), results, strict=True):
         check_operand(name, tensor, a.x, *shape, dtype=dtype)
     library.check_needed(b.needed, a[: gated_mlp_forward.DIFFERENTIABLE])
+    if a.tables and any(b.needed[1:4]):
+        raise ValueError("needed must have no flag for a quantized weight")
 
 
 def _fake(b: Arguments) -> list[Tensor]:
@@ -67,5 +85,6 @@ def _fake(b: Arguments) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in b.wanted.values()]
 
 
-library.register_fake(OP, Arguments.of, _fake)
-library.forbid_gradient(OP)
+for _op in (OP, QUANT_OP):
+    library.register_fake(_op, Arguments.of, _fake)
+    library.forbid_gradient(_op)

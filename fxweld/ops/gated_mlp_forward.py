@@ -6,6 +6,8 @@
 
 The second result is there with `down_a`, and the last two with `keep`. An adapter's other half, its
 scaling and any dropout of x are narrow, and stay in the graph. Adapters have a dtype of their own.
+
+quant_gated_mlp_forward is the same op over quantized weights, which get no gradient.
 """
 
 from collections.abc import Sequence
@@ -16,10 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxweld.checks import check_operand
-from fxweld.operands import Gating, Matmul
+from fxweld.operands import Gating, Matmul, Projection
 from fxweld.ops import library, matmul
 from fxweld.ops.matmul import GATED_MLP
 from fxweld.shapes import Buffer
+from fxweld.torch_private import OpOverload
 
 INPUTS = (
     "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
@@ -27,8 +30,15 @@ INPUTS = (
     "Tensor? gate_low, Tensor? gate_b, Tensor? up_low, Tensor? up_b, Tensor? down_a, "
     "Tensor? down_mask, str activation, float[]? gate_ramp, float[]? up_ramp"
 )
-OP, OUT_OP = library.define(
-    "gated_mlp_forward", f"{INPUTS}, bool keep", ("workspace", "chunks", "wide"), (), several=True
+TABLES = matmul.tables_schema("gate_", "up_", "down_")
+SCRATCH = "workspace", "chunks", "wide"
+OP, OUT_OP = library.define("gated_mlp_forward", f"{INPUTS}, bool keep", SCRATCH, (), several=True)
+QUANT_OP, QUANT_OUT_OP = library.define(
+    "quant_gated_mlp_forward",
+    f"{INPUTS}, bool keep, {TABLES}",
+    (*SCRATCH, "dense"),
+    (),
+    several=True,
 )
 
 # This many leading arguments may have gradients.
@@ -55,6 +65,20 @@ class Arguments(NamedTuple):
     gate_ramp: Sequence[float] | None = None
     up_ramp: Sequence[float] | None = None
     keep: bool = False
+    tables: Sequence[object] = ()  # where the weights are codes, the rest of each
+
+    @classmethod
+    def read(cls, *args: Any) -> "Arguments":
+        count = len(cls._fields) - 1
+        return cls._make((*args[:count], args[count:]))
+
+    @property
+    def flat(self) -> tuple[object, ...]:
+        return *self[:-1], *self.tables
+
+    @property
+    def op(self) -> OpOverload:
+        return QUANT_OP if self.tables else OP
 
     @classmethod
     def of(cls, *args: Any, keep: bool = False) -> "Arguments":
@@ -68,7 +92,7 @@ class Arguments(NamedTuple):
     @property
     def mlp(self) -> Matmul:
         """The MLP without its adapters."""
-        return GATED_MLP.from_named(self._asdict())
+        return Matmul(self.x, matmul.with_tables(self[1:4], self[4:7], self.tables), self.gating)
 
     @property
     def adapter(self) -> Tensor | None:
@@ -84,19 +108,17 @@ class Arguments(NamedTuple):
         return [Buffer((*self.x.shape[:-1], width), dtype) for width, dtype in widths]
 
 
-def reference(*args: Any) -> list[Tensor]:
-    a = Arguments(*args)
+def reference(*args: object) -> list[Tensor]:
+    a = Arguments.read(*args)
 
-    def project(
-        weight: Tensor, bias: Tensor | None, low: Tensor | None, b: Tensor | None
-    ) -> Tensor:
-        base = F.linear(a.x, weight, bias)
+    def project(x: Tensor, p: Projection, low: Tensor | None, b: Tensor | None) -> Tensor:
+        (base,) = matmul.reference(Matmul(x, [p]))
         return base if low is None or b is None else (base + F.linear(low, b)).to(base.dtype)
 
-    gate = project(a.gate_weight, a.gate_bias, a.gate_low, a.gate_b)
-    up = project(a.up_weight, a.up_bias, a.up_low, a.up_b)
+    first, second, down = a.mlp.projections
+    gate, up = project(a.x, first, a.gate_low, a.gate_b), project(a.x, second, a.up_low, a.up_b)
     hidden = matmul.gated(a.gating, gate, up)
-    results = [F.linear(hidden, a.down_weight, a.down_bias)]
+    results = [project(hidden, down, None, None)]
     if a.down_a is not None:
         kept = hidden if a.down_mask is None else hidden * a.down_mask
         results.append(F.linear(kept.to(a.down_a.dtype), a.down_a))
@@ -124,4 +146,5 @@ def _fake(a: Arguments) -> list[Tensor]:
     return [a.x.new_empty(shape, dtype=dtype) for shape, dtype in a.results]
 
 
-library.register_fake(OP, Arguments, _fake)
+for _op in (OP, QUANT_OP):
+    library.register_fake(_op, Arguments.read, _fake)

@@ -90,6 +90,16 @@ def check_needed(needed: Sequence[bool], tensors: Sequence[object]) -> None:
         raise ValueError(f"needed must have {len(tensors)} flags, and none for an absent argument")
 
 
+def save_arguments(ctx: Context, args: Sequence[object]) -> None:
+    ctx.save_for_backward(*(each if isinstance(each, Tensor) else None for each in args))
+    ctx.constants = [None if isinstance(each, Tensor) else each for each in args]
+
+
+def saved_arguments(ctx: Context) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+    return [constant if tensor is None else tensor for tensor, constant in pairs]
+
+
 def needs_plain_backward(*grads: Tensor) -> bool:
     """Whether this backward is itself differentiated or batched, which no kernel supports."""
     batched = any(map(torch_private.is_batched, grads))

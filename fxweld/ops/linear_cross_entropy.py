@@ -117,16 +117,12 @@ def _backward_fake(b: BackwardArguments) -> list[Tensor]:
 def _save(ctx: library.Context, inputs: tuple[object, ...], output: list[Tensor]) -> None:
     if any(ctx.needs_input_grad[3:]):
         raise ValueError("scale and cap must need no gradient")
-    ctx.save_for_backward(
-        *(each if isinstance(each, Tensor) else None for each in inputs), output[1]
-    )
-    ctx.constants = [None if isinstance(each, Tensor) else each for each in inputs]
+    library.save_arguments(ctx, [*inputs, output[1]])
     ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: library.Context, grads: list[Tensor]) -> tuple[Tensor | None, ...]:
-    *tensors, statistics = ctx.saved_tensors
-    args = [number if t is None else t for t, number in zip(tensors, ctx.constants, strict=True)]
+    *args, statistics = library.saved_arguments(ctx)
     needed, is_plain = list(ctx.needs_input_grad[:3]), library.needs_plain_backward(grads[0])
     backward = backward_reference if is_plain else library.overload_for(BACKWARD_OP, args)
     found = backward(*args, statistics, grads[0], needed)

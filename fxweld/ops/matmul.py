@@ -5,7 +5,7 @@ shows which ran. Each has a `_fused` form, for inference, that also takes a norm
 up to three projections, and returns a list.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -77,9 +77,7 @@ class MatmulOp:
 
     def read(self, *args: object) -> Matmul[Any]:
         """The matmul that these arguments describe. They may be tensors or nodes."""
-        return self.from_named(dict(zip(self.names, args, strict=True)))
-
-    def from_named(self, named: Mapping[str, Any]) -> Matmul[Any]:
+        named: dict[str, Any] = dict(zip(self.names, args, strict=True))
         projections = []
         for prefix in self.prefixes:
             weight = self.weights(*(named[prefix + field] for field in self.weights._fields))
@@ -117,6 +115,7 @@ class MatmulOp:
 
 
 _HIDDEN, _FUSED = ("hidden", "spare"), ("normed", "scratch", "dense")
+_PACKED_FUSED = "normed", "partials", "shuffled"
 LINEAR = MatmulOp("linear", Dense, ["scratch"])
 PACKED_LINEAR = MatmulOp("packed_linear", Prepacked, ["shuffled", "partials"])
 QUANT_LINEAR = MatmulOp("quant_linear", Quantized, ["scratch", "dense"])
@@ -127,19 +126,53 @@ GATED_MLP = MatmulOp(
     "Tensor x, Tensor gate_weight, Tensor up_weight, Tensor down_weight, "
     f"Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, {GATING}",
 )
+PACKED_GATED_MLP = MatmulOp("packed_gated_mlp", Prepacked, ["shuffled", "partials", *_HIDDEN])
 QUANT_GATED_MLP = MatmulOp("quant_gated_mlp", Quantized, ["scratch", "dense", *_HIDDEN])
 # The fused form of each.
 FUSED = {
     LINEAR: MatmulOp("linear_fused", Dense, _FUSED),
-    PACKED_LINEAR: MatmulOp("packed_linear_fused", Prepacked, ["normed", "partials", "shuffled"]),
+    PACKED_LINEAR: MatmulOp("packed_linear_fused", Prepacked, _PACKED_FUSED),
     QUANT_LINEAR: MatmulOp("quant_linear_fused", Quantized, _FUSED),
     GATED_MLP: MatmulOp("gated_mlp_fused", Dense, [*_FUSED, *_HIDDEN]),
+    PACKED_GATED_MLP: MatmulOp("packed_gated_mlp_fused", Prepacked, [*_PACKED_FUSED, *_HIDDEN]),
     QUANT_GATED_MLP: MatmulOp("quant_gated_mlp_fused", Quantized, [*_FUSED, *_HIDDEN]),
 }
 OPS: dict[object, MatmulOp] = {each.op: each for each in (*FUSED, *FUSED.values())}
 
-for _each in (PACKED_LINEAR, QUANT_GATED_MLP, *FUSED.values()):
+for _each in (PACKED_LINEAR, PACKED_GATED_MLP, QUANT_GATED_MLP, *FUSED.values()):
     library.forbid_gradient(_each.op)
+
+
+def op_for(m: Matmul[T]) -> MatmulOp:
+    """The op, in its form without a prologue or an epilogue, that takes m's kind of weights."""
+    wanted = type(m.projections[0].weight), m.gating is not None
+    return next(each for each in FUSED if (each.weights, each.is_gated) == wanted)
+
+
+# A training op's quantized form takes the codes in the dense weight's place, and these at its end.
+_TABLES = "Tensor scales, Tensor? zeros, Tensor? order, str encoding, int group, str? activations"
+
+
+def tables_schema(*prefixes: str) -> str:
+    arguments = [argument.split() for argument in _TABLES.split(", ")]
+    return ", ".join(f"{kind} {prefix}{name}" for prefix in prefixes for kind, name in arguments)
+
+
+def tables_of(p: Projection[T]) -> tuple[object, ...]:
+    return (*p.weight[1:], p.activations) if isinstance(p.weight, Quantized) else ()
+
+
+def with_tables(
+    weights: Sequence[T], biases: Sequence[T | None], tables: Sequence[Any]
+) -> list[Projection[T]]:
+    """Undoes `tables_of`, for several projections."""
+    size, projections = len(tables) // len(weights), []
+    for place, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+        *own, activations = tables[place * size : (place + 1) * size] or [None]
+        projections.append(
+            Projection(Quantized(weight, *own) if own else Dense(weight), bias, activations)
+        )
+    return projections
 
 
 def check(m: Matmul) -> None:

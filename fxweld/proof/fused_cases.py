@@ -98,5 +98,6 @@ def _fused(base: OpInfo) -> OpInfo:
 LINEAR_FUSED = _fused(matmul_cases.LINEAR)
 GATED_MLP_FUSED = _fused(matmul_cases.GATED_MLP)
 PACKED_LINEAR_FUSED = _fused(matmul_cases.PACKED_LINEAR)
+PACKED_GATED_MLP_FUSED = _fused(matmul_cases.PACKED_GATED_MLP)
 QUANT_LINEAR_FUSED = _fused(quant_cases.QUANT_LINEAR)
 QUANT_GATED_MLP_FUSED = _fused(quant_cases.QUANT_GATED_MLP)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from fxweld.activations import ACTIVATIONS
 from fxweld.checks import DTYPES
+from fxweld.formats import FORMATS
 from fxweld.formats.layouts import layout_for
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
@@ -128,6 +129,12 @@ def _gated_mlp(size: Size, make: TensorFactory) -> tuple[object, ...]:
     return make.matrix(rows, in_features), *weights, *biases, *gating_for(layout, rows)
 
 
+def _packed_gated_mlp(size: Size, make: TensorFactory) -> tuple[object, ...]:
+    m = matmul.GATED_MLP.read(*_gated_mlp(size, make))
+    packed = [p._replace(weight=FORMATS["prepacked"].pack(p.weight[0])) for p in m.projections]
+    return matmul.PACKED_GATED_MLP.flatten(m._replace(projections=packed))
+
+
 _SHARED = _cases, _compile_cases, SPLITTING
 LINEAR = OpInfo(matmul.LINEAR.op, matmul.LINEAR.reference, _linear, *_SHARED, two_linears)
 PACKED_LINEAR = OpInfo(
@@ -139,3 +146,10 @@ PACKED_LINEAR = OpInfo(
     prepare=lambda model: prepack(model, layers="*"),
 )
 GATED_MLP = OpInfo(matmul.GATED_MLP.op, matmul.GATED_MLP.reference, _gated_mlp, *_SHARED, Mlp)
+PACKED_GATED_MLP = replace(
+    PACKED_LINEAR,
+    op=matmul.PACKED_GATED_MLP.op,
+    reference=matmul.PACKED_GATED_MLP.reference,
+    arguments=_packed_gated_mlp,
+    layer=Mlp,
+)

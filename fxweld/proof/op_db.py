@@ -3,23 +3,34 @@
 from fxweld.proof import fused_cases
 from fxweld.proof.attention_cases import ATTENTION
 from fxweld.proof.experts_cases import EXPERTS
-from fxweld.proof.matmul_cases import GATED_MLP, LINEAR, PACKED_LINEAR
+from fxweld.proof.matmul_cases import GATED_MLP, LINEAR, PACKED_GATED_MLP, PACKED_LINEAR
 from fxweld.proof.quant_cases import QUANT_GATED_MLP, QUANT_LINEAR
 from fxweld.proof.quant_grouped_cases import QUANT_GROUPED_LINEAR
 from fxweld.proof.rotary_cases import ROTARY
-from fxweld.proof.training_cases import LOSS, LOSS_BACKWARD, MLP_BACKWARD, MLP_FORWARD
+from fxweld.proof.training_cases import (
+    LOSS,
+    LOSS_BACKWARD,
+    MLP_BACKWARD,
+    MLP_FORWARD,
+    QUANT_MLP_BACKWARD,
+    QUANT_MLP_FORWARD,
+)
 
 OP_DB = {
     "linear": LINEAR,
     "packed_linear": PACKED_LINEAR,
     "gated_mlp": GATED_MLP,
+    "packed_gated_mlp": PACKED_GATED_MLP,
     "gated_mlp_forward": MLP_FORWARD,
     "gated_mlp_backward": MLP_BACKWARD,
     "quant_linear": QUANT_LINEAR,
     "quant_gated_mlp": QUANT_GATED_MLP,
+    "quant_gated_mlp_forward": QUANT_MLP_FORWARD,
+    "quant_gated_mlp_backward": QUANT_MLP_BACKWARD,
     "linear_fused": fused_cases.LINEAR_FUSED,
     "packed_linear_fused": fused_cases.PACKED_LINEAR_FUSED,
     "gated_mlp_fused": fused_cases.GATED_MLP_FUSED,
+    "packed_gated_mlp_fused": fused_cases.PACKED_GATED_MLP_FUSED,
     "quant_linear_fused": fused_cases.QUANT_LINEAR_FUSED,
     "quant_gated_mlp_fused": fused_cases.QUANT_GATED_MLP_FUSED,
     "rotary": ROTARY,

@@ -166,7 +166,7 @@ def _gated_mlp(size: Size, make: TensorFactory) -> tuple[object, ...]:
     return matmul.QUANT_GATED_MLP.flatten(Matmul(x, [gate, up, down], gating))
 
 
-def _quantize(model: nn.Module) -> None:
+def with_order(model: nn.Module) -> None:
     """Quantizes with an activation order, so that x too passes through scratch on every device."""
     quantize(model, "int4", group_size=32, activations=None)
     for weight in model.modules():
@@ -176,7 +176,12 @@ def _quantize(model: nn.Module) -> None:
 
 _SHARED = _cases, _compile_cases, SPLITTING
 QUANT_LINEAR = OpInfo(
-    matmul.QUANT_LINEAR.op, matmul.QUANT_LINEAR.reference, _linear, *_SHARED, two_linears, _quantize
+    matmul.QUANT_LINEAR.op,
+    matmul.QUANT_LINEAR.reference,
+    _linear,
+    *_SHARED,
+    two_linears,
+    with_order,
 )
 QUANT_GATED_MLP = OpInfo(
     matmul.QUANT_GATED_MLP.op,
@@ -184,5 +189,5 @@ QUANT_GATED_MLP = OpInfo(
     _gated_mlp,
     *_SHARED,
     Mlp,
-    _quantize,
+    with_order,
 )

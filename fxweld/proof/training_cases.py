@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,15 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from fxweld.checks import DTYPES
+from fxweld.formats import FORMATS
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import chunks
 from fxweld.lowerings import gated_mlp_forward as forward_lowering
-from fxweld.operands import AffineClamp
-from fxweld.ops import gated_mlp_backward, gated_mlp_forward
+from fxweld.operands import AffineClamp, Dense, Projection
+from fxweld.ops import gated_mlp_backward, gated_mlp_forward, matmul
 from fxweld.ops import linear_cross_entropy as loss
-from fxweld.proof import matmul_cases, simulation
+from fxweld.proof import matmul_cases, quant_cases, simulation
 from fxweld.proof.op_info import Case, Context, OpInfo, TensorFactory, replanning
 from fxweld.torch_private import OpOverload
+from fxweld.weights.layers import QuantWeight
 
 
 class Size(NamedTuple):
@@ -63,9 +66,17 @@ def _compile_cases(target: targets.Target) -> Iterator[Case]:
         yield Case(size, dtype)
 
 
-def _mlp_forward(size: Size, make: TensorFactory) -> gated_mlp_forward.Arguments:
+def _quantized(a: gated_mlp_forward.Arguments, layout: str) -> gated_mlp_forward.Arguments:
+    encoding, group = {"plain": ("uint4", 32), "sliced": ("nf4", 64)}.get(layout, ("fp8", 0))
+    gate, up, down = (FORMATS[encoding].pack(weight, group) for weight in a[1:4])
+    tables = [each for w in (gate, up, down) for each in matmul.tables_of(Projection(w))]
+    return a._replace(gate_weight=gate[0], up_weight=up[0], down_weight=down[0], tables=tables)
+
+
+def _mlp(size: Size, make: TensorFactory, is_quantized: bool) -> gated_mlp_forward.Arguments:
     plain = matmul_cases.GATED_MLP.arguments(size[:4], make)
     args = gated_mlp_forward.Arguments.of(*plain, keep="keep" in size.extras)
+    args = _quantized(args, size.layout) if is_quantized else args
     if not {"LoRA", "narrow LoRA"} & set(size.extras):
         return args
     own = TensorFactory(torch.float32, make.device, make.layout) if "LoRA" in size.extras else make
@@ -81,19 +92,26 @@ def _mlp_forward(size: Size, make: TensorFactory) -> gated_mlp_forward.Arguments
     )
 
 
-def _mlp_backward(size: Size, make: TensorFactory) -> tuple[object, ...]:
-    a = _mlp_forward(size, make)
+def _mlp_forward(is_quantized: bool, size: Size, make: TensorFactory) -> tuple[object, ...]:
+    return _mlp(size, make, is_quantized).flat
+
+
+def _mlp_backward(is_quantized: bool, size: Size, make: TensorFactory) -> tuple[object, ...]:
+    a = _mlp(size, make, is_quantized)
     if make.dtype != torch.float32:
         # At a clamp, one rounding decides between a whole gradient and none.
         clamps = [r and [*r[:2], *AffineClamp()[2:]] for r in (a.gate_ramp, a.up_ramp)]
         a = a._replace(gate_ramp=clamps[0], up_ramp=clamps[1])
-    results = gated_mlp_forward.reference(*a)
+    results = gated_mlp_forward.reference(*a.flat)
     low_grad = None if a.down_a is None else torch.randn_like(results[1])
     needed = [each is not None for each in a[: gated_mlp_forward.DIFFERENTIABLE]]
     if "frozen" in size.extras:
         needed[1:7] = [False] * 6
-    kept = results[-2:] if a.keep else [None, None]
-    return *a[:-1], make.matrix(size.rows, size.in_features), low_grad, *kept, needed
+    elif is_quantized:
+        needed[1:4] = [False] * 3
+    gate, up = results[-2:] if a.keep else [None, None]
+    grad = make.matrix(size.rows, size.in_features)
+    return gated_mlp_backward.Arguments(a, grad, low_grad, gate, up, needed).flat
 
 
 def _loss(size: Size, make: TensorFactory) -> loss.Arguments:
@@ -125,40 +143,36 @@ class _Direct(nn.Module):
         self.register_buffer("targets", torch.randint(6 * inner, (128,)))
 
     def forward(self, x: Tensor) -> Tensor:
-        weights = self.mlp.gate.weight, self.mlp.up.weight, self.mlp.down.weight
-        return self.step(x, weights, self.targets[: x.shape[0]], torch.compiler.is_compiling())
+        layers = [
+            Projection(w.parts if isinstance(w, QuantWeight) else Dense(w))
+            for w in (self.mlp.gate.weight, self.mlp.up.weight, self.mlp.down.weight)
+        ]
+        gate, up, down = (p.weight[0] for p in layers)
+        tables = [each for p in layers for each in matmul.tables_of(p)]
+        a = gated_mlp_forward.Arguments(x, gate, up, down, tables=tables)
+        return self.step(a, self.targets[: x.shape[0]], torch.compiler.is_compiling())
 
 
-def _forward_step(
-    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
-) -> Tensor:
-    call = gated_mlp_forward.OP if compiled else gated_mlp_forward.reference
-    return call(*gated_mlp_forward.Arguments(x, *weights))[0]
+def _forward_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
+    return (a.op if compiled else gated_mlp_forward.reference)(*a.flat)[0]
 
 
-def _backward_step(
-    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
-) -> Tensor:
-    call = gated_mlp_backward.OP if compiled else gated_mlp_backward.reference
-    needed = [True, True] + [False] * (gated_mlp_forward.DIFFERENTIABLE - 2)
-    d_x, d_gate = call(*gated_mlp_forward.Arguments(x, *weights)[:-1], x, None, None, None, needed)
-    return d_x + d_gate[0] / 16
+def _backward_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
+    needed = [True, not a.tables] + [False] * (gated_mlp_forward.DIFFERENTIABLE - 2)
+    b = gated_mlp_backward.Arguments(a, a.x, None, None, None, needed)
+    d_x, *d_gate = (b.op if compiled else gated_mlp_backward.reference)(*b.flat)
+    return d_x + d_gate[0][0] / 16 if d_gate else d_x
 
 
-def _loss_step(
-    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
-) -> Tensor:
+def _loss_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
     call = loss.OP if compiled else loss.reference
-    return (
-        call(*loss.Arguments(x, weights[0], None, target, -100, 1.0))[0][:, None].to(x.dtype) / 16
-    )
+    losses = call(*loss.Arguments(a.x, a.gate_weight, None, target, -100, 1.0))[0]
+    return losses[:, None].to(a.x.dtype) / 16
 
 
-def _loss_backward_step(
-    x: Tensor, weights: tuple[Tensor, Tensor, Tensor], target: Tensor, compiled: bool
-) -> Tensor:
+def _loss_backward_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
     calls = (loss.OP, loss.BACKWARD_OP) if compiled else (loss.reference, loss.backward_reference)
-    args = loss.Arguments(x, weights[0], None, target, -100, 1.0)
+    args = loss.Arguments(a.x, a.gate_weight, None, target, -100, 1.0)
     losses, statistics = calls[0](*args)
     d_x, d_weight = calls[1](*args, statistics, losses, [True, True, False])
     return d_x + d_weight[0] / 16
@@ -175,10 +189,25 @@ def _op_info(
 
 
 MLP_FORWARD = _op_info(
-    gated_mlp_forward.OP, gated_mlp_forward.reference, _mlp_forward, _forward_step
+    gated_mlp_forward.OP,
+    gated_mlp_forward.reference,
+    functools.partial(_mlp_forward, False),
+    _forward_step,
 )
 MLP_BACKWARD = _op_info(
-    gated_mlp_backward.OP, gated_mlp_backward.reference, _mlp_backward, _backward_step
+    gated_mlp_backward.OP,
+    gated_mlp_backward.reference,
+    functools.partial(_mlp_backward, False),
+    _backward_step,
+)
+QUANT_MLP_FORWARD, QUANT_MLP_BACKWARD = (
+    replace(
+        info, op=op, arguments=functools.partial(arguments, True), prepare=quant_cases.with_order
+    )
+    for info, op, arguments in (
+        (MLP_FORWARD, gated_mlp_forward.QUANT_OP, _mlp_forward),
+        (MLP_BACKWARD, gated_mlp_backward.QUANT_OP, _mlp_backward),
+    )
 )
 LOSS = _op_info(loss.OP, loss.reference, _loss, _loss_step)
 LOSS_BACKWARD = _op_info(

@@ -11,7 +11,7 @@ from fxweld.ops import (
     rotary,
     snapshot,
 )
-from fxweld.ops.matmul import FUSED, PACKED_LINEAR, QUANT_GATED_MLP
+from fxweld.ops.matmul import FUSED, PACKED_GATED_MLP, PACKED_LINEAR, QUANT_GATED_MLP
 from fxweld.proof.op_db import OP_DB
 
 CPU = torch.device("cpu")
@@ -20,7 +20,9 @@ WITHOUT_GRADIENT = (
     rotary.OP,
     experts.OP,
     PACKED_LINEAR.op,
+    PACKED_GATED_MLP.op,
     QUANT_GATED_MLP.op,
+    gated_mlp_backward.QUANT_OP,
     gated_mlp_backward.OP,
     linear_cross_entropy.BACKWARD_OP,
 )
@@ -32,9 +34,10 @@ def test_opcheck(name):
     cases = list(info.cases(CPU))
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     # This one compares the inputs before and after, and a packed dtype has no comparison.
-    checks += ["test_schema"] * (info.op not in (PACKED_LINEAR.op, FUSED[PACKED_LINEAR].op))
+    checks += ["test_schema"] * ("packed" not in name)
     # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
     frozen = (5, 6) if name == "linear_cross_entropy" else range(1, 7) if "quant" in name else ()
+    frozen = (1, 2, 3, *range(17, 35)) if name == "quant_gated_mlp_forward" else frozen
     for case in (cases[0], cases[3]):
         args = [
             arg.detach().requires_grad_(info.op not in WITHOUT_GRADIENT and place not in frozen)

@@ -8,6 +8,7 @@ import transformers
 
 import fxweld
 from fxweld.weights.layers import QuantLinear, dequantized
+from tests.support import profiled
 from tests.weights.test_saving import IDS, llama
 from tests.weights.writers import write
 
@@ -188,3 +189,45 @@ def test_quantize_leaves_the_layers_under_dora_or_a_merged_adapter(use_dora):
     if not use_dora:
         model.unmerge_adapter()
     torch.testing.assert_close(gradients(model), gradients(dequantized(model)))
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("scheme", ["int4", "nf4", "fp8"])
+@pytest.mark.parametrize("targets", ["all-linear", ["up_proj"], ["down_proj"]])
+@pytest.mark.parametrize("tokens", [3, 50])
+@pytest.mark.parametrize("inner", ["aot_eager", "inductor"])
+def test_an_mlp_with_lora_fuses_and_saves_no_dense_weight(scheme, targets, tokens, inner):
+    base, backend = llama(scheme=scheme), fxweld.Backend(inner)
+    mlp, dense = (
+        adapted(each, target_modules=targets).model.model.layers[0].mlp
+        for each in (copy.deepcopy(base), dequantized(base))
+    )
+    x, saved = torch.randn(tokens, base.config.hidden_size, requires_grad=True), []
+
+    def run(forward, module):
+        y = forward(x)
+        trained = [each for each in module.parameters() if each.requires_grad]
+        return y, *torch.autograd.grad(y.square().sum(), [x, *trained])
+
+    compiled = torch.compile(mlp, backend=backend, fullgraph=True)
+    run(compiled, mlp)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        found, ran = profiled(run, compiled, mlp)
+    torch.testing.assert_close(found, run(dense, dense), atol=1e-3, rtol=1e-3)
+    assert ran["fxweld::quant_gated_mlp_forward_out"] == 1
+    assert ran["fxweld::quant_gated_mlp_backward_out"] == 1
+    shape = sorted(dense.gate_proj.weight.shape)
+    assert saved
+    assert not any(sorted(t.shape) == shape and t.itemsize > 1 for t in saved)
+
+
+def test_a_fused_mlp_with_lora_rounds_activations_as_its_layers_do():
+    model = llama()
+    fxweld.quantize(model, "int4", activations="int8")
+    mlp = adapted(model, target_modules="all-linear").model.model.layers[0].mlp
+    x = torch.randn(50, model.config.hidden_size)
+    with torch.no_grad():
+        found, ran = profiled(torch.compile(mlp, backend=fxweld.Backend("eager")), x)
+        expected = mlp(x)
+    assert ran["fxweld::quant_gated_mlp_forward_out"] == 1
+    assert (found - expected).norm() < 1e-3 * expected.norm()

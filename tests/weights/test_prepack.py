@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import fxweld
+from fxweld.proof.matmul_cases import Mlp
 from fxweld.weights.packed_copies import packed_copy_of
 from tests import zoo
 from tests.support import launches, profiled
@@ -200,3 +201,17 @@ def test_a_saved_parameter_leaves_its_packed_copy_behind(tmp_path):
     torch.save(model[0].weight, tmp_path / "weight.pt")
     assert (tmp_path / "weight.pt").stat().st_size < 1.1 * model[0].weight.nbytes
     assert torch.load(tmp_path / "weight.pt", weights_only=True).equal(model[0].weight)
+
+
+@pytest.mark.parametrize("inner", ["inductor", "eager"])
+@pytest.mark.parametrize("rows", [1, 20, 40])
+def test_a_prepacked_mlp_is_one_op_with_its_norm(inner, rows):
+    model = nn.Sequential(nn.RMSNorm(40, eps=1e-6), Mlp(40, 72))
+    fxweld.prepack(model, layers="*")
+    compiled, x = torch.compile(model, backend=fxweld.Backend(inner)), torch.randn(rows, 40)
+    compiled(x)
+    actual, ran = profiled(compiled, x)
+    assert ran["fxweld::packed_gated_mlp_fused_out"] == 1
+    torch.testing.assert_close(actual, model(x))
+    model[1].up.weight.mul_(2)
+    torch.testing.assert_close(compiled(x), model(x))

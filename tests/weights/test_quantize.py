@@ -11,7 +11,7 @@ from fxweld.proof.accuracy import expect_close
 from fxweld.proof.matmul_cases import Mlp
 from fxweld.weights.layers import dequantized
 from tests import zoo
-from tests.support import DTYPES, launches, profiled, reasons
+from tests.support import DTYPES, launches, profiled
 
 IDS = torch.arange(3, 10)[None]
 
@@ -128,7 +128,7 @@ def test_gradients_and_autocast():
     for forward in (model, torch.compile(model, backend=backend)):
         found = torch.autograd.grad(forward(x).square().sum(), [x, *model.parameters()])
         torch.testing.assert_close(found, expected)
-    assert reasons(backend.reports[0], "gated_mlp") == ["it is quantized, and needs gradients"]
+    assert backend.reports[0].count("gated_mlp") == 1
     with torch.autocast("cpu"):
         torch.testing.assert_close(model(x), dense(x), atol=0.01, rtol=0.02)
 

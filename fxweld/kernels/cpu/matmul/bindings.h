@@ -38,6 +38,7 @@ struct DenseArguments {
 struct DenseProjection : Layer {
   using Args = DenseArguments;
   using Kernels = Layer;
+  static constexpr bool kHasGatedGemv = true;
   const Args* given;
 
   DenseProjection(const Args& args, ScalarType type, int64_t features, int64_t in_features) : given(&args) {
@@ -106,7 +107,7 @@ struct Mlp {
 
   void run(const Context& context, const Operand& x, const Gating& gating, const Operand& hidden,
            const Operand& spare, const Operand& out, const Epilogue& epilogue = {}) const {
-    if (Projection::takes_gemv(context, x.rows) && gate.shares_gemv_with(up)) {
+    if (Projection::kHasGatedGemv && Projection::takes_gemv(context, x.rows) && gate.shares_gemv_with(up)) {
       const typename Projection::Kernels both[] = {gate, up};
       const Destination destination{hidden};
       Projection::gemv(context, x, both, &gating, &destination);
@@ -177,6 +178,7 @@ struct PackedArguments {
 // The GEMV reads the packed copy, and the fallback the dense weight.
 struct PackedProjection : DenseProjection {
   using Args = PackedArguments;
+  static constexpr bool kHasGatedGemv = false;
 
   PackedProjection(const Args& args, ScalarType type, int64_t features, int64_t in_features)
       : DenseProjection(args.dense, type, features, in_features) {
@@ -200,8 +202,8 @@ struct PackedProjection : DenseProjection {
 
   static void gemv(const Context& context, const Matrix& x, std::span<const Layer> layers, const Gating*,
                      const Destination* outs) {
-    const Operand shuffled =
-        output(*context.extra, "shuffled", ScalarType::Float, kSmallM, padded_size(x.columns));
+    const Operand shuffled = output(*context.extra, "shuffled", ScalarType::Float, kSmallM, kAny);
+    require(shuffled.columns >= padded_size(x.columns), "shuffled", "is too small");
     project_packed(context.dtype, x, layers, static_cast<float*>(shuffled.data), outs);
   }
 };
@@ -209,6 +211,15 @@ struct PackedProjection : DenseProjection {
 inline void packed_linear_out(const Tensor& x, const PackedArguments& layer, const Tensor& shuffled,
                               const Tensor& partials, const Tensor& out, int64_t max_rows) {
   run_linear<PackedProjection>({x, partials, &shuffled, max_rows}, x, layer, out);
+}
+
+inline void packed_gated_mlp_out(const Tensor& x_tensor, const PackedArguments& gate, const PackedArguments& up,
+                                 const PackedArguments& down, const GatingArguments& gating,
+                                 const Tensor& shuffled, const Tensor& partials, const Tensor& hidden,
+                                 const Tensor& spare, const Tensor& out, int64_t max_rows) {
+  const Operand x = input_of(x_tensor);
+  run_mlp<PackedProjection>({x_tensor, partials, &shuffled, max_rows}, x, {x, gate, up, down}, gating, hidden,
+                            spare, out);
 }
 
 // Calls run(expert, first row, end row) for each expert that has rows, and zeroes the rows left over.

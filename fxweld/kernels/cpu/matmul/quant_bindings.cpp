@@ -40,6 +40,7 @@ inline Matrix bytes_of(const Tensor& tensor, const char* name, int64_t rows, int
 struct QuantProjection : QuantLayer {
   using Args = QuantArguments;
   using Kernels = QuantLayer;
+  static constexpr bool kHasGatedGemv = true;
   const Args* given;
   int64_t first_feature = 0;  // of the given tensors
 
@@ -153,7 +154,14 @@ inline void quant_grouped_linear_out(const Tensor& x_tensor, const QuantArgument
   });
 }
 
+inline void dequantize_step(const QuantArguments& given, const Tensor& out_tensor) {
+  const Operand out = output(out_tensor, "out", out_tensor.scalar_type(), kAny, kAny);
+  const QuantProjection layer(given, out_tensor.scalar_type(), out.rows, out.columns);
+  dequantize(dtype_of(out_tensor, "out"), layer, 0, Matrix{out.data, out.rows, out.columns, out.columns});
+}
+
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
+  m.impl("dequantize_step", boxed<dequantize_step>);
   register_launch<linear_fused_out<QuantProjection>>(m, "fxweld::quant_linear_fused_out");
   register_launch<gated_mlp_fused_out<QuantProjection>>(m, "fxweld::quant_gated_mlp_fused_out");
   m.impl("quant_linear_out", boxed<quant_linear_out>);

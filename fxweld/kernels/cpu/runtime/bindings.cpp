@@ -83,12 +83,14 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   register_launch<linear_fused_out<DenseProjection>>(m, "fxweld::linear_fused_out");
   register_launch<linear_fused_out<PackedProjection>>(m, "fxweld::packed_linear_fused_out");
   register_launch<gated_mlp_fused_out<DenseProjection>>(m, "fxweld::gated_mlp_fused_out");
+  register_launch<gated_mlp_fused_out<PackedProjection>>(m, "fxweld::packed_gated_mlp_fused_out");
   register_launch<attention_out<Tensor>>(m, "fxweld::attention_out");
   register_launch<rotary_out>(m, "fxweld::rotary_out");
   m.impl("sequence_out", boxed<sequence_out>);
   m.impl("linear_out", boxed<linear_out>);
   m.impl("packed_linear_out", boxed<packed_linear_out>);
   m.impl("gated_mlp_out", boxed<gated_mlp_out>);
+  m.impl("packed_gated_mlp_out", boxed<packed_gated_mlp_out>);
   m.impl("experts_out", boxed<experts_out>);
   m.impl("attention_out.Tensor", boxed<attention_tensor_out>);
   m.impl("attention_forward_out", boxed<attention_out<std::vector<Tensor>>>);

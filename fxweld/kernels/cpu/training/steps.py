@@ -1,4 +1,4 @@
-"""The C++ steps of the chunked ops. gpu/training/steps.py has all of them except `multiply`."""
+"""The C++ steps of the chunked ops. gpu/training/steps.py has those from `gate` on."""
 
 import torch
 
@@ -16,6 +16,11 @@ def _step(name: str, arguments: str) -> OpOverload:
 
 multiply = _step(
     "multiply", "Tensor a, Tensor b, Tensor? addend, Tensor(a!) workspace, Tensor(b!) out"
+)
+dequantize = _step(
+    "dequantize",
+    "Tensor codes, Tensor scales, Tensor? zeros, Tensor? order, str encoding, int group, "
+    "Tensor? bias, str? activations, Tensor(a!) out",
 )
 gate = _step("gate", f"{_GATING}, Tensor(a!) hidden")
 gate_backward = _step(
