@@ -157,8 +157,10 @@ def _forward_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool
     return (a.op if compiled else gated_mlp_forward.reference)(*a.flat)[0]
 
 
-def _backward_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
-    needed = [True, not a.tables] + [False] * (gated_mlp_forward.DIFFERENTIABLE - 2)
+def _backward_step(
+    a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool, is_frozen: bool = False
+) -> Tensor:
+    needed = [True, not is_frozen] + [False] * (gated_mlp_forward.DIFFERENTIABLE - 2)
     b = gated_mlp_backward.Arguments(a, a.x, None, None, None, needed)
     d_x, *d_gate = (b.op if compiled else gated_mlp_backward.reference)(*b.flat)
     return d_x + d_gate[0][0] / 16 if d_gate else d_x
@@ -200,14 +202,18 @@ MLP_BACKWARD = _op_info(
     functools.partial(_mlp_backward, False),
     _backward_step,
 )
-QUANT_MLP_FORWARD, QUANT_MLP_BACKWARD = (
-    replace(
-        info, op=op, arguments=functools.partial(arguments, True), prepare=quant_cases.with_order
-    )
-    for info, op, arguments in (
-        (MLP_FORWARD, gated_mlp_forward.QUANT_OP, _mlp_forward),
-        (MLP_BACKWARD, gated_mlp_backward.QUANT_OP, _mlp_backward),
-    )
+QUANT_MLP_FORWARD = replace(
+    MLP_FORWARD,
+    op=gated_mlp_forward.QUANT_OP,
+    arguments=functools.partial(_mlp_forward, True),
+    prepare=quant_cases.with_order,
+)
+QUANT_MLP_BACKWARD = replace(
+    MLP_BACKWARD,
+    op=gated_mlp_backward.QUANT_OP,
+    arguments=functools.partial(_mlp_backward, True),
+    layer=functools.partial(_Direct, functools.partial(_backward_step, is_frozen=True)),
+    prepare=quant_cases.with_order,
 )
 LOSS = _op_info(loss.OP, loss.reference, _loss, _loss_step)
 LOSS_BACKWARD = _op_info(
