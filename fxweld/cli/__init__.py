@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from fxweld.bench.suites import SUITES
 from fxweld.errors import BuildError, UsageError
 from fxweld.formats.encodings import SCHEMES
+from fxweld.weights.rounding import DEFAULT_GROUP
 
 
 def _positive(text: str) -> int:
@@ -67,7 +68,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     model.add_argument("--quantize", choices=SCHEMES, help="round the weights first")
     model.add_argument(
-        "--group-size", type=int, choices=(32, 64, 128), default=128, help="the largest group"
+        "--group-size",
+        type=int,
+        choices=(32, 64, 128),
+        default=DEFAULT_GROUP,
+        help="the largest group",
     )
     model.add_argument(
         "--skip",

@@ -21,6 +21,7 @@ from fxweld.bench.results import INTERRUPTED
 from fxweld.cli import answers, is_text, loading
 from fxweld.engine import api
 from fxweld.errors import UsageError
+from fxweld.weights.calibration.text import context_length
 
 if TYPE_CHECKING:
     from transformers import Cache, PreTrainedModel, PreTrainedTokenizerBase
@@ -78,7 +79,7 @@ class _Chat:
         self._model, self._tokenizer, self._console = model, tokenizer, console
         self._speaker = answers.Speaker(args, model, tokenizer, console)
         self._system, self._most_new = answers.system_messages(args), args.max_new_tokens
-        self._limit = loading.context_length(model) or sys.maxsize
+        self._limit = context_length(model) or sys.maxsize
         self._turns: list[answers.Message] = []
         self._cache: Cache | None = None
         self._cached: list[int] = []  # the tokens that the cache holds

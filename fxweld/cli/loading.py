@@ -12,6 +12,7 @@ import torch
 from rich.console import Console
 
 from fxweld.errors import UsageError
+from fxweld.weights.calibration.text import context_length
 from fxweld.weights.checkpoints.loading import gguf_location, load
 from fxweld.weights.rounding import quantize
 
@@ -113,10 +114,6 @@ def tokenizer(args: argparse.Namespace, config: "PreTrainedConfig") -> "PreTrain
 
 def _is_of_a_tokenizer(file: str) -> bool:
     return file.startswith(("tokenizer", "vocab", "tekken")) or file.endswith(".model")
-
-
-def context_length(model: "PreTrainedModel") -> int | None:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def require_room(model: "PreTrainedModel", tokens: int) -> None:

@@ -57,3 +57,9 @@ def test_a_gguf_file_is_rounded_by_default(capsys, options, is_rounded):
     printed = capsys.readouterr().out
     assert "Q4_K, groups of 32" in printed
     assert ("int8 activations" in printed) == is_rounded
+
+
+def test_a_folder_with_no_tokenizer_is_refused_by_that_cause(tmp_path, capsys):
+    build("llama").save_pretrained(tmp_path)
+    assert main(["quantize", str(tmp_path), str(tmp_path / "new")]) != 0
+    assert "no tokenizer's files" in capsys.readouterr().err

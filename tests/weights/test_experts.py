@@ -112,6 +112,14 @@ def test_save_warns_of_what_transformers_would_misread(tmp_path):
     fxweld.quantize(model, "int8", experts=True)
     with pytest.warns(UserWarning, match="reads all experts by one scheme"):
         fxweld.save(model, tmp_path)
+    for stack in (model := quantized("mixtral")).modules():
+        if hasattr(stack, "zeros"):
+            stack.zeros = torch.full_like(stack.scales, 7, dtype=torch.uint8)
+    with pytest.warns(UserWarning, match="ignores the zero points of experts"):
+        fxweld.save(model, tmp_path)
+    fxweld.quantize(model := build("gpt2"), "int8")
+    with pytest.warns(UserWarning, match="takes a quantized Conv1D for missing"):
+        fxweld.save(model, tmp_path)
 
 
 @every_family

@@ -52,7 +52,11 @@ def run(
             with OurKernels():
                 ids = text.written_by(own, seed, task("Writing text", text.PASSAGE_TOKENS))
         else:
-            ids = text.joined(batches, len(table.get_parameter("weight")), text.context_of(own))
+            ids = text.joined(
+                batches,
+                len(table.get_parameter("weight")),
+                text.context_length(own) or text.MOST_TOKENS,
+            )
             ids = ids.to(own.device)
         calibrator = blocks.Calibrator(forms, task("Rounding layers", len(stack)))
         for block in stack:

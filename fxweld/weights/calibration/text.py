@@ -24,8 +24,8 @@ class _Ticks:
         pass
 
 
-def context_of(model: Any) -> int:
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or MOST_TOKENS
+def context_length(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
 
 
 def written_by(
@@ -39,7 +39,7 @@ def written_by(
             "Only a causal language model can write its own text: give calibrate token ids."
         )
     config, own = model.config.get_text_config(), model.generation_config
-    tokens = min(PASSAGE_TOKENS, context_of(model))
+    tokens = min(PASSAGE_TOKENS, context_length(model) or PASSAGE_TOKENS)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         first = torch.randint(config.vocab_size, (passages, 1)).to(model.device)
