@@ -93,6 +93,14 @@ def find(base: Projection) -> Adapter | None:
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")
 
 
+def _is_idle_cast(node: Node) -> bool:
+    call = read(node)
+    return call.name in _CASTS and all(
+        getattr(value(node), name) == getattr(value(call.input), name)
+        for name in ("dtype", "device")
+    )
+
+
 def _scaling(node: Node) -> tuple[Node, str, float | Node] | None:
     """The tensor that this node multiplies or divides by a number, which may be symbolic."""
     call = read(node)
@@ -115,7 +123,11 @@ class DownAdapter:
     def of(cls, adapter: Adapter, hidden: Node) -> "DownAdapter | None":
         """Returns None if the adapter does not read `hidden`, and so is no part of the MLP."""
         node, nodes, rates = adapter.a.x, [], []
-        while node is not hidden:
+        # A quantized layer writes out the cast that autocast would make, and its adapter does not.
+        alike = [hidden]
+        while _is_idle_cast(alike[-1]):
+            alike.append(read(alike[-1]).input)
+        while node not in alike:
             call = read(node)
             if call.name == "dropout" and not preserves_values(call):
                 rates.append(setting(call.argument(1, "p", default=0.5)))

@@ -113,11 +113,14 @@ def _rewrite(
     )
     trained = [result for result in results if value(result).requires_grad]
     with product.graph.inserting_before(place):
-        mlp = _add_matmul(match, bool(trained))
-        if not (trained or match.adapted):
-            note = None
-            if all(map(prepacked.is_requested, match.layers)) and not settings.batch_invariant:
-                mlp, note = inputs.add_to(mlp, match.layers)
+        x = match.layers[0].add_x(bool(trained))
+        whole = {p: p.add_projection() for p in dict.fromkeys(match.layers)}
+        is_plain, note = not (trained or match.adapted), None
+        if is_plain and all(map(prepacked.is_requested, whole)) and not settings.batch_invariant:
+            whole, note = inputs.add_to(whole)
+        halves = [_half_of_layer(whole[p], half) for p, _, half in match.branches]
+        mlp = Matmul(x, [*halves, whole[match.down]], match.gating.gating)
+        if is_plain:
             op = matmul.op_for(mlp)
             return editing.replace(match.nodes, op.op, op.flatten(mlp), note)
         args = _add_arguments(match, mlp)._replace(keep=bool(trained) and not settings.recompute)
@@ -148,13 +151,6 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
         conditions.require_plain(n for p in (first, second, down) for n in p.operands)
     for projection in () if any(quantized) else (first, second, down):
         projection.prove()
-    packed = set(map(prepacked.is_requested, (first, second, down)))
-    require(
-        out.requires_grad
-        or True not in packed
-        or (len(packed) == 1 and first.result is not second.result),
-        "its prepacked layers are not its gate, up and down, so each runs as its own GEMV",
-    )
 
     region = branches.region(down.x)
     nodes = {*first.nodes, *second.nodes, *pair[0].views, *pair[1].views, *region, *down.nodes}
@@ -189,6 +185,14 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
 
     both = list(zip((first, second), own_adapters, halves, strict=True))
     match = _Match(nodes, [both[found.gate], both[1 - found.gate]], down, down_adapter, found)
+    packed = set(map(prepacked.is_requested, match.layers))
+    if True in packed and not (out.requires_grad or match.adapted):
+        apart = "so each prepacked layer runs as its own GEMV"
+        require(len(packed) == 1, f"only some of its layers are prepacked, {apart}")
+        require(
+            not merged or (isinstance(halves[0], int) and prepacked.has_halves(first)),
+            f"its gate and up cannot be told apart in their packed copy, {apart}",
+        )
     dtypes = {value(result).dtype for result in match.adapted}
     require(
         dtypes <= {out.dtype} or dtypes == {torch.float32},
@@ -197,16 +201,8 @@ def _prove(branches: Branches, product: Node, down: Projection) -> _Match:
     return match
 
 
-def _add_matmul(match: _Match, for_backward: bool) -> Matmul[Node]:
-    """Adds the operands of the MLP without its adapters to the graph."""
-    x = match.branches[0][0].add_x(for_backward)
-    whole = {p: p.add_projection() for p in dict.fromkeys(match.layers)}
-    halves = [_half_of_layer(whole[p], half) for p, _, half in match.branches]
-    return Matmul(x, [*halves, whole[match.down]], match.gating.gating)
-
-
 def _half_of_layer(p: operands.Projection[Node], half: _Half) -> operands.Projection[Node]:
-    names = ("codes", "scales", "zeros") if isinstance(p.weight, Quantized) else ("weight",)
+    names = ("codes", "scales", "zeros") if isinstance(p.weight, Quantized) else p.weight._fields
     by_row: dict[str, Any] = {name: _half(getattr(p.weight, name), half) for name in names}
     return p._replace(weight=p.weight._replace(**by_row), bias=_half(p.bias, half))
 

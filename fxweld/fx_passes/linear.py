@@ -49,8 +49,9 @@ def _rewrite(
     projection.prove()
     result = projection.result
     with result.graph.inserting_before(result):
-        m, note = Matmul(projection.add_x(), [projection.add_projection()]), None
+        x, layers, note = projection.add_x(), {projection: projection.add_projection()}, None
     if prepacked.is_requested(projection) and not settings.batch_invariant:
-        m, note = inputs.add_to(m, [projection])
+        layers, note = inputs.add_to(layers)
+    m = Matmul(x, [layers[projection]])
     op = matmul.op_for(m)
     return editing.replace(projection.nodes, op.op, op.flatten(m), note)

@@ -5,25 +5,30 @@
 Where the copy could differ from what the projection reads, the GEMV reads the row-major weight.
 """
 
-from collections.abc import Sequence
-
 from torch.fx import Graph, GraphModule, Node
 
-from fxweld import torch_private
+from fxweld import operands, torch_private
 from fxweld.formats.layouts import PACKED_DTYPE, layout_for
 from fxweld.fx_passes.projections import Projection
 from fxweld.graph import effects
 from fxweld.graph.calls import value
 from fxweld.graph.conditions import Declined, require
-from fxweld.operands import Matmul, Prepacked
+from fxweld.operands import Prepacked
 from fxweld.weights.prepack import PrepackedLinear
 
 _COPY_OF = "fxweld_packed_copy_of"
+_Layers = dict[Projection, operands.Projection[Node]]
 
 
 def is_requested(projection: Projection) -> bool:
     stack = projection.nodes[0].meta.get("nn_module_stack") or {}
     return bool(stack) and list(stack.values())[-1][1] is PrepackedLinear
+
+
+def has_halves(projection: Projection) -> bool:
+    """Whether each half of the packed copy is the packed copy of that half of the weight."""
+    weight = value(projection.weight)
+    return torch_private.known(weight.shape[0] % (2 * layout_for(weight).rows) == 0)
 
 
 def _prove(projection: Projection) -> None:
@@ -45,20 +50,15 @@ class PackedInputs:
         self.inputs = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder"))}
         self.added = {node.meta[_COPY_OF]: node for node in self.inputs if _COPY_OF in node.meta}
 
-    def add_to(
-        self, m: Matmul[Node], layers: Sequence[Projection]
-    ) -> tuple[Matmul[Node], str | None]:
-        """Returns m over the layers' packed copies, or as it is with a note of why not."""
+    def add_to(self, layers: _Layers) -> tuple[_Layers, str | None]:
+        """Returns the layers with their packed copies, or as they are with a note of why not."""
         try:
             for layer in layers:
                 _prove(layer)
         except Declined as declined:
-            return m, f"not prepacked here: {declined}"
-        pairs = zip(m.projections, layers, strict=True)
-        packed = [
-            p._replace(weight=Prepacked(self._add(each.weight), each.weight)) for p, each in pairs
-        ]
-        return m._replace(projections=packed), None
+            return layers, f"not prepacked here: {declined}"
+        weights = {each: Prepacked(self._add(each.weight), each.weight) for each in layers}
+        return {each: p._replace(weight=weights[each]) for each, p in layers.items()}, None
 
     def _add(self, source: Node) -> Node:
         weight = value(source)

@@ -231,3 +231,13 @@ def test_a_fused_mlp_with_lora_rounds_activations_as_its_layers_do():
         expected = mlp(x)
     assert ran["fxweld::quant_gated_mlp_forward_out"] == 1
     assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_an_mlp_with_lora_fuses_under_autocast():
+    mlp = adapted(llama(scheme="int4"), target_modules="all-linear").model.model.layers[0].mlp
+    x = torch.randn(50, mlp.gate_proj.in_features)
+    with torch.autocast("cpu"):
+        found, ran = profiled(torch.compile(mlp, backend=fxweld.Backend("eager")), x)
+        expected = mlp(x)
+    assert ran["fxweld::quant_gated_mlp_forward_out"] == 1
+    assert (found - expected).float().norm() < 0.02 * expected.float().norm()

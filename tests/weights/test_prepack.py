@@ -215,3 +215,19 @@ def test_a_prepacked_mlp_is_one_op_with_its_norm(inner, rows):
     torch.testing.assert_close(actual, model(x))
     model[1].up.weight.mul_(2)
     torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize(("inner", "fused"), [(64, 1), (34, 0)])
+def test_a_merged_gate_and_up_fuse_if_their_packed_copy_has_halves(inner, fused):
+    model = nn.ModuleList([nn.Linear(40, 2 * inner), nn.Linear(inner, 40)])
+    fxweld.prepack(model, layers="*")
+
+    def mlp(x):
+        gate, up = model[0](x).chunk(2, -1)
+        return model[1](nn.functional.silu(gate) * up)
+
+    x = torch.randn(3, 40)
+    actual, ran = profiled(torch.compile(mlp, backend=fxweld.Backend("eager")), x)
+    assert launches(ran, "packed_gated_mlp") == fused
+    assert launches(ran, "packed_linear") == 2 - 2 * fused
+    torch.testing.assert_close(actual, mlp(x))
