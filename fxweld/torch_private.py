@@ -25,6 +25,7 @@ from torch._subclasses.fake_tensor import (
     unset_fake_temporarily,
 )
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import TorchDispatchMode
 
 if TYPE_CHECKING:
     import sympy
@@ -65,9 +66,16 @@ def mark_static_input(placeholder: Node) -> None:
     placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
 
 
-def copy_placeholder(node: Node, graph: Graph) -> Node:
+def erased_from(module: GraphModule) -> list[Node]:
+    """Returns a list to which each node is added as it is erased."""
+    erased: list[Node] = []
+    module._register_erase_node_hook(erased.append)
+    return erased
+
+
+def copy_placeholder(node: Node, graph: Graph, name: str | None = None) -> Node:
     """Adds an input to the graph that stands for a node of another one."""
-    placeholder = graph.placeholder(node.name)
+    placeholder = graph.placeholder(name or node.name)
     if hasattr(node, "_dynamo_source"):
         placeholder._dynamo_source = node._dynamo_source
     return placeholder
@@ -180,6 +188,26 @@ def is_batched(tensor: Tensor) -> bool:
     return torch._C._functorch.is_legacy_batchedtensor(tensor)
 
 
+class OpLog(TorchDispatchMode):
+    """Lists the ops that run under it, each with the devices of its tensors that have axes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[OpOverload, set[torch.device]]] = []
+
+    def __torch_dispatch__(
+        self,
+        op: OpOverload,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        result = op(*args, **(kwargs or {}))
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs, result))
+        self.calls.append((op, {t.device for t in leaves if isinstance(t, Tensor) and t.dim()}))
+        return result
+
+
 cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
@@ -199,6 +227,10 @@ def hint(size: int) -> int:
     """The size in the call that is being traced; 1 if it depends on data. Adds no guard."""
     found = size.node.hint if isinstance(size, torch.SymInt) else size
     return 1 if found is None else found
+
+
+def hint_of_number(number: torch.SymFloat | torch.SymBool) -> object:
+    return number.node.hint
 
 
 def fixed(size: int) -> int | None:
@@ -293,6 +325,13 @@ def compile_with_inductor(
     versions = inductor.config.get(_VERSIONS, getattr(config, _VERSIONS))
     inductor.config[_VERSIONS] = {**versions, "fxweld": version}
     return inductor(module, list(inputs))
+
+
+def inductor_captures(mode: str | None, options: dict[str, object] | None) -> bool:
+    from torch._inductor import config
+
+    own = torch._TorchCompileInductorWrapper(mode, options, None).config
+    return bool(own.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
 def reset_cuda_graphs() -> None:

@@ -39,6 +39,9 @@ class DenseFormat(Format):
             floats = sym_max(floats, torch.get_num_threads() * cpu.PRODUCT_WORKSPACE)
         return Route(floats, max_rows)
 
+    def form(self, target: Target, m: Matmul) -> tiles.Form:
+        return "gated" if m.gating else "plain"
+
     def gemv(
         self,
         target: Target,
@@ -50,10 +53,13 @@ class DenseFormat(Format):
         from fxweld.kernels.gpu.matmul import gemv
 
         weights = [matrix_of(p.weight) for p in m.projections]
-        gemv.launch(target, m, weights, scratch["scratch"], outs, tile)
+        gemv.launch(target, self.form(target, m), m, weights, scratch["scratch"], outs, tile)
 
-    def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
-        linear_out(x, matrix_of(p.weight), p.bias, out)
+    def gemm(self, target: Target, m: Matmul, scratch: Mapping[str, Tensor], out: Tensor) -> None:
+        from fxweld.kernels.gpu.matmul import pointwise
+
+        linear_out(m.x, matrix_of(m.projections[0].weight), m.projections[0].bias, out)
+        pointwise.apply_epilogue(out, m.epilogue)
 
 
 def linear_out(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:

@@ -29,6 +29,7 @@ class Route(NamedTuple):
     max_rows: int  # with more rows, the fallback multiplies
     untuned: str | None = None  # the GPU's name, if its tile table lacks the shape
     description: str | None = None  # how the report describes the weight
+    gemm_rows: int = 0  # up to so many rows, the fallback is a kernel of ours and not ATen's
 
 
 class Format(abc.ABC):
@@ -53,6 +54,10 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def route(self, target: Target | None, x: Tensor, p: Projection, k: int, gated: bool) -> Route:
         """Chooses the kernel and its scratch, with no guard. A target of None is the CPU."""
+
+    @abc.abstractmethod
+    def form(self, target: Target, m: Matmul) -> tiles.Form:
+        """Names the GEMV that computes m's projections, or its gate and up, in the tile table."""
 
     def scratch(self, target: Target | None, m: Matmul, route: Route) -> dict[str, Buffer]:
         """The buffers that all of a matmul's projections share, by their names in the schema."""
@@ -80,8 +85,8 @@ class Format(abc.ABC):
         """Computes m's projections, or with a gating its gate and up, in one launch."""
 
     @abc.abstractmethod
-    def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
-        """Runs the cuBLAS fallback on a GPU. It has no epilogue but the bias."""
+    def gemm(self, target: Target, m: Matmul, scratch: Mapping[str, Tensor], out: Tensor) -> None:
+        """Computes m's one projection and its epilogue on a GPU, for any number of rows."""
 
 
 def max_rows_on_cpu(dtype: torch.dtype) -> int:
@@ -89,7 +94,9 @@ def max_rows_on_cpu(dtype: torch.dtype) -> int:
     return SMALL_M if cpu.aten_is_faster(dtype) else ANY_ROW_COUNT
 
 
-def route_on_gpu(target: Target, x: Tensor, form: tiles.Form, n: int, k: int) -> Route:
+def route_on_gpu(
+    target: Target, x: Tensor, form: tiles.Form, n: int, k: int, projections: int = 1
+) -> Route:
     rows = row_count(x)
     if known(rows > SMALL_M):
         return Route(0, SMALL_M)
@@ -97,7 +104,7 @@ def route_on_gpu(target: Target, x: Tensor, form: tiles.Form, n: int, k: int) ->
         return Route(0, SMALL_M, target.name)
     floats, max_rows, untuned = 0, 0, None
     for block in [tiles.row_block(target, rows)] if isinstance(rows, int) else tiles.ROW_BLOCKS:
-        shape = tiles.Shape(form, x.dtype, block, n, k)
+        shape = tiles.Shape(form, x.dtype, block, n, k, projections)
         tile, fallback_wins = tiles.choose(target, shape)
         if fallback_wins:
             break
@@ -113,7 +120,8 @@ def joined(routes: Sequence[Route]) -> Route:
         floats = sym_max(floats, route.floats)
     untuned = next(filter(None, (route.untuned for route in routes)), None)
     descriptions = dict.fromkeys(filter(None, (route.description for route in routes)))
-    return Route(floats, min(route.max_rows for route in routes), untuned, "; ".join(descriptions))
+    max_rows, gemm_rows = min(r.max_rows for r in routes), min(r.gemm_rows for r in routes)
+    return Route(floats, max_rows, untuned, "; ".join(descriptions), gemm_rows)
 
 
 def may_fall_back(x: Tensor, max_rows: int) -> bool:

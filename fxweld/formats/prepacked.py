@@ -49,6 +49,9 @@ class PrepackedFormat(DenseFormat):
     def share_a_launch(self, projections: Sequence[Projection]) -> bool:
         return False
 
+    def form(self, target: Target, m: Matmul) -> tiles.Form:
+        return "packed"
+
     def gemv(
         self,
         target: Target,
@@ -67,4 +70,6 @@ class PrepackedFormat(DenseFormat):
         shuffled = scratch["shuffled"].view(-1)[: SMALL_M * padded].view(SMALL_M, padded)
         fragments = gemv.Fragments(layout.name, shuffled)
         packed = weight.packed.view(m.x.dtype)
-        gemv.launch(target, m, [packed], scratch["partials"], outs, tile, fragments)
+        gemv.launch(
+            target, self.form(target, m), m, [packed], scratch["partials"], outs, tile, fragments
+        )

@@ -42,6 +42,9 @@ SUPER_BLOCK = 256
 _PACKED_AT_ONCE = 1 << 20
 # Elements of the fallback's chunk. On a CPU it stays in cache, and on a GPU it fills the device.
 _CHUNK = {"cpu": 1 << 22, "cuda": 1 << 26}
+# On an H100's data sheet, dequantizing a weight costs what cuBLAS takes for some 500 rows. With
+# twice as many, a kernel on the codes would have to reach two thirds of cuBLAS's rate to win.
+_MOST_ROWS_ON_CODES = 1024
 
 
 @dataclass(frozen=True)
@@ -135,13 +138,14 @@ class QuantizedFormat(Format):
             max_rows = ANY_ROW_COUNT if self._beats_aten(x, p) else max_rows_on_cpu(x.dtype)
             route = Route(cpu.staging_size(rows, k, cpu.QUANT_PADDING), max_rows)
         else:
-            form = tiles.quantized_form(self.encoding.bits, gated)
+            form = tiles.form_for(target, p, self.encoding.bits, x.dtype, k, gated)
             route = route_on_gpu(target, x, form, p.out_features, k)
             # Gate and up may each need x in an order and a type of their own.
             staged = tiles.prepared_size(
                 min(rows, SMALL_M) if isinstance(rows, int) else SMALL_M, k
             )
-            route = route._replace(floats=route.floats + (1 + gated) * staged)
+            floats = route.floats + (1 + gated) * staged
+            route = route._replace(floats=floats, gemm_rows=_gemm_rows(target, x, p))
         # No CPU multiplies fp8, and the fallback takes x as it is.
         rounds = self.encoding.is_plain if target else p.activations == "int8"
         activations = p.activations if rounds and not known(rows > route.max_rows) else None
@@ -154,9 +158,9 @@ class QuantizedFormat(Format):
 
     def scratch(self, target: Target | None, m: Matmul, route: Route) -> dict[str, Buffer]:
         size = 0
-        if may_fall_back(m.x, route.max_rows):
+        if may_fall_back(m.x, max(route.max_rows, route.gemm_rows)):
             for p, k in zip(m.projections, m.in_features, strict=True):
-                chunk = sym_min(p.out_features * k, _CHUNK[m.x.device.type])
+                chunk = sym_min(p.out_features * k, _CHUNK["cpu" if m.x.is_cpu else "cuda"])
                 size = sym_max(size, sym_max(chunk, k))
         return super().scratch(target, m, route) | {"dense": Buffer((size,), m.x.dtype)}
 
@@ -164,6 +168,11 @@ class QuantizedFormat(Format):
         weight = projections[0].weight
         assert isinstance(weight, Quantized)
         return weight.order is None and super().share_a_launch(projections)
+
+    def form(self, target: Target, m: Matmul) -> tiles.Form:
+        traits = self.encoding.bits, m.x.dtype, m.x.shape[-1], bool(m.gating)
+        forms = {tiles.form_for(target, p, *traits) for p in m.projections}
+        return forms.pop() if len(forms) == 1 else tiles.quantized_form(traits[0], traits[3])
 
     def gemv(
         self,
@@ -180,12 +189,16 @@ class QuantizedFormat(Format):
             return p if ENCODINGS[p.weight.encoding].is_plain else p._replace(activations=None)
 
         m = m._replace(projections=list(map(as_taken, m.projections)))
-        quant_gemv.launch(target, m, scratch["scratch"], outs, tile)
+        quant_gemv.launch(target, self.form(target, m), m, scratch["scratch"], outs, tile)
 
-    def gemm(self, x: Tensor, p: Projection, scratch: Mapping[str, Tensor], out: Tensor) -> None:
-        from fxweld.kernels.gpu.matmul import quant_gemv
+    def gemm(self, target: Target, m: Matmul, scratch: Mapping[str, Tensor], out: Tensor) -> None:
+        from fxweld.kernels.gpu.matmul import pointwise, quant_gemv
 
+        x, p = m.x, m.projections[0]
         assert isinstance(p.weight, Quantized)
+        if len(x) <= _gemm_rows(target, x, p):
+            quant_gemv.launch_gemm(target, m, out)
+            return
         dense, n, k = scratch["dense"], out.shape[1], x.shape[1]
         if len(dense) < k:
             raise ValueError("dense is too small")
@@ -197,6 +210,14 @@ class QuantizedFormat(Format):
             matrix = dense[: count * k].view(count, k)
             quant_gemv.dequantize(select_rows(p.weight, operator.itemgetter(rows)), matrix)
             linear_out(x, matrix, None if p.bias is None else p.bias[rows], out[:, rows])
+        pointwise.apply_epilogue(out, m.epilogue)
+
+
+def _gemm_rows(target: Target, x: Tensor, p: Projection) -> int:
+    """The most rows that a GPU multiplies on the codes, with no dequantized copy."""
+    assert isinstance(p.weight, Quantized)
+    has_kernel = target.has_matrix_cores(x.dtype) and p.weight.order is None
+    return _MOST_ROWS_ON_CODES if has_kernel else 0
 
 
 def check_rounding(activations: str | None, encoding: str) -> None:

@@ -23,7 +23,9 @@ def _plan(target: Target | None, a: Arguments) -> Plan:
         workspace = threads * cpu.attention_workspace_size(head_dim, value_dim)
         jobs, row_size = _JOBS_PER_THREAD * threads, cpu.attention_row_size(value_dim)
     else:
-        workspace = 0 if a.mask is None else flash_tiles.schedule_size(a.mask.shape, tokens, keys)
+        workspace = 0
+        if a.mask is not None and not known(tokens <= DECODE_TOKENS):
+            workspace = flash_tiles.schedule_size(a.mask.shape, tokens, keys)
         jobs = sym_min(flash_tiles.most_programs(target), flash_tiles.MAX_SPLITS * batch * kv_heads)
         row_size = value_dim + 2
     rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)

@@ -4,9 +4,11 @@
     out_op(*arguments, *scratch, results, max_rows)         at each call
 
 Inductor and a `sequence` allocate a plan's buffers in the graph. A direct call allocates them anew.
+On a GPU, the out variant's launches are recorded once for each shape too.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, NamedTuple, TypeVar
@@ -17,7 +19,7 @@ from torch import Tensor
 from fxweld import torch_private
 from fxweld.checks import check_activation, check_operand
 from fxweld.kernels import cpu
-from fxweld.kernels.gpu.runtime import targets
+from fxweld.kernels.gpu.runtime import recording, targets
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.ops import library
 from fxweld.shapes import SMALL_M, Buffer, row_count
@@ -28,6 +30,7 @@ _Operand = TypeVar("_Operand")
 
 _MOST_PLANS = 4096
 _plans: dict[Hashable, "Plan"] = {}
+_replays: dict[Hashable, recording.Replay | None] = {}
 
 
 class Plan(NamedTuple):
@@ -110,23 +113,45 @@ class Lowering(Generic[_Arguments]):
         library.LIBRARY.impl(self.op, self._run, "CompositeExplicitAutograd")
         library.LIBRARY.impl(self.out_op, self._run_out, "CompositeExplicitAutograd")
 
-    def _checked_plan(self, target: Target | None, args: Sequence[object]) -> Plan:
-        """Checks and plans once for each signature. `args` may be the out variant's."""
-        key = self, target, torch.get_num_threads(), _signature(args)
+    @functools.cached_property
+    def _kinds(self) -> tuple[list[bool], list[bool], list[int]]:
+        """Which of the out variant's arguments are tensors, which are scalars, and its lists."""
+        kinds = [str(formal.type) for formal in torch_private.schema_arguments(self.out_op)]
+        tensors = ["Tensor" in kind and "List" not in kind for kind in kinds]
+        scalars = ["Tensor" not in kind and "List" not in kind for kind in kinds]
+        return tensors, scalars, [place for place, kind in enumerate(kinds) if "List" in kind]
+
+    def _signature(self, target: Target | None, args: Sequence) -> tuple[Hashable, list[Tensor]]:
+        """All that a plan may depend on, and the tensors. `args` may be the out variant's."""
+        are_tensors, are_scalars, lists = self._kinds
+        given, scalars = (
+            [*itertools.compress(args, are_tensors)],
+            [*itertools.compress(args, are_scalars)],
+        )
+        for place in lists:
+            own = (args[place] if place < len(args) else None) or ()
+            (given if self.names[place] == "out" else scalars).extend(own)
+            scalars.append(place < len(args) and args[place] is not None and (len(own),))
+        traits = [t is not None and (t.shape, t.stride(), t.dtype, t.device) for t in given]
+        key = self, target, torch.get_num_threads(), *traits, *scalars
+        return key, [each for each in given if each is not None]
+
+    def _checked_plan(self, target: Target | None, args: Sequence[object], key: Hashable) -> Plan:
+        """Checks and plans once for each signature."""
         if (plan := _plans.get(key)) is None:
             inputs = args[: self.input_count]
             self.check(self.read(*inputs))
             plan = self.plan(target, *inputs)
             if len(args) > len(inputs):
                 self._check_buffers(plan, args)
-            if len(_plans) >= _MOST_PLANS:
+            if max(len(_plans), len(_replays)) >= _MOST_PLANS:
                 forget_plans()
             _plans[key] = plan
         return plan
 
     def _run(self, x: Tensor, *rest: object) -> Tensor | list[Tensor]:
-        args = x, *rest
-        plan = self._checked_plan(targets.target_of(x.device), args)
+        target, args = targets.target_of(x.device), (x, *rest)
+        plan = self._checked_plan(target, args, self._signature(target, args)[0])
         if plan.fallback:
             return plan.fallback(*args)
         scratch, results = (
@@ -144,10 +169,27 @@ class Lowering(Generic[_Arguments]):
             cpu.load(cpu.part_of(self.op.name()))
             self.out_op(*args)
             return
-        self._checked_plan(target, args)
-        assert self.launch, f"{self.op} has no GPU kernel"
+        key, tensors = self._signature(target, args)
+        if self.serves_cpu:
+            self._checked_plan(target, args, key)
+            with torch.cuda.device(x.get_device()):
+                return self._launch(target, args)
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        precision = x.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision
+        whole = key, recording.traits_of(addresses), precision
         with torch.cuda.device(x.get_device()):
-            self.launch(self.read(*args[: self.input_count]), self._call(target, args))
+            if replay := _replays.get(whole):
+                return replay(addresses)
+            self._checked_plan(target, args, key)
+            launch = functools.partial(self._launch, target, args)
+            if whole in _replays:
+                return launch()
+            scratch = list(self._call(target, args).scratch.values())
+            _replays[whole] = recording.record(launch, tensors, scratch)
+
+    def _launch(self, target: Target | None, args: Sequence[object]) -> None:
+        assert self.launch, f"{self.op} has no GPU kernel"
+        self.launch(self.read(*args[: self.input_count]), self._call(target, args))
 
     def _call(self, target: Target | None, args: Sequence) -> Call:
         named = dict(zip(self.names, args, strict=True))
@@ -181,18 +223,8 @@ class Lowering(Generic[_Arguments]):
 def forget_plans() -> None:
     """Drops the cached plans. The tuner calls this when it changes the tile tables."""
     _plans.clear()
+    _replays.clear()
 
 
 def _as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(row_count(tensor), tensor.shape[-1])
-
-
-def _signature(args: Sequence[object]) -> Hashable:
-    return tuple(
-        (arg.shape, arg.stride(), arg.dtype, arg.device)
-        if isinstance(arg, Tensor)
-        else _signature(arg)
-        if isinstance(arg, list)
-        else arg
-        for arg in args
-    )

@@ -14,7 +14,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from fxweld.formats import format_of
-from fxweld.formats.format import Route, joined, may_fall_back
+from fxweld.formats.format import Route, joined, may_fall_back, route_on_gpu
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings.lowering import Call, Lowering, Plan
 from fxweld.operands import Matmul, Quantized
@@ -25,12 +25,35 @@ from fxweld.torch_private import known
 
 def route(target: Target | None, m: Matmul) -> Route:
     target = target and replace(target, invariant=m.batch_invariant)
-    return joined(
+    each = joined(
         [
             format_of(p.weight).route(target, m.x, p, k, gated=bool(m.gating) and place < 2)
             for place, (p, k) in enumerate(zip(m.projections, m.in_features, strict=True))
         ]
     )
+    if target is None or m.gating or not _is_shared_launch(m):
+        return each
+    form, n = (
+        format_of(m.projections[0].weight).form(target, m),
+        sum(p.out_features for p in m.projections),
+    )
+    whole = route_on_gpu(target, m.x, form, n, m.in_features[0], len(m.projections))
+    return each._replace(max_rows=whole.max_rows, untuned=whole.untuned)
+
+
+def _is_shared_launch(m: Matmul) -> bool:
+    own = format_of(m.projections[0].weight)
+    return len(m.projections) > 1 and m.epilogue.is_empty and own.share_a_launch(m.projections)
+
+
+def gemvs(m: Matmul, hidden: Tensor | None = None) -> list[Matmul]:
+    """The GEMVs that compute m on a GPU, less its norm. An MLP's `hidden` is down's input."""
+    if hidden is not None:
+        down = Matmul(hidden, m.projections[2:], epilogue=m.epilogue)
+        return [*gemvs(Matmul(m.x, m.projections[:2], m.gating)), down]
+    if format_of(m.projections[0].weight).has_gated_gemv if m.gating else _is_shared_launch(m):
+        return [m._replace(norm=None)]
+    return [Matmul(m.x, [p], epilogue=m.epilogue) for p in m.projections]
 
 
 def _plan(has_note: bool, target: Target | None, m: Matmul) -> Plan:
@@ -45,13 +68,13 @@ def _plan(has_note: bool, target: Target | None, m: Matmul) -> Plan:
 
 
 def _note(x: Tensor, route: Route) -> str | None:
-    remarks = [route.description]
-    if route.max_rows == 0 or known(row_count(x) > route.max_rows):
+    remarks, most = [route.description], max(route.max_rows, route.gemm_rows)
+    if most == 0 or known(row_count(x) > most):
         remarks.append("ATen fallback")
     else:
         remarks.append(route.untuned and f"untuned on {route.untuned}")
-        if may_fall_back(x, route.max_rows):
-            remarks.append(f"ATen fallback above {route.max_rows} rows")
+        if may_fall_back(x, most):
+            remarks.append(f"ATen fallback above {most} rows")
     return "; ".join(filter(None, remarks)) or None
 
 
@@ -83,13 +106,10 @@ def multiply(m: Matmul, call: Call, outs: Sequence[Tensor]) -> None:
         spare = call.scratch["spare"]
         multiply(m._replace(gating=None), call, [outs[0], spare])
         pointwise.gate(m.gating, outs[0], spare, outs[0])
-    elif takes_gemv and (
-        is_alone or m.gating or (m.epilogue.is_empty and own.share_a_launch(m.projections))
-    ):
+    elif takes_gemv and (is_alone or m.gating or _is_shared_launch(m)):
         own.gemv(call.target, m, call.scratch, outs)
     elif is_alone:
-        own.gemm(m.x, m.projections[0], call.scratch, outs[0])
-        pointwise.apply_epilogue(outs[0], m.epilogue)
+        own.gemm(call.target, m, call.scratch, outs[0])
     else:
         for p, out in zip(m.projections, outs, strict=True):
             multiply(m._replace(projections=[p]), call, [out])

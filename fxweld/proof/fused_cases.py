@@ -63,7 +63,7 @@ def _fused(base: OpInfo) -> OpInfo:
     is_quantized = form.weights is Quantized
     sizes: Sequence[_Size] = [*matmul_cases.EDGE_SIZES, Size(4, 40, 48, "sliced"), Size(34, 20, 24)]
     whole: _Size = Size(32, 256, 512)
-    choices = tiles.QUANTIZED_TILES if is_quantized else tiles.TILES
+    count = len(tiles.QUANTIZED_TILES) if is_quantized else matmul_cases.TILE_COUNT
     if is_quantized:
         sizes, whole = quant_cases.EDGE_SIZES, quant_cases.Size(32, 256, 512)
     short = whole._replace(rows=3, out_features=32, layout="sliced")
@@ -75,7 +75,7 @@ def _fused(base: OpInfo) -> OpInfo:
 
     def compile_cases(target: targets.Target) -> Iterator[Case]:
         """The main loops are the base op's, and an MLP has the projections' epilogue."""
-        for index in range(1 if form.is_gated else len(choices)):
+        for index in range(1 if form.is_gated else count):
             choice = functools.partial(forcing, index, 2)
             for size in (whole, whole._replace(rows=31, layout="transposed"))[: 2 - form.is_gated]:
                 yield Case(size, torch.bfloat16, choice)

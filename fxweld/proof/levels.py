@@ -47,7 +47,7 @@ def _compiled(
     name: str, model: torch.nn.Module, inner: str, mode: str | None = None
 ) -> replay.Forward:
     """A replay and its reference both come from here, since other passes would round otherwise."""
-    backend = Backend(inner, True, OP_DB[name].disable)
+    backend = Backend(inner, True, OP_DB[name].disable, measure=False)
     return torch.compile(model, backend=backend, mode=mode, dynamic=True, fullgraph=True)
 
 

@@ -43,6 +43,7 @@ EDGE_SIZES = (
     Size(0, 16, 8),
     Size(2, 5, 0, "sliced"),
 )
+TILE_COUNT = len(tiles.TILES + tiles.SLICED_TILES)
 
 
 def forcing(index: int, splits: int) -> Context:
@@ -72,14 +73,14 @@ def _cases(device: torch.device) -> Iterator[Case]:
         if not simulation.is_active():
             yield Case(Size(3, 1000, 4096), dtype)
         if targets.target_of(device) is not None:
-            for index, splits in zip(range(len(tiles.TILES)), itertools.cycle(tiles.SPLITS)):
+            for index, splits in zip(range(TILE_COUNT), itertools.cycle(tiles.SPLITS)):
                 size = Size(3 if index % 2 else 20, 80, 528)
                 yield Case(size, dtype, functools.partial(forcing, index, splits))
 
 
 def _compile_cases(target: targets.Target) -> Iterator[Case]:
     precisions = [(dtype, False) for dtype in DTYPES] + [(torch.float32, True)]
-    choices = [functools.partial(forcing, index, 2) for index in range(len(tiles.TILES))]
+    choices = [functools.partial(forcing, index, 2) for index in range(TILE_COUNT)]
     for (dtype, tf32), rows, choice in itertools.product(precisions, tiles.ROW_BLOCKS, choices):
         yield Case(Size(rows, 256, 512), dtype, choice, tf32)
     # Strides and alignment specialise a kernel too.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from fxweld import errors
 from fxweld.proof import simulation
 from fxweld.proof.accuracy import Mismatch
 
@@ -32,13 +33,7 @@ class Outcome(NamedTuple):
     def of_error(cls, error: BaseException) -> "Outcome":
         if isinstance(error, Mismatch):
             return cls(False, f"MISMATCH: {error}")
-        # Triton and Dynamo wrap an error in others, and end its message with what went wrong.
-        cause = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        lines = str(cause).strip().splitlines()
-        message = " ... ".join(lines[:1] + lines[1:][-1:])
-        summary = f"FAILED: {type(cause).__name__}: {message}"
+        summary = f"FAILED: {errors.summary(error)}"
         return cls(False, summary, "".join(traceback.format_exception(error)))
 
 

@@ -45,6 +45,9 @@ EDGE_SIZES: tuple[Size, ...] = (
     Size(32, 16, 64, "uint8", 32),
     Size(4, 16, 100, "int8", 0, "int8"),
     Size(34, 16, 40, "fp8", 0, None, "sliced"),
+    Size(7, 19, 640, "uint4", 128, None, "sliced"),
+    Size(12, 33, 192, "uint4", 64, None, "transposed"),
+    Size(130, 70, 96, "uint4", 32, None, "sliced"),
     Size(0, 16, 8),
     Size(2, 5, 0, "uint8", 0, "int8", "sliced"),
 )
@@ -69,7 +72,12 @@ def _cases(device: torch.device) -> Iterator[Case]:
     if targets.target_of(device) is not None:
         for index, splits in enumerate((2, 1, 4, 8)):
             size = Size(3 if index % 2 else 20, 80, 528, "uint4", 32, (None, "int8")[index // 2])
-            yield Case(size, torch.bfloat16, functools.partial(forcing, index, splits))
+            choice = functools.partial(forcing, index, splits)
+            yield Case(size, torch.bfloat16, choice)
+            yield Case(size._replace(in_features=1056, activations=None), torch.float16, choice)
+        # The first has the GEMM's large tile, and the second too many rows for that kernel.
+        for size in (Size(1000, 2200, 32), Size(1025, 8, 32)):
+            yield Case(size, torch.bfloat16)
 
 
 _FORMS = (
@@ -86,12 +94,14 @@ _FORMS = (
 
 
 def _compile_cases(target: targets.Target) -> Iterator[Case]:
-    """Selects each tile with every form at 32 rows, and with the first form at 16 rows."""
-    choices = [functools.partial(forcing, i, 2) for i in range(len(tiles.QUANTIZED_TILES))]
-    heights = [(16, _FORMS[0]), *((32, form) for form in _FORMS)]
+    """Selects each tile with every form at 32 rows, and int4 at fewer. Then the GEMM's tiles."""
+    choices = [functools.partial(forcing, i, 2) for i in range(len(tiles.INT4_TILES))]
+    heights = [(8, _FORMS[1]), (16, _FORMS[0]), *((32, form) for form in _FORMS)]
     for (rows, (dtype, *form)), choice in itertools.product(heights, choices):
-        yield Case(Size._make((rows, 256, 512, *form)), dtype, choice)
+        yield Case(Size._make((rows, 256, 4096, *form)), dtype, choice)
     yield from (Case(size, torch.bfloat16, choices[0]) for size in EDGE_SIZES[:2] + EDGE_SIZES[4:5])
+    for (dtype, *form), shape in itertools.product(_FORMS, ((40, 256, 512), (1024, 5120, 256))):
+        yield Case(Size._make((*shape, *form)), dtype)
 
 
 def random_projection(size: Size, make: TensorFactory) -> Projection:

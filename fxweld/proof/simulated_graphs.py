@@ -65,7 +65,7 @@ class SimulatedGraph(torch_private.TransparentMode):
         if op.namespace == "fxweld" and not is_cpp_kernel:
             with self:
                 return torch_private.call_python_kernel(op, args, kwargs)
-        expect(not _NEEDS_HOST & set(op.tags), f"{op} waits for the device during capture")
+        expect(not _needs_host(op, args), f"{op} waits for the device during capture")
         result = op(*args, **kwargs)
         if not op.is_view and "empty" not in op.name():
             self._record(op, args, kwargs, result)
@@ -109,6 +109,12 @@ class SimulatedGraph(torch_private.TransparentMode):
         return self.output
 
 
+def _needs_host(op: OpOverload, args: Sequence) -> bool:
+    if op is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.itemsize == 1 for index in args[1])
+    return bool(_NEEDS_HOST & set(op.tags))
+
+
 def _dereferenced(arg: object) -> Any:
     return arg.tensor() if isinstance(arg, _Address) else arg
 
@@ -142,3 +148,21 @@ class SimulatedGraphs:
             for launch in filter(None, launches):
                 launch()
         return first.output, second.output
+
+
+class SimulatedCapturer:
+    """Stands in for `graphs.Capturer`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def warm_up(self, work: Callable[[], object]) -> object:
+        return work()
+
+    def warm_up_and_watch(self, work: Callable[[], object]) -> tuple[object, bool]:
+        """A simulated graph refuses a wait when it is captured."""
+        return work(), False
+
+    def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], object], object]:
+        graph = SimulatedGraph(lambda _: work(), torch.empty(0))
+        return graph.replay, graph.output

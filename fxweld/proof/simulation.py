@@ -32,10 +32,11 @@ def processes(count: int = 1, *, interpret: bool) -> ProcessPoolExecutor:
     return ProcessPoolExecutor(count, context, prepare_process, (interpret,))
 
 
-def simulating(target: str) -> contextlib.AbstractContextManager[object]:
+def simulating(target: str | targets.Target) -> contextlib.AbstractContextManager[object]:
     """Makes ops on CPU tensors take this target's route: its tiles, layouts and templates."""
     # torch's own attention would run on the CPU, and prove nothing.
-    simulated = replace(targets.TARGETS[target], has_flash_attention=False)
+    listed = targets.TARGETS[target] if isinstance(target, str) else target
+    simulated = replace(listed, has_flash_attention=False)
     return mock.patch.object(targets, "target_of", return_value=simulated)
 
 

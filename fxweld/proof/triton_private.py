@@ -1,6 +1,7 @@
 """Every private Triton name that the proofs use. All hold for Triton 3.6 to 3.8."""
 
 import contextlib
+import os
 import re
 import subprocess
 import tempfile
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 from fxweld.kernels.gpu.runtime.targets import TARGETS, Target
+from fxweld.proof import ptx
+from fxweld.proof.op_info import replanning
 
 if TYPE_CHECKING:
     from triton.compiler import CompiledKernel
@@ -22,7 +25,7 @@ def mend_interpreter() -> None:
     """Patches the faults of Triton's interpreter that our kernels would meet.
 
     It keeps bf16 as bare bits, which it multiplies as integers and truncates to. On Triton 3.6 it
-    also fails on a loop bound that is a run-time value.
+    also fails on a loop bound that is a run-time value. It has no inline assembly.
     """
     import triton.language as tl
     from triton.runtime import interpreter
@@ -57,7 +60,21 @@ def mend_interpreter() -> None:
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
+    def inline_asm(
+        self: object,
+        text: str,
+        constraints: str,
+        values: list[TensorHandle],
+        types: list,
+        *rest: object,
+    ) -> SimpleNamespace:
+        results = [
+            TensorHandle(e, tl.int16) for e in ptx.elementwise(text, values[0].data, len(types))
+        ]
+        return SimpleNamespace(get_result=results.__getitem__)
+
     binary = builder.binary_op
+    builder.create_inline_asm = inline_asm
     builder.cast_impl, builder.binary_op = cast_impl, binary_op
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     interpreter._patch_lang_tensor = patch_lang_tensor
@@ -87,7 +104,7 @@ def pretending_driver(target: Target) -> contextlib.AbstractContextManager[objec
     stub = SimpleNamespace(
         get_current_target=lambda: described,
         # Triton keeps its compiled kernels by device. No real one has a negative index.
-        get_current_device=lambda: -1 - list(TARGETS).index(target.name),
+        get_current_device=lambda: -1 - [*TARGETS, target.name].index(target.name),
         get_current_stream=lambda device: 0,
     )
     return mock.patch.object(driver, "_active", stub)
@@ -106,19 +123,23 @@ def compiling_for(target: Target) -> Iterator[list["CompiledKernel"]]:
         if kernel not in kernels:
             kernels.append(kernel)
 
-    with pretending_driver(target), mock.patch.object(JITFunction, "run", compile_only):
+    with replanning(pretending_driver(target), mock.patch.object(JITFunction, "run", compile_only)):
         yield kernels
+
+
+def cuobjdump(cubin: bytes, option: str) -> str:
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [knobs.nvidia.cuobjdump.path, option, file.name]
+        environment = {"PATH": os.path.dirname(knobs.nvidia.nvdisasm.path)}
+        return subprocess.check_output(command, env=environment, text=True)
 
 
 def spilled_bytes(kernel: "CompiledKernel") -> int:
     """Returns the bytes that each thread of the kernel keeps in local memory."""
-    from triton import knobs
-
     if "amdgcn" in kernel.asm:
         return int(re.findall(r"\.private_segment_fixed_size:\s*(\d+)", kernel.asm["amdgcn"])[0])
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    return int(re.findall(r"STACK:(\d+)", usage)[0])
+    return int(re.findall(r"STACK:(\d+)", cuobjdump(kernel.asm["cubin"], "-res-usage"))[0])

@@ -52,6 +52,11 @@ def _is_ragged(mask: Tensor, keys: int) -> bool:
     return last != 1 or any(each % 16 for each in (mask.data_ptr(), keys, *outer))
 
 
+def _hidden(dtype: torch.dtype) -> float:
+    """These are the values of kHidden in cpu/attention/masks.h."""
+    return -65504.0 if dtype == torch.float16 else -(2.0**29)
+
+
 def attend(
     tile: AttentionTile, operands: Operands, settings: Settings, schedule: Tensor, partials: Tensor
 ) -> None:
@@ -65,11 +70,11 @@ def attend(
     room = partials.numel() // (rows * (tile.value_dim + 2))
     splits = max(min(flash_tiles.key_splits(tile, programs, keys), room), 1)
     fill = -math.inf if settings.fill is None else float(settings.fill)
-    lists = (
-        None
-        if operands.mask is None
-        else _schedule(tile, operands, settings.causal, fill, schedule)
-    )
+    lists, scanned_heads = None, 0
+    if operands.mask is not None and tile.token_gen:
+        scanned_heads = tile.heads_per_tile if operands.mask.shape[1] > 1 else 1
+    elif operands.mask is not None:
+        lists = _schedule(tile, operands, settings.causal, fill, schedule)
     shared_with_merge = {
         "sinks": _strided(operands.sinks),
         "out": _strided(operands.out),
@@ -94,6 +99,9 @@ def attend(
         fill=fill,
         IN_MEMORY=in_memory,
         CAUSAL=settings.causal,
+        HIDDEN=_hidden(tile.dtype),
+        SCANNED_HEADS=scanned_heads,
+        SCANNED_ROWS=next_power_of_2(max(scanned_heads * tile.tokens_per_tile, 1)),
         **shared_with_merge,
         HEAD_DIM=tile.head_dim,
         PART=tile.head_dim_parts[0],
@@ -110,7 +118,7 @@ def attend(
         V_IS_K=tile.mla_mode and tile.full_kv,
         MMA=mma.form(tile.target, tile.dtype),
         num_warps=tile.warps,
-        num_stages=2 if tile.double_buffer else 1,
+        num_stages=tile.stages,
         **options,
     )
     if splits > 1:
@@ -146,8 +154,7 @@ def _schedule(
         tokens,
         keys,
         fill,
-        # These are the values of kHidden in cpu/attention/masks.h.
-        HIDDEN=-65504.0 if tile.dtype == torch.float16 else -(2.0**29),
+        HIDDEN=_hidden(tile.dtype),
         CAUSAL=causal,
         HEADS=heads,
         SLOTS=tile.tokens_per_tile,

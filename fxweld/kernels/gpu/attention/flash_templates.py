@@ -1,6 +1,6 @@
 """Attention with an online softmax, in up to three launches. flash_tiles.py has the tile.
 
-    schedule    reads the mask, and lists the key blocks that each tile can see
+    schedule    reads a prompt's mask, and lists the key blocks that each tile can see
     attend      a program: one tile of rows, over its share of those blocks
 
                           keys, in blocks of BLOCK_N
@@ -8,6 +8,9 @@
                                  \\--- split 0 /        \\--- split 1 /
 
     merge       where the keys were split: adds the partial results in order
+
+A decode step's mask is a few rows. So each program scans them itself for the first and the last
+visible block, which saves a launch and leaves a loop whose addresses are known ahead.
 
 Which keys count is decided on the device, so a replayed graph follows a mask that has changed.
 A tensor arrives as (pointer, four strides); along an axis that it broadcasts, the stride is 0.
@@ -18,8 +21,11 @@ import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.pointwise_templates import hyperbolic_tangent
 from fxweld.kernels.gpu.runtime.mma import mma
+from fxweld.kernels.gpu.runtime.recording import Kernel
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
+# A program of a decode step reads this many entries of the mask at a time.
+_DECODE_SCAN = tl.constexpr(1024)
 
 
 @triton.jit
@@ -75,6 +81,34 @@ def _additive(entries: tl.tensor, fill: tl.tensor) -> tl.tensor:
     return entries.to(tl.float32)
 
 
+@triton.jit
+def _scanned(
+    rows: tl.tensor,
+    valid: tl.tensor,
+    token: tl.tensor,
+    stride: tl.tensor,
+    first: tl.tensor,
+    keys: tl.tensor,
+    fill: tl.tensor,
+    CAUSAL: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
+    """Loads the mask as additive, with -inf where no key counts. A NaN is visible."""
+    key = (first + tl.arange(0, COUNT))[None, :]
+    entries = _additive(_columns(rows, valid, stride, first, COUNT, keys), fill)
+    counts = valid[:, None] & (key < keys)
+    if CAUSAL:
+        counts &= key <= token[:, None]
+    return tl.where(counts, tl.where(entries != entries, 0.0, entries), -float("inf"))
+
+
+@triton.jit
+def _needs_all(highest: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
+    """In a row that is masked throughout with a finite value, hidden keys have all the weight."""
+    return tl.max(((highest <= HIDDEN / 2) & (highest > -float("inf"))).to(tl.int32)) != 0
+
+
+@Kernel
 @triton.jit(do_not_specialize=["kv_heads", "group", "tokens"])
 def schedule(
     mask: tl.tuple,
@@ -101,21 +135,41 @@ def schedule(
     count = tl.zeros((), tl.int32)
     highest = tl.full((ROWS,), -float("inf"), tl.float32)
     for first in range(0, blocks, BLOCKS):
-        key = (first * BLOCK_N + tl.arange(0, BLOCKS * BLOCK_N))[None, :]
-        entries = _additive(
-            _columns(rows, valid, mask[4], first * BLOCK_N, BLOCKS * BLOCK_N, keys), fill
+        entries = _scanned(
+            rows, valid, token, mask[4], first * BLOCK_N, keys, fill, CAUSAL, BLOCKS * BLOCK_N
         )
-        counts = valid[:, None] & (key < keys)
-        if CAUSAL:
-            counts &= key <= token[:, None]
-        entries = tl.where(counts, tl.where(entries != entries, 0.0, entries), -float("inf"))
         highest = tl.maximum(highest, tl.max(entries, 1))
         seen = (tl.max(tl.reshape(tl.max(entries, 0), (BLOCKS, BLOCK_N)), 1) > HIDDEN).to(tl.int32)
         tl.store(own + count + tl.cumsum(seen, 0), first + tl.arange(0, BLOCKS), seen != 0)
         count += tl.sum(seen)
-    # In a row that is masked throughout with a finite value, the hidden keys have all the weight.
-    needs_all = (highest <= HIDDEN / 2) & (highest > -float("inf"))
-    tl.store(own, tl.where(tl.max(needs_all.to(tl.int32)) != 0, -1, count))
+    tl.store(own, tl.where(_needs_all(highest, HIDDEN), -1, count))
+
+
+@triton.jit
+def _visible_blocks(
+    rows: tl.tensor,
+    valid: tl.tensor,
+    token: tl.tensor,
+    stride: tl.tensor,
+    keys: tl.tensor,
+    fill: tl.tensor,
+    HIDDEN: tl.constexpr,
+    CAUSAL: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the first block that any of these rows of the mask can see, and the end of them."""
+    COUNT: tl.constexpr = _DECODE_SCAN // rows.shape[0]
+    highest = tl.full((rows.shape[0], COUNT), -float("inf"), tl.float32)
+    begin = tl.full(highest.shape, keys, tl.int32)
+    end = tl.zeros(highest.shape, tl.int32)
+    for first in range(0, keys, COUNT):
+        entries = _scanned(rows, valid, token, stride, first, keys, fill, CAUSAL, COUNT)
+        key, highest = (first + tl.arange(0, COUNT))[None, :], tl.maximum(highest, entries)
+        begin = tl.where(entries > HIDDEN, tl.minimum(begin, key), begin)
+        end = tl.where(entries > HIDDEN, key + 1, end)
+    needs_all = _needs_all(tl.max(highest, 1), HIDDEN)
+    first_block = tl.where(needs_all, 0, tl.min(begin) // BLOCK_N)
+    return first_block, tl.cdiv(tl.where(needs_all, keys, tl.max(end)), BLOCK_N)
 
 
 @triton.jit
@@ -163,6 +217,7 @@ def _normalised(
     return totals * (share / weight)[:, None]
 
 
+@Kernel
 @triton.jit(do_not_specialize=["kv_heads", "group", "tokens"])
 def attend(
     query: tl.tuple,
@@ -182,6 +237,9 @@ def attend(
     fill: tl.tensor,
     IN_MEMORY: tl.constexpr,
     CAUSAL: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    SCANNED_HEADS: tl.constexpr,
+    SCANNED_ROWS: tl.constexpr,
     EMPTY_IS_NAN: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PART: tl.constexpr,
@@ -202,6 +260,7 @@ def attend(
     """Grid: (tiles, splits). `partials` is [rows of out, splits, VALUE_DIM + 2], or None.
 
     `lists` is the schedule, with its strides by batch, KV head, head tile and query tile.
+    Without one, the program scans the mask, which differs among SCANNED_HEADS of its heads.
     With IN_MEMORY, `scale` and `cap` are pointers.
     """
     if IN_MEMORY:
@@ -214,17 +273,27 @@ def attend(
     limit = keys
     if CAUSAL:
         limit = tl.minimum(keys, (query_tile + 1) * SLOTS)
-    count, own_list, listed = tl.cdiv(limit, BLOCK_N), None, None
+    start, count, own_list, listed = 0, tl.cdiv(limit, BLOCK_N), None, None
     if mask is not None:
         mask_rows = _rows(mask, batch, head, token)
+    if SCANNED_HEADS:
+        row = tl.arange(0, SCANNED_ROWS)
+        member, slot = head_tile * HEADS + row % SCANNED_HEADS, row // SCANNED_HEADS
+        scanned = _rows(mask, batch, kv_head * group + member, slot)
+        exists = (member < group) & (slot < tokens)
+        start, stop = _visible_blocks(
+            scanned, exists, slot, mask[4], keys, fill, HIDDEN, CAUSAL, BLOCK_N
+        )
+        count = tl.maximum(stop - start, 0)
+    elif mask is not None:
         from_last = tl.program_id(0).to(tl.int64) % tl.cdiv(tokens, SLOTS)
         own_list = _rows(lists, batch, kv_head, head_tile) + from_last * lists[4]
         length = tl.load(own_list)
         listed = length >= 0
         count = tl.where(listed, length, count)
     steps = tl.cdiv(count, tl.num_programs(1))
-    begin = tl.program_id(1) * steps
-    end = tl.minimum(begin + steps, count)
+    begin = start + tl.program_id(1) * steps
+    end = tl.minimum(begin + steps, start + count)
 
     query_rows, lane = _rows(query, batch, head, token), tl.arange(0, BLOCK_N)
     if FULL_KV:
@@ -239,7 +308,9 @@ def attend(
     row_max = tl.full((BLOCK_M,), _LOWEST, tl.float32)
     weight = tl.zeros((BLOCK_M,), tl.float32)
     totals = tl.zeros((BLOCK_M, BLOCK_V), tl.float32)
-    for step in range(begin, end):
+    # Counting from `begin` instead, Triton 3.8 loses the rows' alignment after a scan of the mask.
+    for done in range(end - begin):
+        step = begin + done
         first = _keys_of_step(own_list, listed, step, end, BLOCK_N)
         n = first + lane
         key_rows, value_rows = _rows(key, batch, kv_head, n), _rows(value, batch, kv_head, n)
@@ -306,6 +377,7 @@ def attend(
         tl.store(own + VALUE_DIM + 1, row_max, valid)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "tokens", "splits"])
 def merge(
     partials: tl.tensor,

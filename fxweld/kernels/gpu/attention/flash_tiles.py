@@ -20,7 +20,9 @@ from fxweld.kernels.gpu.runtime.targets import Target
 # A call with at most this many tokens is decode, as in ops/attention.py.
 _DECODE_TOKENS = 8
 MAX_SPLITS = 32
-_KEYS_PER_SPLIT = 512
+# Up to this many keys, the launch that would merge the splits likely costs more than they save.
+_MOST_UNSPLIT_KEYS = 256
+_KEYS_PER_SPLIT = 64
 # Triton's dot takes no operand with a side shorter than this.
 _SMALLEST = 16
 # The mask is scanned for tiles of at least these sizes, which bounds the schedule's size.
@@ -198,17 +200,27 @@ class AttentionTile:
     @property
     def double_buffer(self) -> bool:
         """Whether Triton pipelines the loads of K and V. On RDNA they would wait in registers."""
-        return not self.token_gen and not self.target.is_rdna
+        if self.token_gen:
+            return not (self.target.is_amd or self._lacks_fast_mma or self._is_wide)
+        return not self.target.is_rdna
+
+    @property
+    def stages(self) -> int:
+        """Decode waits for memory alone, so it loads further ahead where it has the room."""
+        is_deep = self.token_gen and self.target.shared_memory >= 160 << 10
+        return 1 + self.double_buffer * (1 + is_deep)
 
     @property
     def double_buffer_k_only(self) -> bool:
         """Whether the kernel itself loads the next block of K ahead."""
-        return self.token_gen and self.block_n <= 64 and self.full_kv
+        return self.token_gen and not self.double_buffer and self.block_n <= 64 and self.full_kv
 
     def _staged_bytes(self, whole: bool) -> int:
         width, size = sum(self.head_dim_parts) if whole else self.slice_width, self.dtype.itemsize
         query, keys = self.block_m * width * size, self.block_n * width * size
-        values, copies = self.block_n * self.block_v * size, 1 + self.double_buffer
+        values, copies = self.block_n * self.block_v * size, self.stages
+        # Decode's MMA reads registers, so the block that it multiplies has left shared memory.
+        copies -= self.token_gen and self.double_buffer and self.block_m < 64
         # Weights, masks and results pass through shared memory too, to change their layout.
         scores, result = (size + 4) * self.block_m * self.block_n, 4 * self.block_m * self.block_v
         if not whole:  # only the loop over the slices is pipelined
@@ -264,8 +276,10 @@ def most_programs(target: Target) -> int:
 
 def key_splits(tile: AttentionTile, programs: int, keys: int) -> int:
     """Chooses the splits from the shapes alone. The kernel divides the visible keys among them."""
-    wanted = min(most_programs(tile.target) // programs, keys // _KEYS_PER_SPLIT, MAX_SPLITS)
-    return max(wanted, 1) if tile.token_gen else 1
+    if not tile.token_gen or keys <= _MOST_UNSPLIT_KEYS:
+        return 1
+    shares = _ceil_div(keys, max(tile.block_n, _KEYS_PER_SPLIT))
+    return max(min(most_programs(tile.target) // programs, shares, MAX_SPLITS), 1)
 
 
 def schedule_size(mask_shape: Sequence[int], tokens: int, keys: int) -> int:

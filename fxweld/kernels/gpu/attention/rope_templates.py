@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.pointwise_templates import load_vector
+from fxweld.kernels.gpu.runtime.recording import Kernel
 
 
 @triton.jit
@@ -77,6 +78,7 @@ def _rotated(
     return tl.where(d < WIDTH, rotated, own)
 
 
+@Kernel
 @triton.jit(debug=True)  # keeps the assertion
 def rotate(
     query: tl.tuple,
@@ -97,6 +99,7 @@ def rotate(
     offset: tl.tensor,
     FORM: tl.constexpr,
     APPENDS: tl.constexpr,
+    ADVANCES: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -117,3 +120,8 @@ def rotate(
             for first in tl.static_range(0, VALUE_DIM, BLOCK):
                 part = _load(value, rows, first + d, VALUE_DIM)
                 _store(values, slots, first + d, VALUE_DIM, part)
+            if ADVANCES:
+                length = tl.load(places[0], mask=tl.program_id(0) == 0)
+                # All of this program's threads have then read the old length.
+                tl.debug_barrier()
+                tl.store(places[0], length + key_shape[2], mask=tl.program_id(0) == 0)

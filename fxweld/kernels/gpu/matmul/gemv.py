@@ -24,6 +24,7 @@ class Fragments(NamedTuple):
 
 def launch(
     target: Target,
+    form: tiles.Form,
     m: Matmul,
     weights: Sequence[Tensor],
     partials: Tensor,
@@ -32,11 +33,10 @@ def launch(
     fragments: Fragments | None = None,
 ) -> None:
     """outs[i] = projections[i](x), or with a gating, outs[0] = gating(gate(x), up(x))."""
-    (rows, k), n = m.x.shape, outs[0].shape[1]
+    rows, k = m.x.shape
     if not outs[0].numel():
         return
-    form: tiles.Form = "gated" if m.gating else "packed" if fragments else "plain"
-    shape = tiles.Shape(form, m.x.dtype, tiles.row_block(target, rows), n, k)
+    shape = tiles.shape_of(target, form, m)
     tile, grid = tiling(target, shape, tile, partials.numel(), outs)
     operands = strided(m.x), strided(weights[0])
     if fragments:
@@ -52,6 +52,7 @@ def launch(
         K=k,
         FRAGMENTS=fragments and fragments.order,
         others=others_argument(m, outs, weights[1:]),
+        SLICES=tile.slices,
         **result_arguments(m, outs[0]),
         **_tile_arguments(target, shape, tile),
     )
@@ -70,7 +71,7 @@ def launch_grouped(
     (rows, k), n = x.shape, out.shape[1]
     if not out.numel():
         return
-    shape = tiles.Shape("gated" if gating else "plain", x.dtype, 16, n, k)
+    shape = tiles.Shape("gated experts" if gating else "experts", x.dtype, 16, n, k)
     tile = tiles.choose(target, shape).tile
     gemv_templates.grouped_gemv[cdiv(n, tile.block_n), 1, rows](
         *map(strided, (x, weights[0], weights[1] if gating else None, offsets)),
@@ -86,7 +87,7 @@ def tiling(
 ) -> tuple[tiles.Tile, tuple[int, int, int]]:
     """Chooses the tile and the grid of a launch, given the floats of scratch for partial sums."""
     widths = [out.shape[1] for out in outs]
-    tile = tile or tiles.choose(target, shape._replace(out_features=sum(widths))).tile
+    tile = tile or tiles.choose(target, shape).tile
     # K is not split for fused QKV, nor where symbolic weight sizes left no room for partial sums.
     splits = tile.splits if floats >= tiles.partials_size(tile, shape) and len(outs) == 1 else 1
     return tile, (cdiv(max(widths), tile.block_n), splits, len(widths))

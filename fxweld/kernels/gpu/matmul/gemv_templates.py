@@ -7,8 +7,10 @@
 
 The weight is the left operand, so that N fills the MMA's rows and the few rows of x take its
 narrow side. A gated pass walks the gate and the up weight together, and loads x once for both.
-Where N alone cannot fill the GPU, K is split: each split stores its sums in scratch, and a second
-launch adds them in order. There are no atomics, and nothing outlives a call.
+A narrow tile with long steps gives each warp a slice of K, since its 16 rows are one warp's MMA.
+Where N still cannot fill the GPU, K is split: each split stores its sums in scratch, and a second
+launch adds them in order.
+There are no atomics, and nothing outlives a call.
 
 A layer arrives as (weight, row stride, column stride) and its bias as (bias, stride) or None.
 Projections that share an input, as in QKV fusion, share a launch: the grid's third axis picks the
@@ -20,6 +22,7 @@ import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.pointwise_templates import gated, with_epilogue
 from fxweld.kernels.gpu.runtime.mma import mma_transposed
+from fxweld.kernels.gpu.runtime.recording import Kernel
 
 
 @triton.jit
@@ -38,7 +41,7 @@ def for_layer(first: tl.tensor, others: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: tl.tensor,
     up_sums: tl.tensor,
     n: tl.tensor,
@@ -81,7 +84,7 @@ def store_sums(
     n = (first + tl.arange(0, sums.shape[0]))[:, None]
     m = tl.arange(0, sums.shape[1]).to(tl.int64)[None, :]
     if tl.num_programs(1) == 1:
-        _finish(
+        finish(
             sums,
             up_sums,
             n,
@@ -151,6 +154,7 @@ def load_tile(
     return tile
 
 
+@Kernel
 @triton.jit(do_not_specialize=["M"])
 def shuffle(
     x: tl.tuple,
@@ -166,6 +170,43 @@ def shuffle(
     flat = _to_fragments(load_tile(x, row, k, M, K, 16, BLOCK_K, None), BLOCK_K, FRAGMENTS)
     start = row * tl.num_programs(0) * BLOCK_K + 16 * k
     tl.store(shuffled + start + tl.arange(0, 16 * BLOCK_K), flat)
+
+
+@triton.jit
+def _load_slices(
+    matrix: tl.tuple, r: tl.tensor, c: tl.tensor, rows: tl.tensor, K: tl.tensor
+) -> tl.tensor:
+    return tl.load(matrix[0] + r * matrix[1] + c * matrix[2], mask=(r < rows) & (c < K), other=0)
+
+
+@triton.jit
+def _multiply_in_slices(
+    x: tl.tuple,
+    layer: tl.tuple,
+    up_layer: tl.tuple,
+    first: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SLICES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Works as `_multiply` does, with a batched dot in which each warp has a slice of the step."""
+    WIDTH: tl.constexpr = BLOCK_K // SLICES
+    steps = tl.cdiv(tl.cdiv(K, BLOCK_K), tl.num_programs(1))
+    starts, lanes = WIDTH * tl.arange(0, SLICES)[:, None, None], tl.arange(0, WIDTH)
+    n, m = (first + tl.arange(0, BLOCK_N))[None, :, None], tl.arange(0, BLOCK_M).to(tl.int64)
+    sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
+    up_sums = tl.zeros((SLICES, BLOCK_N, BLOCK_M), tl.float32)
+    for step in range(steps):
+        k = (tl.program_id(1).to(tl.int64) * steps + step) * BLOCK_K + starts
+        rows = _load_slices(x, m[None, None, :], k + lanes[None, :, None], M, K)
+        sums = tl.dot(_load_slices(layer, n, k + lanes, N, K), rows, sums)
+        if up_layer is not None:
+            up_sums = tl.dot(_load_slices(up_layer, n, k + lanes, N, K), rows, up_sums)
+    return tl.sum(sums, 0), tl.sum(up_sums, 0)
 
 
 @triton.jit
@@ -199,6 +240,7 @@ def _multiply(
     return sums, up_sums
 
 
+@Kernel
 @triton.jit(do_not_specialize=["M"])
 def gemv(
     x: tl.tuple,
@@ -221,6 +263,7 @@ def gemv(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     MMA: tl.constexpr,
+    SLICES: tl.constexpr,
 ) -> None:
     """Grid: (blocks of N, splits of K, layers). `others` is (outs, Ns, weights, any biases)."""
     first = tl.program_id(0).to(tl.int64) * BLOCK_N
@@ -231,9 +274,14 @@ def gemv(
         layer = for_layer(layer[0], others[2]), layer[1], layer[2]
         if first >= N:
             return
-    sums, up_sums = _multiply(
-        x, layer, up_layer, first, M, N, K, FRAGMENTS, BLOCK_M, BLOCK_N, BLOCK_K, MMA
-    )
+    if SLICES > 1:
+        sums, up_sums = _multiply_in_slices(
+            x, layer, up_layer, first, M, N, K, BLOCK_M, BLOCK_N, BLOCK_K, SLICES
+        )
+    else:
+        sums, up_sums = _multiply(
+            x, layer, up_layer, first, M, N, K, FRAGMENTS, BLOCK_M, BLOCK_N, BLOCK_K, MMA
+        )
     store_sums(
         sums,
         up_sums,
@@ -251,6 +299,7 @@ def gemv(
     )
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows"])
 def grouped_gemv(
     x: tl.tuple,
@@ -298,6 +347,7 @@ def grouped_gemv(
     tl.store(out + (row + m) * N + n, result, mask=(n < N) & (m < M))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["M", "splits"])
 def add_partials(
     partials: tl.tensor,
@@ -325,6 +375,6 @@ def add_partials(
         else:
             sums += tl.load(partials + (2 * split * M + m) * N + n, mask=n < N, other=0.0)
             up_sums += tl.load(partials + ((2 * split + 1) * M + m) * N + n, mask=n < N, other=0.0)
-    _finish(
+    finish(
         sums, up_sums, n, m, out, M, N, bias, up_bias, gate_clamp, up_clamp, epilogue, ACTIVATION
     )

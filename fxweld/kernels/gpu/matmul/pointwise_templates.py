@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.activations import activate
+from fxweld.kernels.gpu.runtime.recording import Kernel
 
 
 @triton.jit
@@ -63,6 +64,7 @@ def load_vector(vector: tl.tuple, k: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(vector[0] + k * vector[1], mask=inside, other=0.0).to(tl.float32)
 
 
+@Kernel
 @triton.jit
 def normalize(
     x: tl.tuple,
@@ -99,6 +101,7 @@ def normalize(
         tl.store(out + m * K + k + lanes, result.to(out.dtype.element_ty), mask=inside)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["M"])
 def apply_epilogue(
     out: tl.tensor, M: tl.tensor, N: tl.tensor, epilogue: tl.tuple, BLOCK: tl.constexpr
@@ -111,6 +114,7 @@ def apply_epilogue(
     tl.store(out + m * N + n, result.to(out.dtype.element_ty), mask=n < N)
 
 
+@Kernel
 @triton.jit
 def apply_gating(
     gate: tl.tensor,

@@ -8,6 +8,7 @@ from triton import cdiv, next_power_of_2
 
 from fxweld.kernels.gpu.matmul import gemv, quant_templates, tiles
 from fxweld.kernels.gpu.matmul.encodings import CHEAP, ROWS
+from fxweld.kernels.gpu.matmul.pointwise import epilogue_argument
 from fxweld.kernels.gpu.runtime import mma
 from fxweld.kernels.gpu.runtime.launching import compiler_options, strided
 from fxweld.kernels.gpu.runtime.targets import Target
@@ -15,6 +16,8 @@ from fxweld.operands import Matmul, Projection, Quantized
 
 _ROUNDED_DTYPES = {"int8": torch.int8, "fp8": torch.uint8}
 _WIDEST_BLOCK = 128
+# The fp32 sums of one warp of int4_templates.py, which are 32 registers of each thread.
+_MOST_SUMS = 1024
 _DEQUANTIZED_TILE = 8, 256
 
 
@@ -28,6 +31,14 @@ def _weight_argument(weight: Quantized) -> tuple[Tensor | int, ...]:
 
 def _form(weight: Quantized, step: int, instruction: str | None = None) -> tuple[object, ...]:
     return weight.encoding, weight.group, step, instruction, *ROWS[weight.encoding]
+
+
+def _int4_form(weight: Quantized, k: int, tile: tiles.Tile, block_m: int) -> tuple[object, ...]:
+    """Each group of a step has sums of its own, so small groups and many rows shorten it."""
+    fitting = _MOST_SUMS * tile.warps // (tile.block_n * block_m)
+    slices = max(min(tile.step_bytes // 2 // weight.group, fitting), tile.warps)
+    strides = (0 if table is None else table.stride(0) for table in weight[:3])
+    return "int4", weight.group, slices, k, *strides
 
 
 def _prepared(
@@ -55,15 +66,22 @@ def _block_k(target: Target, longest: int, weight: Quantized, rounding: str | No
 
 
 def launch(
-    target: Target, m: Matmul, scratch: Tensor, outs: Sequence[Tensor], tile: tiles.Tile | None
+    target: Target,
+    form: tiles.Form,
+    m: Matmul,
+    scratch: Tensor,
+    outs: Sequence[Tensor],
+    tile: tiles.Tile | None,
 ) -> None:
     """Works as `gemv.launch` does. The scratch holds x for gate and for up, then partial sums."""
-    (rows, k), n = m.x.shape, outs[0].shape[1]
+    rows, k = m.x.shape
     if not outs[0].numel():
         return
     weights = [p.weight for p in m.projections if isinstance(p.weight, Quantized)]
-    form = tiles.quantized_form(ROWS[weights[0].encoding].bits, gated=bool(m.gating))
-    shape = tiles.Shape(form, m.x.dtype, tiles.row_block(target, rows), n, k)
+    shape = tiles.shape_of(target, form, m)
+    is_int4 = form.endswith("int4")
+    # The MMA's narrow side is 8 wide.
+    block_m = 8 if is_int4 and rows <= 8 and not target.invariant else shape.block_m
     ends = [(i + 1) * tiles.prepared_size(rows, k) for i in range(shape.weight_count)]
     *spaces, partials = scratch.tensor_split(ends)
     tile, grid = gemv.tiling(target, shape, tile, partials.numel(), outs)
@@ -72,7 +90,10 @@ def launch(
         rounding = p.activations if k else None
         step = _block_k(target, tile.step_bytes // m.x.dtype.itemsize, weight, rounding)
         operands += [_prepared(m.x, weight.order, rounding, step, space), _weight_argument(weight)]
-        forms.append(_form(weight, step, mma.form(target, rounding or m.x.dtype)))
+        instruction = mma.form(target, rounding or m.x.dtype)
+        forms.append(
+            _int4_form(weight, k, tile, block_m) if is_int4 else _form(weight, step, instruction)
+        )
     addresses = ([t for t in _weight_argument(w) if isinstance(t, Tensor)] for w in weights[1:])
     quant_templates.quant_gemv[grid](
         *(*operands, None, None)[:4],
@@ -82,13 +103,34 @@ def launch(
         **gemv.result_arguments(m, outs[0]),
         FORM=forms[0],
         UP_FORM=forms[-1],
-        BLOCK_M=shape.block_m,
+        BLOCK_M=block_m,
+        BLOCK_N=tile.block_n,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        # With half the registers, twice as many warps wait for memory.
+        **compiler_options(target, 128 if block_m == 8 and tile.block_n < 64 else 255),
+    )
+    gemv.add_partials(target, m, partials, grid[1], outs[0])
+
+
+def launch_gemm(target: Target, m: Matmul, out: Tensor) -> None:
+    """Multiplies any number of rows by one weight's codes. It takes x as it is."""
+    (rows, k), n, (weight, bias, _) = m.x.shape, out.shape[1], m.projections[0]
+    assert isinstance(weight, Quantized)
+    if not out.numel():
+        return
+    block_m, tile = tiles.for_gemm(target, rows, n)
+    step = _block_k(target, tile.step_bytes // m.x.dtype.itemsize, weight, None)
+    quant_templates.quant_gemm[(cdiv(rows, block_m) * cdiv(n, tile.block_n),)](
+        *(strided(m.x), _weight_argument(weight), out, rows, n, k),
+        *(strided(bias), epilogue_argument(m.epilogue)),
+        FORM=_form(weight, step, mma.form(target, m.x.dtype)),
+        BLOCK_M=block_m,
         BLOCK_N=tile.block_n,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **compiler_options(target),
     )
-    gemv.add_partials(target, m, partials, grid[1], outs[0])
 
 
 def launch_grouped(target: Target, x: Tensor, p: Projection, offsets: Tensor, out: Tensor) -> None:

@@ -7,15 +7,18 @@ and its sums are corrected for the zero point and scaled afterwards.
 
 A weight arrives as (codes, stride, scales, stride, bytes a row), then any (zeros, stride).
 Its FORM is (encoding, group, step, MMA, bits, block, levels), and formats/planes.py has its layout.
+int4_templates.py has a FORM and a main loop of its own.
 Its x is (x, row stride, column stride, blocks or None), where `prepare` has written `blocks`.
 """
 
 import triton
 import triton.language as tl
 
+from fxweld.kernels.gpu.matmul import int4_templates
 from fxweld.kernels.gpu.matmul.encodings import block_factor, decode, unsigned
-from fxweld.kernels.gpu.matmul.gemv_templates import for_layer, load_tile, store_sums
+from fxweld.kernels.gpu.matmul.gemv_templates import finish, for_layer, load_tile, store_sums
 from fxweld.kernels.gpu.runtime.mma import from_fp8, mma_transposed, to_fp8
+from fxweld.kernels.gpu.runtime.recording import Kernel
 
 
 @triton.jit
@@ -202,6 +205,26 @@ def _project(
     return sums
 
 
+@triton.jit
+def _project_in_any_form(
+    x: tl.tuple,
+    weight: tl.tuple,
+    first: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    FORM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tl.tensor:
+    if FORM[0] == "int4":
+        sums = int4_templates.project(x, weight, first, M, N, FORM, BLOCK_M, BLOCK_N)
+    else:
+        sums = _project(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)
+    return sums
+
+
+@Kernel
 @triton.jit(do_not_specialize=["M"])
 def quant_gemv(
     x: tl.tuple,
@@ -242,10 +265,10 @@ def quant_gemv(
             weight = codes, weight[1], scales, weight[3], weight[4]
         if first >= N:
             return
-    sums = _project(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)
+    sums = _project_in_any_form(x, weight, first, M, N, K, FORM, BLOCK_M, BLOCK_N)
     up_sums = sums
     if ACTIVATION is not None:
-        up_sums = _project(up_x, up_weight, first, M, N, K, UP_FORM, BLOCK_M, BLOCK_N)
+        up_sums = _project_in_any_form(up_x, up_weight, first, M, N, K, UP_FORM, BLOCK_M, BLOCK_N)
     store_sums(
         sums,
         up_sums,
@@ -263,6 +286,31 @@ def quant_gemv(
     )
 
 
+@Kernel
+@triton.jit(do_not_specialize=["M"])
+def quant_gemm(
+    x: tl.tuple,
+    weight: tl.tuple,
+    out: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    bias: tl.tuple,
+    epilogue: tl.tuple,
+    FORM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    """Grid: (blocks of M x blocks of N). Neighbouring programs read the same codes."""
+    place, down = tl.program_id(0).to(tl.int64), tl.cdiv(M, BLOCK_M)
+    row, first = place % down * BLOCK_M, place // down * BLOCK_N
+    own = x[0] + row * x[1], x[1], x[2], None
+    sums = _project(own, weight, first, M - row, N, K, FORM, BLOCK_M, BLOCK_N)
+    n, m = (first + tl.arange(0, BLOCK_N))[:, None], (row + tl.arange(0, BLOCK_M))[None, :]
+    finish(sums, sums, n, m, out, M, N, bias, None, None, None, epilogue, None)
+
+
+@Kernel
 @triton.jit(do_not_specialize=["rows"])
 def grouped_quant_gemv(
     x: tl.tuple,
@@ -316,6 +364,7 @@ def _columns(order: tl.tuple, k: tl.tensor, K: tl.tensor) -> tuple[tl.tensor, tl
     return columns, (columns >= 0) & (columns < K)
 
 
+@Kernel
 @triton.jit
 def prepare(
     x: tl.tuple,
@@ -349,6 +398,7 @@ def prepare(
     tl.store(values + m * K + k, row, mask=k < K)
 
 
+@Kernel
 @triton.jit
 def dequantize(
     weight: tl.tuple,

@@ -10,6 +10,6 @@ def strided(tensor: Tensor | None) -> tuple[Tensor | int, ...] | None:
     return None if tensor is None else (tensor, *tensor.stride())
 
 
-def compiler_options(target: Target) -> dict[str, int]:
+def compiler_options(target: Target, registers: int = 255) -> dict[str, int]:
     """Left to itself, ptxas spills to reach an occupancy that shared memory rules out anyway."""
-    return {} if target.is_amd else {"maxnreg": 255}
+    return {} if target.is_amd else {"maxnreg": registers}

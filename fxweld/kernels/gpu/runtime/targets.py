@@ -17,6 +17,7 @@ class Target:
     has_flash_attention: bool = True  # whether torch's SDPA has a fused kernel there
     forces_gemv: bool = False  # no shape with a small M falls back, whatever the table says
     invariant: bool = False  # every row count takes one tile, and none falls back to cuBLAS
+    card: str = ""  # a real one's name
 
     @property
     def is_amd(self) -> bool:
@@ -88,4 +89,6 @@ def _installed(index: int | None) -> Target:
         # Triton opts in to more than the 48 KiB that a block has by default.
         shared_memory = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
     limits = shared_memory, properties.multi_processor_count, properties.warp_size
-    return Target(name, *limits, has_flash_attention=not name.startswith("sm_7"))
+    return Target(
+        name, *limits, has_flash_attention=not name.startswith("sm_7"), card=properties.name
+    )

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.activations import activate
 from fxweld.kernels.gpu.matmul.pointwise_templates import affine_clamp, hyperbolic_tangent
+from fxweld.kernels.gpu.runtime.recording import Kernel
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
 
@@ -27,6 +28,7 @@ def _clamp_backward(
     return gradient
 
 
+@Kernel
 @triton.jit
 def gate_backward(
     gate: tl.tensor,
@@ -66,6 +68,7 @@ def _scores(logits: tl.tensor, scale: tl.tensor, cap: tl.tensor) -> tl.tuple:
     return scores, slopes
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first", "ignore_index", "vocabulary"])
 def loss(
     chunk: tl.tensor,
@@ -109,6 +112,7 @@ def loss(
     tl.store(losses + row, tl.where(first + columns == vocabulary, finished, chosen))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["first", "ignore_index"])
 def loss_backward(
     chunk: tl.tensor,

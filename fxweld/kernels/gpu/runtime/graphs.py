@@ -1,0 +1,60 @@
+"""Captures work as a CUDA or HIP graph.
+
+`torch.cuda.graph` would also synchronise and empty the allocator's cache, which a decode loop
+would feel at every capture.
+"""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+
+_Result = TypeVar("_Result")
+# torch allows one capture at a time in a process.
+_lock = threading.Lock()
+
+
+class Capturer:
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream = device, torch.cuda.Stream(device)
+
+    @contextlib.contextmanager
+    def _on_own_stream(self) -> Iterator[None]:
+        with torch.cuda.device(self._device):
+            self._stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(self._stream):
+                    yield
+            finally:
+                torch.cuda.current_stream().wait_stream(self._stream)
+
+    def warm_up(self, work: Callable[[], _Result]) -> _Result:
+        """Runs the work, so that kernels are built and cuBLAS has a workspace for this stream."""
+        with self._on_own_stream():
+            return work()
+
+    def warm_up_and_watch(self, work: Callable[[], _Result]) -> tuple[_Result, bool]:
+        """Also says whether the host waited for the device, which would end a capture in error."""
+        before = torch.cuda.get_sync_debug_mode()
+        with _lock, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                result = self.warm_up(work)
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        return result, any("called a synchronizing" in str(each.message) for each in caught)
+
+    def capture(self, work: Callable[[], _Result]) -> tuple[Callable[[], object], _Result]:
+        """Returns a replay, and the results that it fills. Nothing has run yet."""
+        graph = torch.cuda.CUDAGraph()
+        with _lock, self._on_own_stream():
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                results = work()
+            finally:
+                graph.capture_end()
+        return graph.replay, results
