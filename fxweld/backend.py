@@ -1,22 +1,22 @@
 """The backend: copy the graph, run the passes, hand it to the inner compiler."""
 
 import functools
-import hashlib
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from fxweld import lowerings, pipeline, sites, torch_private
+from fxweld import cache, lowerings, pipeline, sites, torch_private
 from fxweld.errors import DeclinedError
 from fxweld.fx_passes import prepacked, unfused
 from fxweld.graph.calls import value
 from fxweld.graph.conditions import Settings
 from fxweld.kernels import cpu
+from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
+from fxweld.measuring import judge
 from fxweld.report import Report, grouped
 from fxweld.weights import packed_copies
 
@@ -36,9 +36,12 @@ class Backend:
         disable: kinds not to rewrite, such as `("gated_mlp",)`.
         recompute: in training, compute an MLP's pre-activations again instead of saving them.
         batch_invariant: up to 32 rows, a row's projections and MLPs do not depend on the others.
+        measure: on a GPU, keep a rewrite only where it is measured to beat the original.
 
     `reports` holds a report for each graph that this backend compiled.
     """
+
+    measure = True  # for a backend that an earlier release pickled
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Backend:
         *,
         recompute: bool = True,
         batch_invariant: bool = False,
+        measure: bool = True,
     ) -> None:
         if inner not in INNER_COMPILERS and not callable(inner):
             names = ", ".join(INNER_COMPILERS)
@@ -56,6 +60,7 @@ class Backend:
         self.strict = strict
         self.recompute = recompute
         self.batch_invariant = batch_invariant
+        self.measure = measure
         self.disable = (disable,) if isinstance(disable, str) else tuple(disable)
         for kind in self.disable:
             if kind not in pipeline.PASSES:
@@ -72,7 +77,9 @@ class Backend:
         mode: str | None = None,
         options: dict[str, object] | None = None,
     ) -> Callable[..., Any]:
-        module, outcomes = pipeline.rewrite(module, self.settings)
+        devices = {each.device for each in example_inputs if isinstance(each, torch.Tensor)}
+        own = judge.for_graph(self.settings, devices, self._compiler(mode, options))
+        module, outcomes = pipeline.rewrite(module, self.settings, own)
         report = sites.report_of(module, outcomes, self.disable)
         added = prepacked.added_inputs(module)
         inputs = [*example_inputs, *(torch_private.as_example_input(value(n)) for _, n in added)]
@@ -86,13 +93,23 @@ class Backend:
 
     @property
     def settings(self) -> Settings:
-        return Settings(self.disable, self.recompute, self.batch_invariant)
+        return Settings(self.disable, self.recompute, self.batch_invariant, self.measure)
 
     def require_fused(self, report: Report) -> None:
         """Raises if this backend is strict and the report has a declined candidate."""
-        sites = report.sites if self.strict else ()
+        sites = [site for site in report.sites if self.strict and not site.left_to_stock]
         if declined := [site for site in sites if not site.fused and site.kind != unfused.KIND]:
             raise DeclinedError("\n".join(grouped(declined)))
+
+    def _compiler(self, mode: str | None, options: dict[str, object] | None) -> judge.Compiler:
+        """What a site is timed under. Any compiler but Inductor is taken to run it eagerly."""
+        if self.inner != "inductor":
+            return judge.Compiler("eager", is_captured=False)
+        # The clock captures a graph of its own.
+        own = {**(options or {}), "triton.cudagraphs": False, "fx_graph_cache": False}
+        compile_site = functools.partial(self._compile, mode=mode, options=own)
+        name = repr(("inductor", mode, options))
+        return judge.Compiler(name, torch_private.inductor_captures(mode, options), compile_site)
 
     def _compile(
         self,
@@ -105,9 +122,10 @@ class Backend:
             return torch_private.compile_with_dynamo_backend(self.inner, module, inputs)
         lowerings.register_with_inductor()
         devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
-        gpus = sorted({str(targets.target_of(device)) for device in devices})
+        found = filter(None, map(targets.target_of, devices))
+        gpus = sorted(repr((target, sorted(tiles.table(target).items()))) for target in found)
         machine = cpu.instruction_set(), torch.get_num_threads(), gpus
-        version = f"{source_digest()} {machine}"
+        version = f"{cache.source_digest()} {machine}"
         return torch_private.compile_with_inductor(module, inputs, mode, options, version)
 
     def reset(self) -> None:
@@ -119,7 +137,7 @@ class Backend:
         return self
 
     def __repr__(self) -> str:
-        names = "inner", "strict", "disable", "recompute", "batch_invariant"
+        names = "inner", "strict", "disable", "recompute", "batch_invariant", "measure"
         return f"Backend({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
 
 
@@ -130,17 +148,6 @@ def _cpu_kernels_of(outcome: pipeline.Outcome) -> str | None:
     if not fusion or not lowering or targets.target_of(fusion.examples[0].device):
         return None
     return cpu.part_of(lowering.op.name())
-
-
-@functools.cache
-def source_digest() -> str:
-    """A hash of our source, so that no graph is reused after a plan or a kernel changes."""
-    digest, root = hashlib.sha256(), Path(__file__).parent
-    for path in sorted(root.rglob("*")):
-        is_tool = path.relative_to(root).parts[0] in ("bench", "cli", "proof")
-        if path.suffix in (".py", ".h", ".cpp", ".json") and not is_tool:
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 default_backend = Backend()

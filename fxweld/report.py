@@ -18,12 +18,14 @@ class Site:
     module: str  # its path in the model; "" outside any module
     source: str  # "file:line"
     note: str | None = None  # how a fused site runs, where that is not plainly our kernel
+    left_to_stock: bool = False  # it could fuse, but was not measured to be faster; see `reason`
 
     def __str__(self) -> str:
         place = self.module or self.source
         if self.fused:
             return f"{place}: fused" + (f" ({self.note})" if self.note else "")
-        return f"{place}: declined: {self.reason}" + (f" ({self.source})" if self.module else "")
+        outcome = "left to stock" if self.left_to_stock else "declined"
+        return f"{place}: {outcome}: {self.reason}" + (f" ({self.source})" if self.module else "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +51,9 @@ class Report:
         lines = []
         for kind in dict.fromkeys(site.kind for site in self.sites):
             sites = [site for site in self.sites if site.kind == kind]
-            declined = len(sites) - self.count(kind)
-            lines.append(f"{kind}: {self.count(kind)} fused, {declined} declined")
+            left = sum(site.left_to_stock for site in sites)
+            counts = f"{self.count(kind)} fused, {len(sites) - self.count(kind) - left} declined"
+            lines.append(f"{kind}: {counts}" + f", {left} left to stock" * bool(left))
             lines += (f"  {line}" for line in grouped(sites))
         if not self.sites:
             lines.append("no candidates: no attention, and no matmul with a weight")

@@ -43,12 +43,13 @@ def graph_break(record: "GraphCompileReason") -> GraphBreak:
 
 
 def _site(outcome: Outcome) -> Site:
-    note = None
+    note, verdict = None, outcome.verdict
     if fusion := outcome.fusion:
         notes = [fusion.note]
         if lowering := LOWERINGS.get(fusion.op):
             target = targets.target_of(fusion.examples[0].device)
             notes.append(lowering.plan(target, *fusion.examples).note)
+        notes.append(verdict.text if verdict else None)
         note = "; ".join(filter(None, notes)) or None
     return Site(
         kind=outcome.kind,
@@ -57,6 +58,7 @@ def _site(outcome: Outcome) -> Site:
         module=module_path(outcome.anchor),
         source=_user_line(_FRAME.findall(outcome.anchor.meta.get("stack_trace") or "")),
         note=note,
+        left_to_stock=bool(verdict and not (verdict.keeps_ours or verdict.is_fault)),
     )
 
 

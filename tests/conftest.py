@@ -1,9 +1,19 @@
+import os
+from unittest import mock
+
 import pytest
 import torch
 
 from fxweld.lowerings.lowering import forget_plans
 
 pytest_plugins = ["tests.sampling"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache_folder(tmp_path_factory):
+    """What the user has measured must not choose a test's tiles."""
+    with mock.patch.dict(os.environ, FXWELD_CACHE_DIR=str(tmp_path_factory.mktemp("measured"))):
+        yield
 
 
 @pytest.fixture(autouse=True)

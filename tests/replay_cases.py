@@ -17,7 +17,9 @@ from fxweld.weights.packed_copies import packed_copy_of
 
 def compiled(function, device, kind):
     """On a CPU the launches must stay visible to the simulation, which Inductor's own are not."""
-    backend = fxweld.Backend("inductor" if device.type == "cuda" else "eager", strict=True)
+    backend = fxweld.Backend(
+        "inductor" if device.type == "cuda" else "eager", strict=True, measure=False
+    )
     traced = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
 
     def call(*args):

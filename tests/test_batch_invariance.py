@@ -1,7 +1,7 @@
 """With a small M, a row's result is bit-equal whichever rows come with it."""
 
+import os
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -76,7 +76,7 @@ def _with_a_table_that_favours_each_height():
     """Short batches would split K, and tall ones would go to the cuBLAS fallback."""
     target, model, x = targets.TARGETS["sm_90"], Layers(96, "plain"), torch.randn(32, 96)
     with tempfile.TemporaryDirectory() as folder, simulation.simulating("sm_90"):
-        with mock.patch.object(tiles, "TABLES", Path(folder)):
+        with mock.patch.dict(os.environ, FXWELD_CACHE_DIR=folder):
             for height, splits in ((16, 2), (32, 1)):
                 entry = tiles.Entry(tiles.Tile(16, 64, 4, 2, splits), fallback_wins=height == 32)
                 tiles.record(target, tiles.Shape("plain", torch.float32, height, 37, 96), entry)

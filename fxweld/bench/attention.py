@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fxweld.backend import Backend
-from fxweld.bench import memory, timing
+from fxweld.bench import memory
 from fxweld.bench.results import Ratio, Row
+from fxweld.measuring import timing
 from fxweld.ops.attention import attention
 
 DTYPE = torch.bfloat16
@@ -95,16 +96,22 @@ def _time(peers: dict[str, timing.Work], layers: list[Layer], rounds: int) -> di
 
 
 def decode(device: torch.device) -> Iterator[Row]:
+    sizes = (8, (8_000, 32_000)) if device.type == "cuda" else (1, (1_000, 8_000, 32_000))
+    return decode_at(device, list(_HEADS), *sizes)
+
+
+def decode_at(
+    device: torch.device, names: Sequence[str], batch: int, lengths: Sequence[int]
+) -> Iterator[Row]:
     on_gpu = device.type == "cuda"
-    batch, lengths = (8, (8_000, 32_000)) if on_gpu else (1, (1_000, 8_000, 32_000))
     bandwidth = timing.copy_bandwidth(device) if on_gpu else 0
-    for name, keys in itertools.product(_HEADS, lengths):
+    for name, keys in itertools.product(names, lengths):
         layers = [_layer(name, batch, 1, keys, device)]
         size = 2 * layers[0][1].nbytes
         count = 1 if on_gpu else min(-(-_CACHE_BYTES // size), _MOST_LAYERS)
         layers += [tuple(t.clone() for t in layers[0]) for _ in range(count - 1)]
         peers = _stock(layers, _grouped, _folded)
-        peers["fxweld"] = _over(layers, _grouped, Backend(strict=True))
+        peers["fxweld"] = _over(layers, _grouped, Backend(strict=True, measure=False))
         if not on_gpu:
             peers["direct call"] = _over(layers, attention)
             peers["floor"] = timing.reading([torch.ones(count * size // 8, dtype=torch.int64)])
@@ -127,7 +134,7 @@ def static_cache(device: torch.device) -> Iterator[Row]:
         for slots in (128, 4096):
             mask = torch.arange(slots, device=device).view(1, 1, 1, -1) < 128
             layers = [(*_layer(name, 1, 1, slots, device), mask) for _ in range(30)]
-            peers[f"{slots:,} slots"] = _over(layers, _grouped, Backend(strict=True))
+            peers[f"{slots:,} slots"] = _over(layers, _grouped, Backend(strict=True, measure=False))
         ms = _time(peers | {"sdpa, 4,096 slots": _over(layers, _folded)}, layers, 51)
         target = None if device.type == "cuda" else 1.5
         ratio = Ratio("4,096 / 128", ms["4,096 slots"] / ms["128 slots"], at_most=target)
@@ -143,7 +150,10 @@ def prefill(device: torch.device) -> Iterator[Row]:
     on_cpu = device.type == "cpu"
     for name, tokens in itertools.product(list(_HEADS)[:2], (128, 1024, 4096)):
         rounds = max(3, int(2000 / math.sqrt(tokens) / _HEADS[name][0]))
-        layers, backend = [_layer(name, 1, tokens, tokens, device)], Backend(strict=True)
+        layers, backend = (
+            [_layer(name, 1, tokens, tokens, device)],
+            Backend(strict=True, measure=False),
+        )
         ms = _time(
             _stock(layers, _causal) | {"fxweld": _over(layers, _causal, backend)}, layers, rounds
         )
@@ -153,7 +163,7 @@ def prefill(device: torch.device) -> Iterator[Row]:
         layers = [(*layers[0], _additive_causal(tokens, device))]
         backends: dict[str, Backend | str] = {
             "inductor": "inductor",
-            "fxweld": Backend(strict=True),
+            "fxweld": Backend(strict=True, measure=False),
         }
         ms = _time(
             {peer: _over(layers, _capped, b) for peer, b in backends.items()}, layers, rounds
@@ -169,7 +179,7 @@ def peak_memory(device: torch.device) -> Iterator[Row]:
         layers = [
             (*_layer("SmolLM2-135M", 1, tokens, tokens, device), _additive_causal(tokens, device))
         ]
-        work = _over(layers, _capped, Backend(strict=True))
+        work = _over(layers, _capped, Backend(strict=True, measure=False))
         work()
         figures[f"{tokens:,} tokens"] = memory.allocated_by(work, device) / 2**20
     ratio = Ratio("growth", figures["10,240 tokens"] / figures["1,024 tokens"], at_most=10.5)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from fxweld.backend import Backend
-from fxweld.bench import timing
 from fxweld.bench.results import Ratio, Row
+from fxweld.measuring import timing
 from fxweld.weights.traffic import bytes_a_token
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ SHAPES = {
 }
 MODELS = {"cpu": ("SmolLM2-135M",), "cuda": ("Llama-3 1B", "Llama-3 8B")}
 _CPU_TARGETS: dict[int, float | None] = {1: 1.25, 8: 1.5}
-_H100_SHARES = {"Llama-3 1B": 0.65, "Llama-3 8B": 0.8}
+H100_SHARES = {"Llama-3 1B": 0.65, "Llama-3 8B": 0.8}
 
 
 def build(name: str, device: torch.device, **changes: int) -> "PreTrainedModel":
@@ -56,14 +56,23 @@ def cache_keyword(model: "PreTrainedModel") -> str:
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def stepper(model: "PreTrainedModel", forward: "Forward", batch: int) -> timing.Work:
+def stepper(
+    model: "PreTrainedModel",
+    forward: "Forward",
+    batch: int,
+    slots: int = PROMPT_TOKENS + NEW_TOKENS,
+    grows: bool = False,
+) -> timing.Work:
     """Fills a cache of its own with a prompt, and returns a call that decodes one more token."""
-    from transformers import StaticCache
+    from transformers import DynamicCache, StaticCache
 
-    cache = {
-        cache_keyword(model): StaticCache(model.config, max_cache_len=PROMPT_TOKENS + NEW_TOKENS)
-    }
-    ids = torch.randint(model.config.vocab_size, (batch, PROMPT_TOKENS), device=model.device)
+    own = (
+        DynamicCache(config=model.config)
+        if grows
+        else StaticCache(model.config, max_cache_len=slots)
+    )
+    cache = {cache_keyword(model): own}
+    ids = torch.randint(model.config.vocab_size, (batch, slots - NEW_TOKENS), device=model.device)
     model(ids, **cache, logits_to_keep=1)
     token = ids[:, -1:].clone()
 
@@ -100,7 +109,7 @@ def _row(name: str, model: "PreTrainedModel", batch: int, device: torch.device) 
         ms["floor"] = bytes_a_token(model) / timing.copy_bandwidth(device)
     share, target = None, _CPU_TARGETS[batch]
     if device.type == "cuda":
-        share, target = (_H100_SHARES[name], 1.2) if batch == 1 else (None, None)
+        share, target = (H100_SHARES[name], 1.2) if batch == 1 else (None, None)
     best = min(ms[peer] for peer in forwards if peer != "fxweld")
     ratios = [
         Ratio("share of bandwidth", ms["floor"] / ms["fxweld"], at_least=share),
@@ -129,7 +138,8 @@ def rewrites(device: torch.device) -> Iterator[Row]:
         (_with_experts(device), ("experts",)),
     ):
         torch.compiler.reset()
-        backends = {"fxweld": Backend(), **{kind: Backend(disable=(kind,)) for kind in kinds}}
+        backends = {kind: Backend(disable=(kind,), measure=False) for kind in kinds}
+        backends["fxweld"] = Backend(measure=False)
         peers = {name: stepper(model, compiled(model, each), 1) for name, each in backends.items()}
         ms = timing.wall_clock(peers, TIMED_STEPS, device)
         for kind in kinds:

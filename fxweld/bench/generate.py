@@ -13,10 +13,11 @@ import torch
 
 from fxweld import torch_private
 from fxweld.backend import Backend
-from fxweld.bench import decode, llama_cpp, timing
+from fxweld.bench import decode, llama_cpp
 from fxweld.bench.decode import NEW_TOKENS, PROMPT_TOKENS
 from fxweld.bench.results import Ratio, Row
 from fxweld.engine import api
+from fxweld.measuring import timing
 from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token

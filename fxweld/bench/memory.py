@@ -11,8 +11,9 @@ import torch
 
 from fxweld import torch_private
 from fxweld.backend import Backend
-from fxweld.bench import decode, timing
+from fxweld.bench import decode
 from fxweld.bench.results import Ratio, Row
+from fxweld.measuring import timing
 
 
 def allocated_by(work: timing.Work, device: torch.device) -> int:

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxweld.backend import Backend
-from fxweld.bench import timing
 from fxweld.bench.results import Ratio, Row
 from fxweld.kernels.gpu.runtime import targets
+from fxweld.measuring import timing
 from fxweld.shapes import SMALL_M
 from fxweld.weights.prepack import prepack
 
@@ -46,12 +46,12 @@ def _compiled(module: nn.Module, **settings: Any) -> Forward:
 def _packed(layer: nn.Linear, dynamic: bool) -> Forward:
     model = nn.Sequential(copy.copy(layer))  # the same weight, in a layer of its own
     prepack(model)
-    return _compiled(model, backend=Backend(strict=True), dynamic=dynamic)
+    return _compiled(model, backend=Backend(strict=True, measure=False), dynamic=dynamic)
 
 
 def _on_our_kernels(module: nn.Module) -> Forward:
     """Runs our GEMV even where the tile table would fall back to cuBLAS."""
-    compiled = _compiled(module, backend=Backend("eager"), dynamic=False)
+    compiled = _compiled(module, backend=Backend("eager", measure=False), dynamic=False)
     target = targets.target_of(next(module.parameters()).device)
     forced = target and replace(target, forces_gemv=True)
 
@@ -81,7 +81,7 @@ def head(device: torch.device) -> Iterator[Row]:
 
 
 def _head_on_cpu(device: torch.device) -> Iterator[Row]:
-    layer, backend = _layer(151936, 1024, device), Backend(strict=True)
+    layer, backend = _layer(151936, 1024, device), Backend(strict=True, measure=False)
     # Every M above 1 runs in one compiled graph.
     peers: dict[str, Forward] = {
         "eager": layer,
@@ -135,7 +135,7 @@ def _beside_inductor(
     module: nn.Module, rows: int, in_features: int, device: torch.device
 ) -> tuple[dict[str, float], str | None]:
     torch.compiler.reset()
-    backend = Backend(strict=True)
+    backend = Backend(strict=True, measure=False)
     peers: dict[str, Forward] = {
         "eager": module,
         "inductor": _compiled(module, mode=_BEST_MODE[device.type], dynamic=False),

@@ -7,25 +7,23 @@ import multiprocessing
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxweld.backend import Backend
-from fxweld.bench import decode, memory, timing
+from fxweld.bench import decode, memory
 from fxweld.bench.results import Ratio, Row
 from fxweld.formats import planes
+from fxweld.measuring import timing
 from fxweld.ops import linear
 from fxweld.weights.checkpoints.loading import load
 from fxweld.weights.checkpoints.saving import save
 from fxweld.weights.layers import QuantWeight
 from fxweld.weights.rounding import quantize
 from fxweld.weights.traffic import bytes_a_token
-
-if TYPE_CHECKING:
-    pass
 
 _MODELS = {"cpu": "SmolLM2-360M", "cuda": "Llama-3 1B"}
 _MIB = 2**20
@@ -45,18 +43,41 @@ def matmul(device: torch.device) -> Iterator[Row]:
     return _matmul_on_gpu(device) if device.type == "cuda" else _matmul_on_cpu()
 
 
-def _torch_kernels(int4: QuantWeight, int8: QuantWeight) -> dict[str, Callable[[Tensor], Tensor]]:
-    """Runs torch's kernels on our codes. Its int8 one has a scale per channel, so less work."""
-    aten = torch.ops.aten
-    packed = aten._convert_weight_to_int4pack_for_cpu(planes.unpack(int4.codes).int(), 1)
+def _torch_int4(int4: QuantWeight) -> Callable[[Tensor], Tensor]:
+    """Runs torch's kernel on our codes. On a GPU it takes only bf16."""
+    aten, codes = torch.ops.aten, planes.unpack(int4.codes)
     assert int4.zeros is not None
     offsets = (8 - int4.zeros.to(int4.dtype)) * int4.scales
     tables = torch.stack((int4.scales.t(), offsets.t()), -1).contiguous()
+    if codes.is_cuda:
+        packed = aten._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+        return lambda x: aten._weight_int4pack_mm(x, packed, int4.group, tables)
+    packed = aten._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+    return lambda x: aten._weight_int4pack_mm_for_cpu(x, packed, int4.group, tables)
+
+
+def _torch_kernels(int4: QuantWeight, int8: QuantWeight) -> dict[str, Callable[[Tensor], Tensor]]:
+    """torch's int8 kernel has a scale per channel, and so less work."""
     signed, scales = (int8.codes ^ 128).view(torch.int8), int8.scales[:, 0].contiguous()
     return {
-        "torch int4": lambda x: aten._weight_int4pack_mm_for_cpu(x, packed, int4.group, tables),
-        "torch int8": lambda x: aten._weight_int8pack_mm(x, signed, scales),
+        "torch int4": _torch_int4(int4),
+        "torch int8": lambda x: torch.ops.aten._weight_int8pack_mm(x, signed, scales),
     }
+
+
+def int4_beside_torch(device: torch.device, size: int = 8192) -> Iterator[Row]:
+    dense = nn.Linear(size, size, bias=False, dtype=torch.bfloat16, device=device)
+    ours = _quantized(dense, "int4", None)
+    peers = {"library": dense, "torch int4": _torch_int4(ours.weight), "fxweld": ours}
+    for rows in (1, 4, 16, 32, 128, 1024):
+        x = torch.randn(rows, size, dtype=torch.bfloat16, device=device)
+        ms = timing.interleaved({n: functools.partial(p, x) for n, p in peers.items()}, 20, device)
+        target = 3 if device.type == "cuda" and rows <= 16 else None
+        ratios = [
+            Ratio("x library", ms["library"] / ms["fxweld"], at_least=target),
+            Ratio("x torch int4", ms["torch int4"] / ms["fxweld"]),
+        ]
+        yield Row(f"{size} x {size}, M={rows}", ms, ratios)
 
 
 def _dequantizing(weight: QuantWeight) -> Callable[[Tensor], Tensor]:
@@ -95,7 +116,7 @@ def _above_small_m(layer: Any, shape: str) -> Iterator[Row]:
         x = layer.weight.scales.new_empty(rows, layer.in_features).normal_()
         ms = timing.interleaved({n: functools.partial(p, x) for n, p in peers.items()}, 7, x.device)
         ratio = Ratio("x dequantizing", ms["dequantize, multiply"] / ms["fxweld"], at_least=1)
-        yield Row(f"{shape}, M={rows}, int4", ms, [ratio], note="ATen fallback")
+        yield Row(f"{shape}, M={rows}, int4", ms, [ratio])
 
 
 def _matmul_on_gpu(device: torch.device) -> Iterator[Row]:
@@ -107,7 +128,7 @@ def _matmul_on_gpu(device: torch.device) -> Iterator[Row]:
         calls = {name: functools.partial(peer, x) for name, peer in {"": dense, **ours}.items()}
         ms = timing.interleaved(calls, 50, device)
         for name in ours:
-            target = 2.2 if name == "int4" and rows <= 16 else None
+            target = 3 if name == "int4" and rows <= 16 else None
             ratio = Ratio("x library", ms[""] / ms[name], at_least=target)
             figures = {"library, fp16": ms[""], "fxweld": ms[name]}
             yield Row(f"8192 x 8192, M={rows}, {name}", figures, [ratio])

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from fxweld.backend import Backend
-from fxweld.bench import decode, memory, timing
+from fxweld.bench import decode, memory
 from fxweld.bench.results import Ratio, Row
+from fxweld.measuring import timing
 from fxweld.proof.matmul_cases import Mlp
 
 if TYPE_CHECKING:
@@ -75,8 +76,8 @@ def _peaks(steps: Mapping[str, timing.Work], device: torch.device) -> dict[str, 
     return {name: memory.allocated_by(step, device) / _MIB for name, step in steps.items()}
 
 
-def mlp(device: torch.device) -> Iterator[Row]:
-    for name in _MLPS[device.type]:
+def mlp(device: torch.device, names: Sequence[str] = ()) -> Iterator[Row]:
+    for name in names or _MLPS[device.type]:
         torch.compiler.reset()
         hidden, intermediate = decode.SHAPES[name][1:3]
         tokens = BATCH * LENGTH * (1 if device.type == "cpu" else 6)
@@ -100,8 +101,8 @@ def mlp(device: torch.device) -> Iterator[Row]:
         yield Row(f"{work}: saved", saved, [target], unit="tokens x intermediate tensors")
 
 
-def steps(device: torch.device) -> Iterator[Row]:
-    name = _MODELS[device.type]
+def steps(device: torch.device, name: str | None = None) -> Iterator[Row]:
+    name = name or _MODELS[device.type]
     return _step_rows(name, decode.build(name, device).train(), 1.15)
 
 

@@ -1,47 +1,45 @@
-"""Searches tiles on the GPU at hand, and writes its architecture's table."""
+"""Searches every tile on the shapes of the benchmark's models, for the GPU at hand."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from fxweld.bench import decode, timing
+from fxweld.bench import decode
 from fxweld.bench.results import Failure, Ratio, Row
-from fxweld.formats import FORMATS, format_of
-from fxweld.formats.format import Route
+from fxweld.formats import FORMATS
+from fxweld.formats.quantized import group_for
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import Target
-from fxweld.lowerings import matmul
-from fxweld.lowerings.lowering import Call, forget_plans
+from fxweld.measuring import tile_search
+from fxweld.measuring.tile_search import Measure
 from fxweld.operands import Gating, Matmul, Projection
 from fxweld.proof import quant_cases
 from fxweld.proof.op_info import TensorFactory
 
-Measure = Callable[[dict[str, timing.Work]], dict[str, float]]
 
-
-def model_shapes() -> list[tiles.Shape]:
-    """Lists the shape of each GEMV in a decode step of the benchmark's models."""
-    passes: list[tuple[tiles.Form, int, int]] = []
-    for vocabulary, hidden, intermediate, _, heads, kv_heads, _ in decode.SHAPES.values():
-        passes += [
-            ("plain", vocabulary, hidden),
-            ("packed", vocabulary, hidden),
-            ("gated", intermediate, hidden),
-            ("plain", hidden, intermediate),
-            ("plain", hidden, hidden),
-            ("plain", hidden // heads * kv_heads, hidden),
-        ]
-    passes += [
-        (tiles.quantized_form(bits, gated=form == "gated"), n, k)
-        for bits in (4, 8)
-        for form, n, k in [("plain", 8192, 8192), *passes]
-        if form != "packed"
-    ]
-    combinations = itertools.product((torch.bfloat16, torch.float16), passes, tiles.ROW_BLOCKS)
-    return [tiles.Shape(form, dtype, rows, n, k) for dtype, (form, n, k), rows in combinations]
+def model_shapes(
+    target: Target, models: Iterable[str] = decode.SHAPES, square: int = 8192
+) -> list[tiles.Shape]:
+    """Lists the shape of each GEMV in a decode step. The commonest types and heights come first."""
+    passes = []  # whether each is gated, its N and K, and its projections
+    for name in models:
+        vocabulary, hidden, intermediate, _, heads, kv_heads, _ = decode.SHAPES[name]
+        keys = hidden // heads * kv_heads
+        passes += [(False, hidden + 2 * keys, hidden, 3), (False, hidden, hidden, 1)]
+        passes += [(True, intermediate, hidden, 1), (False, hidden, intermediate, 1)]
+        passes += [(False, vocabulary, hidden, 1)]
+    # AMD's int4 takes the loop that all other 4-bit formats take.
+    int4: tiles.Form = "int4" if tiles.has_batched_mma(target, torch.bfloat16) else "4-bit"
+    kinds: list[tuple[tiles.Form, tiles.Form]] = [("plain", "gated")]
+    kinds += [(int4, "gated int4" if int4 == "int4" else "gated 4-bit"), ("8-bit", "gated 8-bit")]
+    shapes = []
+    for dtype, rows in itertools.product((torch.bfloat16, torch.float16), tiles.ROW_BLOCKS):
+        for forms, (gated, *sizes) in itertools.product(kinds, passes):
+            shapes.append(tiles.Shape(forms[gated], dtype, rows, *sizes))
+        shapes += [tiles.Shape("packed", dtype, rows, *head[1:]) for head in passes[4::5]]
+        shapes.append(tiles.Shape(int4, dtype, rows, square, square))
+    return list(dict.fromkeys(shapes))
 
 
 def tune(
@@ -59,57 +57,37 @@ def tune(
 def _search(
     target: Target, shape: tiles.Shape, device: torch.device, measure: Measure
 ) -> Iterator[Row | Failure]:
-    choices = {
-        str(tile): tile
-        for candidate in tiles.candidates(target, shape)
-        for tile in (replace(candidate, splits=splits) for splits in tiles.SPLITS)
-        if (tile.splits - 1) * tile.step_bytes < shape.in_features * shape.dtype.itemsize
-    }
-    peers = _peers(target, shape, choices, device)
-    # Each tile first runs alone, so that one which does not build leaves the others to compete.
-    for name in list(choices):
-        try:
-            peers[name]()
-        except Exception as error:  # noqa: BLE001 (it is reported in full, as a failure)
-            del choices[name], peers[name]
-            yield Failure.of(f"{shape.key}, {name}", error)
-    if not choices:
-        return
-    ms = measure(peers)
-    best = min(choices, key=ms.__getitem__)
-    entry = tiles.Entry(choices[best], fallback_wins=ms["library"] < ms[best])
-    tiles.record(target, shape, entry)
-    forget_plans()
-    figures = {"library": ms["library"], "our kernel": ms[best]}
-    note = f"{best}; ATen fallback" if entry.fallback_wins else best
-    yield Row(shape.key, figures, [Ratio("x library", ms["library"] / ms[best])], note=note)
+    failures = []
+
+    def note(tile: tiles.Tile, error: Exception) -> None:
+        failures.append(Failure.of(f"{shape.key}, {tile}", error))
+
+    choices = tiles.every(target, shape)
+    found = tile_search.search(target, example(shape, device), choices, measure, note)
+    yield from failures
+    if found:
+        figures = {"library": found.fallback_ms, "our kernel": found.ms}
+        remark = str(found.entry.tile) + "; ATen fallback" * found.entry.fallback_wins
+        yield Row(
+            shape.key, figures, [Ratio("x library", found.fallback_ms / found.ms)], note=remark
+        )
 
 
-def _peers(
-    target: Target, shape: tiles.Shape, choices: dict[str, tiles.Tile], device: torch.device
-) -> dict[str, timing.Work]:
-    make, rows = TensorFactory(shape.dtype, device, "plain"), shape.block_m // 2 + 1
-    size = quant_cases.Size(rows, shape.out_features, shape.in_features)
+def example(shape: tiles.Shape, device: torch.device) -> Matmul:
+    make, k = TensorFactory(shape.dtype, device, "plain"), shape.in_features
+    rows = 1 if shape.block_m == tiles.ROW_BLOCKS[0] else shape.block_m
 
-    def projection() -> Projection:
+    def projection(n: int) -> Projection:
         if shape.is_quantized:
-            encoding = "uint4" if shape.form.endswith("4-bit") else "uint8"
-            return quant_cases.random_projection(size._replace(encoding=encoding), make)
+            encoding = "uint8" if shape.form.endswith("8-bit") else "uint4"
+            size = quant_cases.Size(rows, n, k, encoding, group_for(k, 128))
+            return quant_cases.random_projection(size, make)
         own = FORMATS["prepacked" if shape.form == "packed" else "dense"]
-        return Projection(own.pack(make.weight(shape.out_features, shape.in_features)))
+        return Projection(own.pack(make.weight(n, k)))
 
-    projections = [projection() for _ in range(shape.weight_count)]
-    m = Matmul(
-        make.matrix(rows, shape.in_features), projections, Gating() if projections[1:] else None
-    )
-    own, outs = format_of(projections[0].weight), [make.matrix(rows, shape.out_features)]
-    floats = max(tiles.partials_size(tile, shape) for tile in choices.values())
-    # The scratch serves every tile, and the fallback too.
-    route = Route(floats + 2 * tiles.prepared_size(rows, shape.in_features), max_rows=0)
-    buffers = own.scratch(target, m._replace(gating=None), route)
-    scratch = {name: m.x.new_empty(each.shape, dtype=each.dtype) for name, each in buffers.items()}
-    call = Call(target, scratch | {"spare": torch.empty_like(outs[0])}, outs, max_rows=0)
-    return {"library": functools.partial(matmul.multiply, m, call, outs)} | {
-        name: functools.partial(own.gemv, target, m, scratch, outs, tile)
-        for name, tile in choices.items()
-    }
+    # How N is shared among fused projections changes only the number of programs that end at once.
+    part = shape.out_features // shape.projections // 16 * 16
+    widths = [part] * (shape.projections - 1)
+    widths = [shape.out_features - sum(widths), *widths] * shape.weight_count
+    gating = Gating() if shape.weight_count == 2 else None
+    return Matmul(make.matrix(rows, k), list(map(projection, widths)), gating)

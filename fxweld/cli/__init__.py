@@ -130,7 +130,13 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", metavar="FILE", help="also write the figures to this file")
     bench.add_argument("--chart", metavar="FILE", help="draw each peer against the floor, as a PNG")
     bench.add_argument(
-        "--tune", action="store_true", help="search tiles for this GPU, and write its table"
+        "--tune", action="store_true", help="search tiles for this GPU, and keep the fastest"
+    )
+    bench.add_argument(
+        "--survey", metavar="FOLDER", help="measure what matters most here, into a page; it resumes"
+    )
+    bench.add_argument(
+        "--minutes", type=_positive, metavar="N", help="the survey's time; 30 by default"
     )
 
     check = commands.add_parser("check", parents=[device], help="prove every op on this machine")

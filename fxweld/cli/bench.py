@@ -4,7 +4,6 @@ import argparse
 import functools
 import importlib.util
 import json
-import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
@@ -12,13 +11,17 @@ from dataclasses import asdict
 import torch
 from rich.console import Console
 
-from fxweld.bench import chart, quality, results, timing, tune
+from fxweld.bench import chart, quality, results, tune
 from fxweld.bench.suites import SUITES
+from fxweld.bench.survey import running
+from fxweld.bench.survey.stages import Survey
 from fxweld.cli import loading
 from fxweld.errors import UsageError
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
+from fxweld.measuring import timing
 
+_SURVEY_MINUTES = 30
 _Suite = Callable[[], Iterator[results.Row | results.Failure]]
 
 
@@ -44,14 +47,28 @@ def _tuning(device: torch.device) -> _Suite:
     target = targets.target_of(device)
     if target is None:
         raise UsageError("--tune searches a GPU's tiles, and the CPU kernels have none.")
-    if not os.access(tiles.TABLES.parent, os.W_OK):
-        raise UsageError(f"--tune cannot write its table into {str(tiles.TABLES)!r}.")
+    folder = tiles.measured_table(target).parent
+    with loading.writing(str(folder)):
+        folder.mkdir(parents=True, exist_ok=True)
+    loading.require_writable(str(tiles.measured_table(target)))
     measure = functools.partial(timing.interleaved, rounds=20, device=device)
-    return functools.partial(tune.tune, target, tune.model_shapes(), device, measure)
+    return functools.partial(tune.tune, target, tune.model_shapes(target), device, measure)
+
+
+def _survey(args: argparse.Namespace, device: torch.device) -> int:
+    if args.only or args.tune or args.json or args.chart:
+        raise UsageError("--survey chooses its own work, and writes its own files.")
+    loading.require_transformers()
+    with loading.writing(args.survey) as folder:
+        return running.run(Survey.of(device), folder, args.minutes or _SURVEY_MINUTES)
 
 
 def run(args: argparse.Namespace) -> int:
     device = loading.device(args)
+    if args.survey is not None:
+        return _survey(args, device)
+    if args.minutes:
+        raise UsageError("--minutes goes with --survey.")
     names = list(args.only or ([] if args.tune else SUITES))
     if any("transformers" in SUITES[name].needs for name in names):
         loading.require_transformers()

@@ -19,7 +19,7 @@ from fxweld.proof.op_db import OP_DB
 from fxweld.proof.outcomes import Check, Outcome
 
 _REPLAYS_IN_A_CHECK = 2_000
-_MOST_WORKERS = 8
+_MOST_WORKERS, _BYTES_A_WORKER = 8, 6 << 30
 
 
 def run(args: argparse.Namespace) -> int:
@@ -57,12 +57,14 @@ def run(args: argparse.Namespace) -> int:
 def _outcomes(
     device: torch.device, here: list[Check], interpreted: list[Check], compiled: list[Check]
 ) -> Generator[tuple[Check, Outcome], None, None]:
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
     if device.type == "cuda":
         # A kernel that faults spoils its whole process, which must therefore not be this one.
-        yield from outcomes.in_workers(here, 1, interpret=False)
+        # Most of a check's time goes to building kernels, so several share the GPU.
+        memory = torch.cuda.mem_get_info(device)[0] // _BYTES_A_WORKER
+        yield from outcomes.in_workers(here, max(min(workers, memory), 1), interpret=False)
     else:
         yield from ((check, outcomes.attempt(check.prove)) for check in here)
-    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
     yield from outcomes.in_workers(interpreted, workers, interpret=True)
     yield from outcomes.in_workers(compiled, workers, interpret=False)
 

@@ -18,11 +18,13 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxweld.engine.program import KEYS_AND_VALUES, CacheEntry, Source, UntraceableError
+from fxweld.kernels.gpu.runtime import targets
 
 if TYPE_CHECKING:
     from transformers import Cache, DynamicCache, DynamicLayer, PreTrainedConfig
 
-_LEAST_SPARE = 64
+# A GPU captures its step again whenever a buffer moves.
+_LEAST_SPARE, _LEAST_SPARE_ON_A_GPU = 64, 256
 # A program does the work of these methods, and never calls them.
 _REPLACED = "update", "get_seq_length", "get_mask_sizes"
 # The window of a layer that keeps every token, and of one that stores nothing.
@@ -129,10 +131,11 @@ class _Group:
 class OpenCache:
     """A cache while programs write to it. Its own layers are stale until `close`."""
 
-    def __init__(self, cache: "Cache", batch: int) -> None:
+    def __init__(self, cache: "Cache", batch: int, device: torch.device) -> None:
         from transformers import EncoderDecoderCache
 
         self.cache, self.batch = cache, batch
+        self._on_gpu = targets.target_of(device) is not None
         is_pair = type(cache) is EncoderDecoderCache
         self._own: DynamicCache = cache.self_attention_cache if is_pair else cache
         self._cross: DynamicCache | None = cache.cross_attention_cache if is_pair else None
@@ -154,7 +157,9 @@ class OpenCache:
     def next_sizes(self, tokens: int) -> dict[str, int]:
         """The symbols' values, if each group gets a new buffer for so many more tokens."""
         groups = self._groups.values()
-        return _sizes([_Group(g.window, 0, g.kept, _capacity(g.kept + tokens)) for g in groups])
+        return _sizes(
+            [_Group(g.window, 0, g.kept, self._capacity(g.kept + tokens)) for g in groups]
+        )
 
     def open(self, entries: Mapping[tuple[int, bool], CacheEntry], source: int | None) -> None:
         """Takes the layers' buffers, after checking that they hold what the program expects."""
@@ -196,9 +201,12 @@ class OpenCache:
         """Makes room for so many more tokens, and says whether a buffer has moved."""
         full = [g for g in self._groups.values() if g.first + g.kept + tokens >= g.capacity]
         for group in full:
-            capacity = _capacity(group.kept + tokens)
+            capacity = self._capacity(group.kept + tokens)
             for source, old in group.buffers.items():
-                new = old.new_empty(*old.shape[:2], capacity, old.shape[3])
+                # A captured step reads spare slots with no weight, which would not hide a NaN.
+                new = (old.new_zeros if self._on_gpu else old.new_empty)(
+                    *old.shape[:2], capacity, old.shape[3]
+                )
                 if group.kept:
                     kept = new.narrow(2, 0, group.kept)
                     kept.copy_(old.narrow(2, group.first, group.kept))
@@ -210,6 +218,13 @@ class OpenCache:
         if full and self._has_advanced:
             self._publish()
         return bool(full)
+
+    def _capacity(self, slots: int) -> int:
+        if self._on_gpu:
+            # Triton loads whole vectors of a mask only if its rows are multiples of 16.
+            return (slots + max(slots // 4, _LEAST_SPARE_ON_A_GPU)) // 16 * 16
+        # These spare slots are never touched, so they take no memory until they are filled.
+        return slots + max(slots // 4, _LEAST_SPARE)
 
     def sizes(self) -> dict[str, int]:
         return _sizes(list(self._groups.values()))
@@ -255,11 +270,6 @@ class OpenCache:
                 if group.window:
                     layer.cumulative_length = self.past
         return homes
-
-
-def _capacity(slots: int) -> int:
-    """Spare slots are never touched, so on a CPU they take no memory until they are filled."""
-    return slots + max(slots // 4, _LEAST_SPARE)
 
 
 def _sizes(groups: Sequence[_Group]) -> dict[str, int]:

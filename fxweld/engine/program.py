@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar, cast
 
 import torch
-from torch import Tensor
 
 from fxweld.report import Report
 
@@ -14,7 +13,7 @@ _Tree = TypeVar("_Tree")
 Kind = Literal["argument", "state", "packed", "slots", "keys", "values"]
 KEYS_AND_VALUES: tuple[Kind, Kind] = "keys", "values"
 Sizes = Mapping[str, int]  # each symbol's value in one call
-Function = Callable[[Sequence[Tensor], Sizes], list[object]]
+Function = Callable[[Sequence[object], Sizes], list[object]]
 
 
 # The start of the reason for a forward that sets an attribute or a global.
@@ -59,6 +58,7 @@ class Step(NamedTuple):
     writes: bool = False
     is_view: bool = False
     grows: bool = False  # its result's shape depends on a length, and not only on the batch
+    may_alias: bool = False  # its result may share the memory of an argument
 
     @property
     def reads(self) -> list[Name]:
@@ -87,6 +87,16 @@ class CacheEntry(NamedTuple):
     device: torch.device
 
 
+class Split(NamedTuple):
+    """A decode step whose body depends on no length, so that a GPU can capture it."""
+
+    prologue: list[Step]
+    copied: list[Name]  # what the body reads of the arguments and of the prologue's results
+    caches: list[Name]
+    body: list[Step]
+    outputs: list[Name | Size]
+
+
 CACHE = Name("cache")
 
 
@@ -98,6 +108,7 @@ class Program:
     result: object  # what the forward returns, with an output's stand-in or CACHE in each place
     cache_entries: dict[tuple[int, bool], CacheEntry]  # by layer, and whether it is cross-attention
     report: Report
+    split: Split | None = None
 
 
 def leaves(tree: object) -> Iterator[object]:

@@ -18,6 +18,7 @@ from fxweld.engine.signature import Call
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.store import Trace
 from fxweld.kernels import cpu
+from fxweld.kernels.gpu.runtime import targets
 
 log = logging.getLogger(__name__)
 
@@ -78,13 +79,15 @@ class Programs:
         if len(current) >= _MOST_TRACES:
             raise UntraceableError(f"its code depends on exact sizes: {current[-1].condition}")
 
-        key = state.digest, call.signature, settings, Snapshot().add(passes).digest
+        gpus = sorted({str(targets.target_of(tensor.device)) for tensor in call.tensors})
+        key = state.digest, call.signature, settings, Snapshot().add(passes).digest, gpus
         stored = (each for each in store.load(key) if codegen.evaluator(each.condition)(sizes))
         if (found := next(stored, None)) is None:
             from fxweld.engine.tracing.trace import trace as trace_call
 
             # Only a quantized weight has one-byte elements.
             weights = (each for each in state.snapshot.tensors if each.is_cpu and each.dim() == 2)
+            weights = (each for each in weights if not targets.target_of(each.device))
             with cpu.loading({cpu.QUANT if w.itemsize == 1 else cpu.CORE for w in weights}):
                 found = trace_call(state, call.signature, sizes, settings)
             store.save(key, found)

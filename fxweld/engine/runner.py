@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from fxweld.engine import codegen
+from fxweld.engine.capture import CapturedStep
 from fxweld.engine.model_state import ModelState
 from fxweld.engine.native import NativeStep
 from fxweld.engine.program import CACHE, Function, Program, Source, rebuilt
 from fxweld.engine.signature import Call
+from fxweld.kernels.gpu.runtime import targets
 
-# Native steps that are kept for later calls. Each has the buffers of one batch size.
+_Bound = NativeStep | CapturedStep
+# Bound steps that are kept for later calls. Each has the buffers of one batch size.
 _MOST_IDLE_STEPS = 8
 
 
@@ -27,8 +30,10 @@ class Runner:
         sources = program.inputs.items()
         self.constants = {name: state.tensor(s) for name, s in sources if s.is_constant}
         self._packed = {name: s for name, s in sources if s.kind == "packed"}
-        self.may_bind = may_bind and all(each.is_cpu for each in self.constants.values())
-        self._idle: OrderedDict[object, NativeStep] = OrderedDict()
+        devices = {each.device for each in self.constants.values()}
+        on_cpu = all(each.type == "cpu" and not targets.target_of(each) for each in devices)
+        self.may_bind = may_bind and (on_cpu or program.split is not None)
+        self._idle: OrderedDict[object, _Bound] = OrderedDict()
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -36,11 +41,11 @@ class Runner:
         program = self.program
         return codegen.function_of(program.steps, list(self.given), self.constants, program.outputs)
 
-    def take(self, key: object) -> NativeStep | None:
+    def take(self, key: object) -> _Bound | None:
         with self._lock:
             return self._idle.pop(key, None)
 
-    def give_back(self, key: object, step: NativeStep) -> None:
+    def give_back(self, key: object, step: _Bound) -> None:
         with self._lock:
             self._idle[key] = step
             if len(self._idle) > _MOST_IDLE_STEPS:
@@ -74,7 +79,7 @@ class Session:
         self._binds = runner.may_bind and call.signature.is_step and call.sizes["past"] > 0
         threads = torch.get_num_threads()
         self._key = call.sizes["batch"], threads, torch.is_inference_mode_enabled()
-        self._native = runner.take(self._key) if self._binds else None
+        self._bound = runner.take(self._key) if self._binds else None
         self.reserve()
 
     def reserve(self) -> None:
@@ -94,12 +99,15 @@ class Session:
         else:
             for place, source in self._changing:
                 self._given[place] = self._input(source, arguments)
-        if self._native:
-            outputs = self._native.run(self._given, sizes)
+        if self._bound:
+            outputs = self._bound.run(self._given, sizes)
+        elif self._binds and (split := runner.program.split):
+            self._bound = CapturedStep(split, runner.constants, list(runner.given))
+            outputs = self._bound.run(self._given, sizes)
         elif self._binds:
             given = dict(zip(runner.given, self._given, strict=True))
-            self._native = NativeStep(runner.program, runner.constants, given, dict(sizes))
-            outputs = vars(self._native).pop("first_outputs")
+            self._bound = NativeStep(runner.program, runner.constants, given, dict(sizes))
+            outputs = vars(self._bound).pop("first_outputs")
         else:
             outputs = runner.function(self._given, sizes)
         if self._cache:
@@ -108,7 +116,7 @@ class Session:
 
     def result(self, outputs: list[object]) -> object:
         """What the forward returns. No tensor in it is the step's own."""
-        if self._native:
+        if self._bound:
             outputs = [each.clone() if isinstance(each, Tensor) else each for each in outputs]
         program = self._runner.program
         values: dict[object, object] = dict(zip(program.outputs, outputs, strict=True))
@@ -117,8 +125,8 @@ class Session:
     def close(self) -> None:
         if self._cache:
             self._cache.close()
-        if self._native:
-            self._runner.give_back(self._key, self._native)
+        if self._bound:
+            self._runner.give_back(self._key, self._bound)
 
     def _input(self, source: Source, arguments: list[Tensor]) -> Tensor:
         if source.kind == "argument":

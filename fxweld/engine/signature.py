@@ -104,7 +104,7 @@ def read(arguments: Mapping[str, object], form: Form) -> Call:
         raise UntraceableError("it has no batch of token ids or embeddings")
     batch, tokens = first.shape[:2]
     caches = [each for each in arguments.values() if kv_cache.is_cache(each)]
-    cache = kv_cache.OpenCache(caches[0], batch) if caches else None
+    cache = kv_cache.OpenCache(caches[0], batch, first.device) if caches else None
     past = cache.past if cache else 0
     sizes = {"batch": batch, "tokens": tokens, "past": past, "total": past + tokens}
 

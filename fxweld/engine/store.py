@@ -6,10 +6,8 @@ file in it also names the globals that its trace read, and holds their digest.
 
 import hashlib
 import io
-import os
 import pickle
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +15,7 @@ from typing import NamedTuple
 
 import torch
 
-from fxweld import torch_private
-from fxweld.backend import source_digest
+from fxweld import cache, torch_private
 from fxweld.engine.environment import Environment
 from fxweld.engine.program import Program
 from fxweld.kernels import cpu
@@ -51,7 +48,7 @@ class _Pickler(pickle.Pickler):
 
 def _folder(key: object) -> Path:
     versions = [getattr(sys.modules.get(name), "__version__", None) for name in _PACKAGES]
-    whole = key, versions, sys.version, source_digest(), cpu.instruction_set()
+    whole = key, versions, sys.version, cache.source_digest(), cpu.instruction_set()
     digest = hashlib.sha256(repr(whole).encode()).hexdigest()[:32]
     return Path(torch_private.compile_cache_folder(), "fxweld-programs", digest)
 
@@ -79,12 +76,8 @@ def save(key: object, trace: Trace) -> None:
     try:
         pickle.dump((names, trace.environment.snapshot.digest, trace.facts), file)
         _Pickler(file).dump(trace.program)
-        folder = _folder(key)
-        folder.mkdir(parents=True, exist_ok=True)
-        # It is renamed into place, so that no process sees half a file.
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=".partial", delete=False) as partial:
-            partial.write(file.getvalue())
-        os.replace(partial.name, folder / f"{hashlib.sha256(file.getvalue()).hexdigest()}.pickle")
+        content = file.getvalue()
+        cache.write(_folder(key) / f"{hashlib.sha256(content).hexdigest()}.pickle", content)
     except (OSError, pickle.PicklingError, AttributeError) as error:
         # pickle raises AttributeError for a function or a class that is local to another.
         message = f"fxweld will trace again in a later process, since it cannot store: {error}"

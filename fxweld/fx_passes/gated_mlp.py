@@ -33,6 +33,7 @@ from fxweld.torch_private import known, same_size
 
 # A branch's rows of a merged projection: a chunk's index, a strided slice, or None for all.
 _Half = int | slice | None
+_RECOMPUTES = "saves memory by computing gate and up again, which `recompute=False` does not"
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
@@ -127,6 +128,7 @@ def _rewrite(
         remarks = {
             "with LoRA": match.adapted,
             "keeps its pre-activations": args.keep,
+            _RECOMPUTES: trained and not args.keep,
             "keeps the mask of its LoRA's dropout": trained and args.down_mask,
         }
         note = "; ".join(remark for remark, holds in remarks.items() if holds) or None

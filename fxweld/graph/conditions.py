@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     disable: Collection[str] = ()
     recompute: bool = True
     batch_invariant: bool = False
+    measure: bool = False
     is_nested: bool = False  # the graph is a higher-order op's
 
 

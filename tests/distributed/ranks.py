@@ -1,8 +1,10 @@
 """Runs under torchrun, on two CPU ranks. Each case compares with the unsharded model."""
 
 import copy
+import os
 import sys
 import warnings
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import fxweld
+from fxweld.measuring import judge, timing
 from fxweld.proof.matmul_cases import Mlp
 from tests.support import launches, profiled, reasons
 
@@ -94,6 +97,21 @@ def a_shard_taken_without_gradients_has_none():
     w = distribute_tensor(torch.ones(4), MESH, [Shard(0)]).requires_grad_()
     torch.compile(function, backend=fxweld.Backend("eager"))(torch.full((2,), 5.0), w).backward()
     assert w.grad.to_local().tolist() == [2, 2]
+
+
+@torch.no_grad()
+def ranks_with_other_clocks_and_folders_share_one_verdict():
+    times, backend = {"stock": 1.0, "ours": 0.5 + dist.get_rank()}, fxweld.Backend("eager")
+    with (
+        mock.patch.dict(os.environ, FXWELD_CACHE_DIR=f"{sys.argv[1]}/{dist.get_rank()}"),
+        mock.patch.object(judge, "applies_to", return_value=True),
+        mock.patch.object(timing, "interleaved", return_value=times),
+    ):
+        torch.compile(nn.Linear(16, 21).forward, backend=backend)(torch.randn(2, 16))
+    reports = [None, None]
+    dist.all_gather_object(reports, str(backend.reports[0]))
+    assert reports[0] == reports[1]
+    assert "µs against" in reports[0]
 
 
 def data_parallel(wrap):

@@ -10,6 +10,7 @@ CASES = (
     "a_shard_taken_without_gradients_has_none",
     "ddp_whose_buckets_split_the_graph",
     "fsdp2",
+    "ranks_with_other_clocks_and_folders_share_one_verdict",
     "tp_plan",
 )
 

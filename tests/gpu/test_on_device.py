@@ -9,7 +9,7 @@ from fxweld.proof import levels
 from fxweld.proof.accuracy import Mismatch, expect_like_reference
 from fxweld.proof.device_graphs import UserGraphs
 from fxweld.proof.op_db import OP_DB
-from tests import planted, replay_cases
+from tests import capture_cases, planted, replay_cases
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CUDA = torch.device("cuda")
@@ -43,3 +43,9 @@ def test_offsets_past_32_bits():
     x = torch.randn(2, 4096, dtype=torch.bfloat16, device=CUDA)
     last = fxweld.linear(x, weight)[:, -16:]
     expect_like_reference(last, nn.functional.linear, x, weight[-16:])
+
+
+@pytest.mark.parametrize("case", capture_cases.CASES)
+def test_a_captured_decode_step(case):
+    # It is long enough for the cache to grow.
+    assert capture_cases.generate_like_eager(case, 300, CUDA).endswith("; captured")

@@ -5,18 +5,15 @@ The weights are never written or read, so a model takes address space and no mem
 
 import pytest
 import torch
-from torch import nn
 
-from fxweld.backend import Backend
 from fxweld.bench import decode, quant
-from fxweld.formats import FORMATS
+from fxweld.bench.survey import steps
 from fxweld.kernels.gpu.runtime.targets import TARGETS
 from fxweld.proof import cross_compile, simulation, triton_private
 from fxweld.proof.op_db import OP_DB
-from fxweld.weights import layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.oldest]
-TARGET, META = TARGETS["sm_90"], torch.device("meta")
+TARGET = TARGETS["sm_90"]
 
 
 def _built(run):
@@ -31,51 +28,19 @@ def _built(run):
     return {kernel.name for kernel in kernels}
 
 
-def _to_int4(model):
-    weights = {}
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear):
-            (out_features, in_features), dtype = layer.weight.shape, layer.weight.dtype
-            row = FORMATS["uint4"].pack(torch.zeros(1, in_features, dtype=dtype), 128)
-            parts = {
-                name: part.new_empty(out_features, part.shape[1])
-                for name, part in row._asdict().items()
-                if isinstance(part, torch.Tensor)
-            }
-            weights[layer] = layers.QuantWeight(row._replace(**parts), in_features, dtype)
-    layers.install(model, weights, None)
-
-
-def _decode_step(name, batch, in_int4):
-    from transformers import StaticCache
-
-    # Every layer launches the same kernels, so one stands for all.
-    model = decode.build(name, META, num_hidden_layers=1).to_empty(device="cpu")
-    if in_int4:
-        _to_int4(model)
-    config = model.config
-    cache = StaticCache(config, max_cache_len=decode.PROMPT_TOKENS + decode.NEW_TOKENS)
-    cache.early_initialization(
-        batch, config.num_key_value_heads, config.head_dim, model.dtype, model.device
-    )
-    torch.compiler.reset()
-    forward = decode.compiled(model, Backend("eager", strict=True))
-    token = torch.zeros(batch, 1, dtype=torch.long)
-    return _built(lambda: forward(token, **{decode.cache_keyword(model): cache}))
+def _built_for_a_step(*settings):
+    return _built(steps.hollow(*settings, slots=160))
 
 
 @pytest.mark.parametrize("name", decode.MODELS["cuda"])
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_decode_step(compiler, name, batch):
-    kernels = compiler(_decode_step, name, batch, False)
-    assert kernels >= {"normalize", "gemv", "rotate", "schedule", "attend"}
-    # Its narrow projections split K, and add their residual to the partial sums.
-    assert "add_partials" in kernels or name != "Llama-3 1B"
+    kernels = compiler(_built_for_a_step, name, batch, False)
+    assert kernels == {"normalize", "gemv", "rotate", "attend"}
 
 
 def test_a_decode_step_in_int4(compiler):
-    kernels = compiler(_decode_step, quant._MODELS["cuda"], 1, True)
-    assert kernels >= {"quant_gemv", "add_partials"}
+    assert "quant_gemv" in compiler(_built_for_a_step, quant._MODELS["cuda"], 1, True)
 
 
 def _split_with_fusions(name):

@@ -16,8 +16,18 @@ from fxweld.engine.tracing.layers import INSTANCE, Instance
 from fxweld.engine.tracing.recorder import SOURCE
 from fxweld.engine.tracing.symbols import Symbols
 from fxweld.fx_passes import prepacked
-from fxweld.graph.calls import is_view, may_write, read, value
+from fxweld.graph import conditions
+from fxweld.graph.calls import (
+    is_tensor,
+    is_view,
+    may_be_view,
+    may_write,
+    preserves_values,
+    read,
+    value,
+)
 from fxweld.graph.conditions import Settings
+from fxweld.measuring import judge
 from fxweld.ops import matmul
 from fxweld.report import Site
 
@@ -26,7 +36,7 @@ _RANDOM = re.compile("rand|dropout|bernoulli|multinomial|normal|poisson|gumbel|r
 
 
 class Assembly:
-    def __init__(self, graph: Graph, symbols: Symbols, settings: Settings) -> None:
+    def __init__(self, graph: Graph, symbols: Symbols, settings: Settings, is_step: bool) -> None:
         self.inputs: dict[Source, Name] = {}
         self.steps: list[Step] = []
         self.sites: list[Site] = []
@@ -34,8 +44,13 @@ class Assembly:
         self._symbols = symbols
         # native.py does the job of this pass, for sizes that are symbolic here.
         self._settings = settings._replace(disable=(*settings.disable, "sequence"))
+        inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
+        is_captured = is_step and "sequence" not in settings.disable
+        # What the passes leave runs as torch's own ops, so those are what a site must beat.
+        compiler = judge.Compiler("eager", is_captured, needs_attention=is_captured)
+        self._judge = judge.for_graph(self._settings, {value(n).device for n in inputs}, compiler)
         self._rewritten: dict[Graph, tuple[GraphModule, list[Site]]] = {}
-        self._traits: dict[Node, tuple[bool, bool, bool]] = {}
+        self._traits: dict[Node, tuple[bool, ...]] = {}
         module, own = self._rewrite(graph)
         self.outputs = self._inline(module, [], None)
         self.sites += own
@@ -45,7 +60,9 @@ class Assembly:
     def _rewrite(self, graph: Graph) -> tuple[GraphModule, list[Site]]:
         if graph not in self._rewritten:
             with self._symbols.in_operation():
-                module, outcomes = pipeline.rewrite(GraphModule(nn.Module(), graph), self._settings)
+                module, outcomes = pipeline.rewrite(
+                    GraphModule(nn.Module(), graph), self._settings, self._judge
+                )
                 self._rewritten[graph] = module, sites.report_of(module, outcomes).sites
         return self._rewritten[graph]
 
@@ -104,7 +121,12 @@ class Assembly:
             is_ours = read(node).name.startswith("fxweld::") and not read(node).in_place
             must_run = may_write(node) or value(node) is None or _RANDOM.search(read(node).name)
             grows = self._symbols.depends_on_a_length(value(node))
-            self._traits[node] = bool(must_run) and not is_ours, is_view(node), grows
+            aliases = (
+                conditions.shares_memory(node, e) for e in node.all_input_nodes if is_tensor(e)
+            )
+            may_alias = not is_tensor(node) or may_be_view(node) or any(aliases)
+            may_alias = (may_alias or preserves_values(read(node))) and not is_ours
+            self._traits[node] = bool(must_run) and not is_ours, is_view(node), grows, may_alias
         traits, plain = self._traits[node], matmul.OPS.get(node.target)
         if plain in matmul.FUSED and not kwargs:
             # A native step launches only the fused forms.

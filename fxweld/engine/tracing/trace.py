@@ -1,9 +1,10 @@
 """Traces one call. The model's own Python runs, on a copy of its modules, and changes nothing."""
 
+import dataclasses
 import functools
 import os
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -21,14 +22,15 @@ from fxweld.engine.program import CACHE, CHANGES, Built, Program, Sizes, Source,
 from fxweld.engine.signature import Constant, Fields, Signature, TensorSpec
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.store import Trace
-from fxweld.engine.tracing import torch_private
+from fxweld.engine.tracing import splitting, torch_private
 from fxweld.engine.tracing.assembly import Assembly
 from fxweld.engine.tracing.layers import Layers
 from fxweld.engine.tracing.reads import Reads
 from fxweld.engine.tracing.recorder import Recorder
 from fxweld.engine.tracing.symbols import Symbols
 from fxweld.engine.tracing.traced_cache import TracedCache
-from fxweld.graph.conditions import Settings
+from fxweld.graph.conditions import Declined, Settings
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.report import Report, Site
 
 # A size of 0 or 1 is traced as one of these. They differ, so that no two seem equal by chance.
@@ -107,22 +109,40 @@ def _attempt(
         # Users' passes are code that the program depends on, like the model's own.
         is_watched = bool(pipeline.registered_passes())
         with reads.watching(is_watched), torch_private.enable_python_dispatcher():
-            assembly = Assembly(recorder.graph, symbols, settings)
+            assembly = Assembly(recorder.graph, symbols, settings, signature.is_step)
     outputs = iter(assembly.outputs)
     distinct = assembly.graph_count - 1
     note = "a decode step" if signature.is_step else "a prompt"
     if distinct:
         note += f"; {assembly.layer_count} layers run {distinct} graph{'s' * (distinct != 1)}"
-    own = Site(kind="program", fused=True, reason=None, module="", source=state.name, note=note)
     program = Program(
         {name: source for source, name in assembly.inputs.items()},
         assembly.steps,
         assembly.outputs,
         _with_leaves(result, lambda leaf: next(outputs) if _is_output(leaf) else leaf),
         entries,
-        Report(sites=[*assembly.sites, own], graph_breaks=[], disabled=tuple(settings.disable)),
+        Report(sites=assembly.sites, graph_breaks=[], disabled=tuple(settings.disable)),
     )
+    on_gpu = any(targets.target_of(entry.device) for entry in entries.values())
+    if on_gpu and signature.is_step and "sequence" not in settings.disable:
+        specs = (spec for spec in _specs_in(signature.arguments) if "total" in spec.axes)
+        growing = [assembly.inputs.get(Source("argument", spec.place)) for spec in specs]
+        try:
+            split = splitting.split(program, list(filter(None, growing)))
+            program, note = dataclasses.replace(program, split=split), f"{note}; captured"
+        except Declined as declined:
+            note += f"; not captured: {declined}"
+    own = Site(kind="program", fused=True, reason=None, module="", source=state.name, note=note)
+    program.report.sites.append(own)
     return Trace(symbols.facts(), reads.environment.again(), program, None)
+
+
+def _specs_in(named: tuple[tuple[str, object], ...]) -> Iterator[TensorSpec]:
+    for _, spec in named:
+        if isinstance(spec, TensorSpec):
+            yield spec
+        elif isinstance(spec, Fields):
+            yield from _specs_in(spec.fields)
 
 
 def _record(

@@ -6,19 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from fxweld.kernels.gpu.runtime import graphs
+
 Work = Callable[[], object]
 Clock = Callable[[], float]
 
-# This is several times any GPU's last-level cache.
-_FLUSH_BYTES = 1 << 30
+# A copy of this size measures a GPU's bandwidth.
+_COPIED_BYTES = 1 << 30
+# This is several times any GPU's last-level cache but an MI300's, which it fills.
+_FLUSH_BYTES = 1 << 28
 
 
-def interleaved(peers: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
-    """Returns each peer's median milliseconds. A GPU is timed under graph replay with a cold L2."""
+def interleaved(
+    peers: Mapping[str, Work], rounds: int, device: torch.device, captured: bool = True
+) -> dict[str, float]:
+    """Returns each peer's median milliseconds. A GPU is timed with a cold L2."""
     if device.type != "cuda":
         return wall_clock(peers, rounds, device)
-    flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
-    return medians({name: _replay_clock(work, flush) for name, work in peers.items()}, rounds)
+    with torch.cuda.device(device):
+        flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
+        return medians({n: _device_clock(w, flush, captured) for n, w in peers.items()}, rounds)
 
 
 def wall_clock(peers: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:
@@ -43,20 +50,22 @@ def medians(clocks: dict[str, Clock], rounds: int) -> dict[str, float]:
     return {name: statistics.median(each[name] for each in times[1:]) for name in clocks}
 
 
-def _replay_clock(work: Work, flush: torch.Tensor) -> Clock:
-    for _ in range(2):
-        work()
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
+def _device_clock(work: Work, flush: torch.Tensor, captured: bool) -> Clock:
+    if captured:
+        capturer = graphs.Capturer(flush.device)
+        for _ in range(2):
+            capturer.warm_up(work)
+        work, _ = capturer.capture(work)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
 
     def clock() -> float:
-        # Reading leaves no dirty lines to write back, and lasts until the replay is queued.
+        # Reading leaves no dirty lines to write back, and lasts until a replay is queued.
         flush.sum()
+        if not captured:
+            # The device then waits for each launch, so the host's time counts.
+            torch.cuda.synchronize()
         start.record()
-        graph.replay()
+        work()
         end.record()
         end.synchronize()
         return start.elapsed_time(end)
@@ -72,6 +81,6 @@ def reading(weights: Sequence[torch.Tensor]) -> Work:
 
 def copy_bandwidth(device: torch.device) -> float:
     """Measures a GPU's bandwidth with a large copy, in bytes read and written per millisecond."""
-    source = torch.randn(_FLUSH_BYTES // 4, device=device)
+    source = torch.randn(_COPIED_BYTES // 4, device=device)
     copy = torch.empty_like(source)
     return 2 * source.nbytes / interleaved({"copy": lambda: copy.copy_(source)}, 20, device)["copy"]

@@ -1,0 +1,1 @@
+"""`fxweld bench --survey`: the most that a short time on one machine can show."""

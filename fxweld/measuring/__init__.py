@@ -1,0 +1,1 @@
+"""Times each distinct fused site against its original nodes, on the GPU at hand."""
