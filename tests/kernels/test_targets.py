@@ -18,7 +18,9 @@ def install(monkeypatch):
     """Makes torch describe a card, with just the properties that its build has."""
 
     def describe(name, shared_memory, processors, warp_size):
-        properties = SimpleNamespace(multi_processor_count=processors, warp_size=warp_size)
+        properties = SimpleNamespace(
+            name="a card", multi_processor_count=processors, warp_size=warp_size
+        )
         if is_amd := name.startswith("gfx"):
             properties.gcnArchName = f"{name}:sramecc+:xnack-"
             properties.shared_memory_per_block = shared_memory
@@ -52,11 +54,11 @@ CARDS = [
 
 @pytest.mark.parametrize("card", CARDS)
 def test_the_limits_are_the_devices(install, card):
-    assert install(*card) == Target(*card)
+    assert install(*card) == Target(*card, card="a card")
 
 
 def test_work_is_split_for_the_cards_own_processors(install):
-    shape = tiles.Shape("plain", torch.bfloat16, 16, 2048, 8192)
+    shape = tiles.Shape("plain", torch.bfloat16, 16, 768, 8192)
     assert tiles.choose(TARGETS["sm_89"], shape).tile.splits == 2
     assert tiles.choose(install(*L4), shape).tile.splits == 1
 

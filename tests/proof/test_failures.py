@@ -20,6 +20,7 @@ from fxweld.bench.suites import SUITES
 from fxweld.cli import check, main
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime.targets import TARGETS
+from fxweld.measuring import tile_search
 from fxweld.proof import levels, outcomes, simulation
 from fxweld.proof.accuracy import naming
 from fxweld.proof.op_db import OP_DB
@@ -114,17 +115,17 @@ def test_tuning_goes_on_after_a_tile_or_a_shape_fails(monkeypatch):
     shapes = [tiles.Shape("plain", torch.bfloat16, 16, features, 32) for features in (16, 32)]
     broken, sound = map(str, tiles.candidates(target, shapes[1])[:2])
 
-    def peers(target, shape, choices, device):
-        if shape == shapes[0]:
+    def peers(target, m, choices):
+        if tile_search.shape_of(target, m) == shapes[0]:
             raise torch.OutOfMemoryError("no room")
-        works = dict.fromkeys(["library", *choices], lambda: None)
+        works = dict.fromkeys(["library", *map(str, choices)], lambda: None)
         return works | {broken: mock.Mock(side_effect=RuntimeError("out of resources"))}
 
     def measure(works):
         assert broken not in works
         return dict.fromkeys(works, 2.0) | {sound: 1.0}
 
-    monkeypatch.setattr(tune, "_peers", peers)
+    monkeypatch.setattr(tile_search, "peers", peers)
     monkeypatch.setattr(tiles, "table", lambda target: {})
     monkeypatch.setattr(tiles, "record", record := mock.Mock())
     results = list(tune.tune(target, shapes, simulation.CPU, measure))

@@ -43,7 +43,7 @@ def _replay_with_faulty_launch(fault):
 
     launch, kept = gemv.launch, {}
 
-    def faulty(target, m, weights, scratch, outs, tile):
+    def faulty(target, form, m, weights, scratch, outs, tile):
         x = m.x
         if fault == "cached":
             if kept.get("rows", 0) < len(x):
@@ -51,7 +51,7 @@ def _replay_with_faulty_launch(fault):
             scratch = kept["scratch"]
         else:
             x = x + (0 * scratch[0]).to(x.dtype)
-        launch(target, m._replace(x=x), weights, scratch, outs)
+        launch(target, form, m._replace(x=x), weights, scratch, outs)
 
     with mock.patch.object(gemv, "launch", faulty):
         levels.replayed_in_simulation("linear", "gfx950")
