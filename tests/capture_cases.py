@@ -7,6 +7,14 @@ import torch
 import fxweld
 from tests.engine.support import build
 
+# The interpreter takes its time by the program, so there are few heads and few columns.
+SMALL = {
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "hidden_size": 32,
+    "vocab_size": 27,
+    "intermediate_size": 32,
+}
 CASES = {
     "llama": ("llama", {}),
     "sliding window": ("mistral", {"sliding_window": 6}),
@@ -19,7 +27,7 @@ CASES = {
 def generate_like_eager(case, count, device, **settings):
     """Returns the report's note on the decode step."""
     name, config = CASES[case]
-    model = build(name, **config).to(device)
+    model = build(name, **SMALL | config).to(device)
     compiled = fxweld.compile(copy.deepcopy(model), **{"measure": False} | settings)
     ids = torch.tensor([[0, 0, 7, 8, 9], [5, 6, 7, 3, 4]], device=device)
     lengths = {"min_new_tokens": count, "max_new_tokens": count}

@@ -12,10 +12,10 @@ from fxweld.engine import kv_cache
 from fxweld.kernels.gpu.runtime import graphs
 from fxweld.proof import simulation
 from fxweld.proof.simulated_graphs import SimulatedCapturer, SimulatedGraph
-from tests.capture_cases import CASES, generate_like_eager
+from tests.capture_cases import CASES, SMALL, generate_like_eager
 from tests.engine.support import build
 
-pytestmark = [pytest.mark.slow, pytest.mark.oldest]
+pytestmark = pytest.mark.slow
 
 
 def _spy(owner, name):
@@ -32,6 +32,7 @@ def _simulated(work, *args):
         return work(*args, simulation.CPU), capture.call_count, replay.call_count
 
 
+@pytest.mark.oldest
 @pytest.mark.sampled(count=3)
 @pytest.mark.parametrize("case", CASES)
 def test_replays_give_eagers_logits(interpreter, case):
@@ -52,10 +53,10 @@ def test_a_cache_that_grows_is_captured_again(interpreter):
 
 
 def _with_changing_weights(device):
-    model = build(num_hidden_layers=1)
+    model = build(**SMALL, num_hidden_layers=1)
     compiled, caches = fxweld.compile(copy.deepcopy(model), measure=False), [None, None]
     for step in range(7):
-        ids = torch.randint(100, (1, 1 if step else 3))
+        ids = torch.randint(27, (1, 1 if step else 3))
         with torch.no_grad():
             for place, each in enumerate((model, compiled)):
                 weight = each.model.layers[0].mlp.down_proj.weight
@@ -84,7 +85,7 @@ def test_the_report_says_why_a_step_is_not_captured(interpreter):
 
 
 def _with_a_literal(device):
-    model = build(num_hidden_layers=1)
+    model = build(**SMALL, num_hidden_layers=1)
     norm = model.model.norm.forward
     model.model.norm.forward = lambda x: norm(x) * torch.tensor([2.0], device=x.device)
     with warnings.catch_warnings(record=True) as caught:

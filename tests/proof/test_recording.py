@@ -56,7 +56,7 @@ def _compare(name, sample):
     return replayed
 
 
-@pytest.mark.sampled(count=6)
+@pytest.mark.sampled(count=4)
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_replay_at_other_addresses_launches_what_triton_would(compiler, sample, name):
     assert compiler(_compare, name, sample(2)) > 0

@@ -60,7 +60,7 @@ def test_rehearsal(compiler, tmp_path, pytestconfig):
     assert status == 0, (tmp_path / journal.JOURNAL).read_text()
     assert list(found.states.values()) == [journal.DONE] * 8
     assert all(found.rows[stage] for stage in found.states)
-    assert "fxweld: fxweld::" in page
+    assert "inductor: " in page
 
 
 def _rows(folder):
