@@ -334,6 +334,16 @@ def inductor_captures(mode: str | None, options: dict[str, object] | None) -> bo
     return bool(own.get("triton.cudagraphs", config.triton.cudagraphs))
 
 
+@contextlib.contextmanager
+def own_cublas_workspace() -> Iterator[None]:
+    """Makes a capture allocate one in its pool. One from outside could be freed under the graph."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
+
+
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees

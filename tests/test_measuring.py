@@ -175,3 +175,30 @@ def test_with_a_real_clock_the_verdict_follows_the_times():
     assert site.fused == bool(launches(ran, "gated_mlp"))
     assert site.fused == (stock / ours >= judge.MARGIN) or abs(stock / ours - judge.MARGIN) < 0.01
     torch.testing.assert_close(result, model(x), atol=0.01, rtol=0.02)
+
+
+def _sliced_cache(q, k, v, n):
+    return torch.nn.functional.scaled_dot_product_attention(
+        q, k[:, :, : n.shape[0]], v[:, :, : n.shape[0]]
+    )
+
+
+def _unscaled(q, k, v, n):
+    return (q @ k.mT).softmax(-1) @ v
+
+
+def _first_rows(q, k, v, n):
+    return torch.nn.functional.linear(k[0, 0, : n.shape[0]], v[0, 0])
+
+
+@pytest.mark.parametrize("function", [_sliced_cache, _unscaled, _first_rows])
+def test_a_slice_or_rounding_is_no_fault(function):
+    q, (k, v) = torch.randn(1, 2, 1, 256).bfloat16(), torch.randn(2, 1, 2, 200, 256).bfloat16()
+    torch._dynamo.mark_dynamic(n := torch.empty(20), 0)
+    with clock(ours=0.5):
+        torch.compile(function, backend=(backend := fxweld.Backend("eager", strict=True)))(
+            q, k, v, n
+        )
+    (site,) = backend.reports[0].sites
+    assert "µs against" in site.note
+    assert not re.search("1024|512", site.note)

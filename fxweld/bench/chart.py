@@ -30,6 +30,6 @@ def draw(rows: Sequence[Row], machine: str, path: str) -> None:
         panel.set_title(f"{row.work} (floor: {floor:.3g} {row.unit})", loc="left", fontsize=10)
         panel.set_xlim(0, max(112, 112 * floor / min(peers.values())))
         panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel("speed, in % of reading the weights once")
+    panels[-1].set_xlabel("speed, in % of reading its bytes once")
     figure.suptitle(machine, fontsize=9, parse_math=False)
     figure.savefig(path, dpi=130)

@@ -33,7 +33,7 @@ _ROUNDS = 5
 _STOCK = {"inductor": None, "freezing": {"freezing": True}}
 
 
-class _Stamps(list[float]):
+class Stamps(list[float]):
     """A streamer that notes when the prompt, and then each token, arrives."""
 
     def put(self, tokens: object = None) -> None:
@@ -60,7 +60,7 @@ def clock(
     settings = {"max_new_tokens": count, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
 
     def run() -> float:
-        stamps = _Stamps()
+        stamps = Stamps()
         model.generate(ids, cache_implementation=cache, streamer=stamps, **settings)
         return stamps.milliseconds()
 
@@ -90,7 +90,7 @@ def _peers(model: "PreTrainedModel", *stock: str) -> dict[str, "PreTrainedModel"
     return {"eager": model, **theirs, "fxweld": compiled(model, Backend(strict=True))}
 
 
-def _floor(model: "PreTrainedModel") -> timing.Clock:
+def floor(model: "PreTrainedModel") -> timing.Clock:
     read = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
     return lambda: timing.wall_clock({"floor": read}, 15, model.device)["floor"]
 
@@ -114,7 +114,7 @@ def in_llama_cpp(
     with contextlib.closing(llama_cpp.Engine(path, ids.numel() + count)) as engine:
 
         def run() -> float:
-            stamps = _Stamps([time.perf_counter()])
+            stamps = Stamps([time.perf_counter()])
             engine.generate(ids[0].tolist(), count, stamps.put)
             return stamps.milliseconds()
 
@@ -143,7 +143,7 @@ def single(device: torch.device) -> Iterator[Row]:
         clocks = {"eager": clock(model, ids, 16)}
         clocks["fxweld"] = clock(with_programs(model), ids, NEW_TOKENS)
         with as_gguf(model) as path, in_llama_cpp(path, ids, NEW_TOKENS) as theirs:
-            ms = timing.medians({**clocks, "floor": _floor(model), **theirs}, _ROUNDS)
+            ms = timing.medians({**clocks, "floor": floor(model), **theirs}, _ROUNDS)
         # Where llama.cpp is itself near the floor, no engine can be 1.2 times as fast.
         is_near = ms["floor"] / ms["fxweld"] >= 0.95
         ratios = _against_llama_cpp(ms, None if is_near else 1.2)
@@ -155,14 +155,14 @@ def one_word(device: torch.device) -> Iterator[Row]:
     model = decode.build(MODEL, device)
     ids, peers = prompt(model), _peers(model, "inductor")
     clocks = {name: clock(peer, ids, NEW_TOKENS, "static") for name, peer in peers.items()}
-    ms = timing.medians({**clocks, "floor": _floor(model)}, _ROUNDS)
+    ms = timing.medians({**clocks, "floor": floor(model)}, _ROUNDS)
     yield Row("static cache, dynamic=False", ms, [_share(ms, 0.85), _against_torch(ms)])
     yield _profile("static cache", clocks["fxweld"])
 
     torch.compiler.reset()
     peers = {"eager": model, "fxweld": compiled(model, Backend(strict=True), dynamic=None)}
     clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
-    ms = timing.medians({**clocks, "floor": _floor(model)}, 3)
+    ms = timing.medians({**clocks, "floor": floor(model)}, 3)
     yield Row("defaults", ms, [_share(ms), _against_torch(ms)])
 
 
@@ -190,7 +190,7 @@ def _quantized_rows(
     ours, ids = with_programs(model), prompt(model)
     with in_llama_cpp(path, ids, NEW_TOKENS) as theirs:
         ms = timing.medians(
-            {"fxweld": clock(ours, ids, NEW_TOKENS), "floor": _floor(model), **theirs}, 3
+            {"fxweld": clock(ours, ids, NEW_TOKENS), "floor": floor(model), **theirs}, 3
         )
     is_near = ms["floor"] / ms["fxweld"] >= 0.95
     yield Row(
@@ -211,7 +211,7 @@ def batched(device: torch.device) -> Iterator[Row]:
     clocks = {name: clock(peer, ids, NEW_TOKENS, "static") for name, peer in stock.items()}
     peers = {"eager": model, "fxweld": with_programs(model)}
     clocks |= {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
-    ms = timing.medians({**clocks, "floor": _floor(model)}, 3)
+    ms = timing.medians({**clocks, "floor": floor(model)}, 3)
     yield Row("bf16, batch 8", ms, [_share(ms), _against_torch(ms, 2.0)])
 
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib.util
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -88,6 +90,22 @@ class Engine:
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
         self.context = library.llama_init_from_model(self.model, settings)
         self.vocab_size = library.llama_vocab_n_tokens(library.llama_model_get_vocab(self.model))
+        self._held: list[int] = []  # the tokens in its cache, after `choices`
+
+    def choices(self, ids: Sequence[int], first: int) -> list[int]:
+        """The greedy token after each of `ids` from `first` on. It reads only what it lacks."""
+        library, alike = self.library, map(operator.eq, self._held, ids[:first])
+        kept = sum(itertools.takewhile(bool, alike))
+        library.llama_memory_seq_rm(library.llama_get_memory(self.context), 0, kept, -1)
+        own = ids[kept:]
+        tokens = (library.llama_token * len(own))(*own)
+        wanted = (ctypes.c_int8 * len(own))(*(place >= first for place in range(kept, len(ids))))
+        batch = library.llama_batch_get_one(tokens, len(own))
+        batch.logits = wanted
+        if library.llama_decode(self.context, batch):
+            raise RuntimeError("llama.cpp could not decode")
+        self._held = list(ids)
+        return [int(self._row(i).numpy().argmax()) for i in range(first - kept, len(own))]
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         """Returns the logits of the last of these tokens, which follow those already seen."""
@@ -96,7 +114,10 @@ class Engine:
             self.context, self.library.llama_batch_get_one(tokens, len(ids))
         ):
             raise RuntimeError("llama.cpp could not decode")
-        first = ctypes.addressof(self.library.llama_get_logits_ith(self.context, -1).contents)
+        return self._row(-1)
+
+    def _row(self, place: int) -> Tensor:
+        first = ctypes.addressof(self.library.llama_get_logits_ith(self.context, place).contents)
         floats = (ctypes.c_float * self.vocab_size).from_address(first)
         return torch.frombuffer(floats, dtype=torch.float32)
 

@@ -90,6 +90,9 @@ def _parser() -> argparse.ArgumentParser:
 
     text = argparse.ArgumentParser(add_help=False, parents=[model])
     text.add_argument("--system", type=_text, metavar="TEXT", help="a system message")
+    text.add_argument(
+        "--speculate", action="store_true", help="guess tokens ahead; the text stays the same"
+    )
     text.add_argument("--temperature", type=_temperature, metavar="T", help="default: 0, greedy")
     text.add_argument(
         "--top-p", type=_share, metavar="P", help="sample from this share of the mass"

@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.status import Status
 from torch import Tensor
 
+from fxweld.engine import api
 from fxweld.errors import UsageError
 from fxweld.weights.traffic import bytes_a_token
 
@@ -67,12 +68,17 @@ class Speaker:
     ) -> None:
         from transformers import TextStreamer
 
-        self._model, self._console = model, console
+        self._model, self._console = api.compile(model, speculate=args.speculate), console
         self._text = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self._status = Status("Reading the prompt; a first run also compiles", console=console)
         self._arrivals: list[float] = []
         pad = tokenizer.pad_token_id or tokenizer.eos_token_id or 0
-        self._settings = {"num_beams": 1, "pad_token_id": pad, **_sampling(args)}
+        self._settings = {
+            "num_beams": 1,
+            "pad_token_id": pad,
+            "cache_implementation": None,
+            **_sampling(args),
+        }
         torch.seed() if args.seed is None else torch.manual_seed(args.seed)
 
     def answer(self, prompt: list[int], since: float, **settings: object) -> list[int]:
@@ -104,6 +110,12 @@ class Speaker:
         # An encoder's weights are not read at each token.
         if self._model.config.is_encoder_decoder:
             return summary
+        if speculator := getattr(self._model.generate, "speculator", None):
+            tally = speculator.tally
+            share = (
+                f"{tally.accepted / max(tally.guessed, 1):.0%} of {tally.guessed} guesses accepted"
+            )
+            return f"{summary}; {share}, {tally.added_bytes / 2**20:.0f} MiB added"
         return f"{summary}, {rate * bytes_a_token(self._model) / 1e9:.1f} GB/s"
 
 

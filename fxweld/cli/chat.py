@@ -19,7 +19,6 @@ from torch import Tensor
 from fxweld.bench.decode import cache_keyword
 from fxweld.bench.results import INTERRUPTED
 from fxweld.cli import answers, is_text, loading
-from fxweld.engine import api
 from fxweld.errors import UsageError
 from fxweld.weights.calibration.text import context_length
 
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         tokenizer = loading.tokenizer(args, model.config)
         if not tokenizer.chat_template:
             raise UsageError(f"{args.model!r} has no chat template: use `fxweld generate`.")
-        chat = _Chat(args, api.compile(model), tokenizer, console)
+        chat = _Chat(args, model, tokenizer, console)
         console.print("Ctrl-C ends an answer, and Ctrl-D ends the chat.", style="dim")
         try:
             for question in _questions():
@@ -99,7 +98,6 @@ class _Chat:
                 since,
                 max_new_tokens=min(self._most_new, self._limit - len(prompt)),
                 stopping_criteria=[is_interrupted],
-                cache_implementation=None,
                 **self._cache_for(prompt),
             )
         # The last token was chosen, but not read.

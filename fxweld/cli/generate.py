@@ -4,13 +4,11 @@ import argparse
 import time
 from typing import TYPE_CHECKING
 
-from fxweld.backend import Backend
 from fxweld.cli import answers, loading
-from fxweld.engine import api
 from fxweld.errors import UsageError
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,24 +21,8 @@ def run(args: argparse.Namespace) -> int:
             model, max(lengths) if model.config.is_encoder_decoder else sum(lengths)
         )
         speaker = answers.Speaker(args, model, tokenizer, console)
-        speaker.answer(prompt, loaded, max_new_tokens=args.max_new_tokens, **_compile(model))
+        speaker.answer(prompt, loaded, max_new_tokens=args.max_new_tokens)
     return 0
-
-
-def _compile(model: "PreTrainedModel") -> dict[str, object]:
-    """Compiles the model, and returns any arguments that `generate` then needs."""
-    from transformers import CompileConfig, DynamicCache
-
-    # A program is not captured on a GPU, and transformers' own step is. That step gives wrong
-    # tokens unless the model declares it, and recompiles as a sliding window fills.
-    is_capturable = model.device.type == "cuda" and model._can_compile_fullgraph
-    if is_capturable and not any(DynamicCache(config=model.config).is_sliding):
-        return {
-            "cache_implementation": "static",
-            "compile_config": CompileConfig(backend=Backend()),
-        }
-    api.compile(model)
-    return {"cache_implementation": None}
 
 
 def _encode(tokenizer: "PreTrainedTokenizerBase", args: argparse.Namespace) -> list[int]:

@@ -18,15 +18,26 @@ if TYPE_CHECKING:
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def compile(model: _Model, **backend_arguments: object) -> _Model:
+def compile(
+    model: _Model, *, speculate: "bool | PreTrainedModel" = False, **backend_arguments: object
+) -> _Model:
     """Compiles a transformers model in place, for calls of any batch size and length.
 
     It takes `Backend`'s arguments. The model may lie inside another module, as in a `PeftModel`.
     Each distinct layer is traced at the first call, and the result is kept on disk. A call that
     cannot be traced goes to `torch.compile` with that backend, and a warning says why, once.
+
+    With `speculate`, `generate` guesses several tokens and checks them in one pass. The tokens stay
+    the same. True guesses from the context and with a 4-bit copy; a smaller model guesses itself.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"compile takes a model, not {type(model).__name__}.")
+    if not isinstance(speculate, bool) and not (
+        isinstance(speculate, nn.Module) and _is_model(speculate)
+    ):
+        raise TypeError(
+            f"speculate must be a bool or a transformers model, not {type(speculate).__name__}."
+        )
     backend = Backend(**backend_arguments)  # type: ignore[arg-type]
     uncompile(model)
     roots = list(_outermost_models(model))
@@ -40,7 +51,7 @@ def compile(model: _Model, **backend_arguments: object) -> _Model:
         for part, role in _roles(root).items():
             vars(part)["forward"] = CompiledForward(part, backend, vars(part).get("forward"), role)
         if root.can_generate():
-            vars(root)["generate"] = CompiledGenerate(root, vars(root).get("generate"))
+            vars(root)["generate"] = CompiledGenerate(root, vars(root).get("generate"), speculate)
     return model
 
 

@@ -41,7 +41,7 @@ def function_of(
         return f"c{id(arg)}"
 
     sizes = (each for each in leaves([steps, outputs]) if isinstance(each, Size))
-    names = {n for text in {size.text for size in sizes} for n in names_in(text)}
+    names = {name for size in set(sizes) for name in size.symbols}
     lines = [f"{symbol} = sizes[{symbol!r}]" for symbol in sorted(names)]
     lines.append(f"{spelled(list(given))} = given")
     dead = last_reads(steps, set(outputs))
@@ -56,10 +56,3 @@ def function_of(
     source = "\n    ".join(["def run(given, sizes):", *lines])
     exec(compile(source, "<fxweld program>", "exec"), namespace)
     return cast(Function, namespace["run"])
-
-
-@functools.cache
-def names_in(expression: str) -> set[str]:
-    names = compile(expression, "<fxweld sizes>", "eval").co_names
-    known = {*_MODULES, *dir(math), "min", "max", "abs", "float", "int", "round"}
-    return {name for name in names if name not in known and not name.startswith(("sym_", "_"))}

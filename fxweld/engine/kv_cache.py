@@ -153,6 +153,7 @@ class OpenCache:
             group.kept = min(self.past, group.window - 1) if group.window else self.past
         self._cross_tensors: dict[Source, Tensor] = {}
         self._has_advanced = False
+        self.moves = 0  # how often a buffer has moved
 
     def next_sizes(self, tokens: int) -> dict[str, int]:
         """The symbols' values, if each group gets a new buffer for so many more tokens."""
@@ -197,8 +198,8 @@ class OpenCache:
             _require_fit(held, shape, entry)
             self._cross_tensors[Source(kind, index, True)] = held.contiguous()
 
-    def reserve(self, tokens: int) -> bool:
-        """Makes room for so many more tokens, and says whether a buffer has moved."""
+    def reserve(self, tokens: int) -> None:
+        """Makes room for so many more tokens."""
         full = [g for g in self._groups.values() if g.first + g.kept + tokens >= g.capacity]
         for group in full:
             capacity = self._capacity(group.kept + tokens)
@@ -217,7 +218,7 @@ class OpenCache:
             group.first, group.capacity = 0, capacity
         if full and self._has_advanced:
             self._publish()
-        return bool(full)
+        self.moves += bool(full)
 
     def _capacity(self, slots: int) -> int:
         if self._on_gpu:
@@ -240,12 +241,17 @@ class OpenCache:
         return torch.arange(end, end + tokens, device=like.device)
 
     def advance(self, tokens: int) -> None:
-        """Counts the tokens that a program has written."""
+        """Counts the tokens that a program has written, or takes back reversible ones."""
         self.past, self._has_advanced = self.past + tokens, True
         for group in self._groups.values():
             end = group.first + group.kept + tokens
             group.kept = min(self.past, group.window - 1) if group.window else self.past
             group.first = end - group.kept
+
+    @property
+    def reversible_tokens(self) -> int:
+        """How many more tokens can be written before a sliding window drops one."""
+        return min((w - 1 - self.past for w in self._groups if w), default=sys.maxsize)
 
     def close(self) -> None:
         """Brings the cache's own layers up to date. After a failed call they are as they were."""

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -17,7 +18,9 @@ from fxweld import torch_private
 from fxweld.engine import kv_cache
 from fxweld.engine.forward import CompiledForward
 from fxweld.engine.program import Built, Name, UntraceableError
+from fxweld.engine.search import Search
 from fxweld.engine.signature import TensorSpec
+from fxweld.engine.speculation.speculator import Speculator
 from fxweld.tracing import Wrapper
 
 if TYPE_CHECKING:
@@ -34,14 +37,24 @@ _STOCK_METHODS = (
     *("_sample", "_prefill", "prepare_inputs_for_generation"),
     "_update_model_kwargs_for_generation",
 )
+_ASKING = "assistant_model", "prompt_lookup_num_tokens"
+# The speculator of the call of `generate` that is running, until our loop takes it.
+_waiting: ContextVar[list[Speculator | None]] = ContextVar("fxweld_speculator")
 
 
 class CompiledGenerate(Wrapper):
-    def __init__(self, model: "PreTrainedModel", own: Callable[..., object] | None) -> None:
-        self.model, self.own = model, own
+    def __init__(
+        self,
+        model: "PreTrainedModel",
+        own: Callable[..., object] | None,
+        speculate: "bool | PreTrainedModel" = False,
+    ) -> None:
+        self.model, self.own, self.speculate = model, own, speculate
+        self.speculator = Speculator(speculate) if speculate is not False else None
+        self._asked: tuple[object, Speculator] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.model, self.own)
+        return type(self), (self.model, self.own, self.speculate)
 
     @property
     def __wrapped__(self) -> Callable[..., object]:
@@ -50,9 +63,11 @@ class CompiledGenerate(Wrapper):
     def __call__(self, *args: object, **kwargs: object) -> object:
         model, forward = self.model, vars(self.model).get("forward")
         if self.own or not isinstance(forward, CompiledForward) or not _is_stock(model):
+            self._without_speculation("the model has its own way to generate, or a hook")
             return self.__wrapped__(*args, **kwargs)
         with forward.checked_once():
             if _may_watch_the_cache([*args, *kwargs.values()]):
+                self._without_speculation("a callback could read its cache between tokens")
                 return self.__wrapped__(*args, **kwargs)
             # `generate` looks its loop up on the class. Its `custom_generate` hook would take over
             # every mode, and drop the streamer and the tokenizer. So it gets the model's own
@@ -60,7 +75,45 @@ class CompiledGenerate(Wrapper):
             kind: type = type(model)
             view: object = object.__new__(_with_our_loop(kind))
             object.__setattr__(view, "__dict__", vars(model))
-            return type(model).generate(view, *args, **kwargs)
+            token = _waiting.set(waiting := [self._speculator_for(kwargs)])
+            try:
+                result = type(model).generate(view, *args, **kwargs)
+            finally:
+                _waiting.reset(token)
+        if waiting:
+            self._without_speculation("transformers' own loop runs this search")
+        return result
+
+    def _without_speculation(self, reason: str) -> None:
+        if self.speculator:
+            self.speculator.decline(self.model, reason)
+
+    def _speculator_for(self, kwargs: dict[str, object]) -> Speculator | None:
+        """Takes transformers' own ways to ask for speculation out of the arguments."""
+        assistant, most = (kwargs.get(name) for name in _ASKING)
+        has_own_words = any(
+            kwargs.get(n) is not None for n in ("assistant_tokenizer", "assistant_early_exit")
+        )
+        is_count = type(most) is int and most > 0
+        if has_own_words or not (is_count or (most is None and _is_causal(assistant))):
+            return self.speculator
+        for name in _ASKING:
+            kwargs.pop(name, None)
+        # As in transformers, a lookup wins over an assistant.
+        asked = most or assistant
+        if self._asked is None or self._asked[0] is not asked:
+            self._asked = (
+                asked,
+                Speculator(False, cast(int, most)) if is_count else Speculator(assistant),
+            )
+        return self._asked[1]
+
+
+def _is_causal(model: object) -> bool:
+    return (
+        hasattr(type(model), "can_generate")
+        and not cast("PreTrainedModel", model).config.is_encoder_decoder
+    )
 
 
 def _may_watch_the_cache(arguments: list[object]) -> bool:
@@ -103,58 +156,10 @@ def _sample(
     wants_more = config.output_attentions or config.output_hidden_states or config.is_assistant
     if synced_gpus or wants_more or not config.use_cache:
         return forward.model._sample(*given, synced_gpus, streamer, **model_kwargs)
-    return _decode(forward, _Search(*given, streamer), model_kwargs)
+    return _decode(forward, Search(*given, streamer), model_kwargs)
 
 
-class _Search:
-    """Chooses each token as transformers does, and keeps what `generate` returns."""
-
-    def __init__(
-        self,
-        ids: Tensor,
-        processors: "LogitsProcessorList",
-        criteria: "StoppingCriteriaList",
-        config: "GenerationConfig",
-        streamer: "BaseStreamer | None",
-    ) -> None:
-        self.ids, self.config, self.streamer, self.is_done = ids, config, streamer, False
-        self._processors, self._criteria = processors, criteria
-        is_kept = config.return_dict_in_generate
-        self.scores: tuple[Tensor, ...] | None = () if is_kept and config.output_scores else None
-        self.logits: tuple[Tensor, ...] | None = () if is_kept and config.output_logits else None
-        self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
-        self._finished: Tensor | None = None  # None while every sequence goes on
-        self._unsent: Tensor | None = None
-
-    def add(self, logits: Tensor) -> Tensor:
-        """Takes the model's logits, and returns the new tokens as a column."""
-        logits = logits[:, -1].to(self.ids.device, torch.float32, copy=True)
-        scores = self._processors(self.ids, logits) if self._processors else logits
-        self.scores = None if self.scores is None else (*self.scores, scores)
-        self.logits = None if self.logits is None else (*self.logits, logits)
-        if self.config.do_sample:
-            column = torch.multinomial(scores.softmax(-1), num_samples=1)
-        else:
-            column = scores.argmax(-1, keepdim=True)
-        if self._pads and self._finished is not None:
-            pad = self.config._pad_token_tensor.to(column.device)
-            column = torch.where(self._finished[:, None], pad, column)
-        self.ids = torch.cat([self.ids, column], dim=-1)
-        stopped = self._criteria(self.ids, self.scores)
-        self._unsent = column
-        if self._finished is not None or stopped.any():
-            self._finished = stopped if self._finished is None else self._finished | stopped
-            self.is_done = bool(self._finished.all())
-        return column
-
-    def send(self) -> None:
-        """Hands the newest tokens to the streamer, unless it has them."""
-        column, self._unsent = self._unsent, None
-        if self.streamer is not None and column is not None:
-            self.streamer.put(column[:, 0].to("cpu", copy=True))
-
-
-def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, object]) -> object:
+def _decode(forward: CompiledForward, search: Search, model_kwargs: dict[str, object]) -> object:
     from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
 
     model = forward.model
@@ -162,10 +167,16 @@ def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, o
     if search.ids.shape[1] == 1 and not is_pair:
         _trace_a_longer_prompt(forward, search, model_kwargs)
     outputs = model._prefill(search.ids, search.config, model_kwargs)
+    speculator = _waiting.get().pop()
     while True:
         model_kwargs = model._update_model_kwargs_for_generation(outputs, model_kwargs, is_pair)
         search.add(outputs.logits)
         del outputs
+        if speculator and not search.is_done:
+            start = search.ids.shape[1]
+            speculator.decode(forward, search, _next_inputs(model, search, model_kwargs))
+            _catch_up(model, model_kwargs, 0 if search.is_done else search.ids.shape[1] - start)
+            speculator = None
         if not search.is_done:
             _run_steps(forward, search, model_kwargs)
         search.send()
@@ -184,7 +195,7 @@ def _decode(forward: CompiledForward, search: _Search, model_kwargs: dict[str, o
 
 
 def _trace_a_longer_prompt(
-    forward: CompiledForward, search: _Search, model_kwargs: Mapping[str, object]
+    forward: CompiledForward, search: Search, model_kwargs: Mapping[str, object]
 ) -> None:
     """A prompt of one token runs as a step. The first longer one must not be a later stall."""
     inputs = _next_inputs(forward.model, search, model_kwargs)
@@ -195,13 +206,13 @@ def _trace_a_longer_prompt(
 
 
 def _next_inputs(
-    model: "PreTrainedModel", search: _Search, model_kwargs: Mapping[str, object]
+    model: "PreTrainedModel", search: Search, model_kwargs: Mapping[str, object]
 ) -> dict[str, object]:
     inputs = model.prepare_inputs_for_generation(search.ids, next_sequence_length=1, **model_kwargs)
     return {**inputs, "return_dict": True}
 
 
-def _run_steps(forward: CompiledForward, search: _Search, model_kwargs: dict[str, object]) -> None:
+def _run_steps(forward: CompiledForward, search: Search, model_kwargs: dict[str, object]) -> None:
     """Decodes for as long as one program serves, which may be for no token at all."""
     prefix = "decoder_" * forward.model.config.is_encoder_decoder
     ids, mask, positions = (prefix + n for n in ("input_ids", "attention_mask", "position_ids"))
@@ -236,5 +247,9 @@ def _run_steps(forward: CompiledForward, search: _Search, model_kwargs: dict[str
             if positions in places:
                 arguments[places[positions]] = arguments[places[positions]] + 1
             session.reserve()
-    for _ in range(search.ids.shape[1] - start):
-        forward.model._update_model_kwargs_for_generation({}, model_kwargs, bool(prefix))
+    _catch_up(forward.model, model_kwargs, search.ids.shape[1] - start)
+
+
+def _catch_up(model: "PreTrainedModel", model_kwargs: dict[str, object], tokens: int) -> None:
+    for _ in range(tokens):
+        model._update_model_kwargs_for_generation({}, model_kwargs, model.config.is_encoder_decoder)

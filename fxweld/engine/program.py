@@ -1,6 +1,8 @@
 """A traced and rewritten call, as plain data that needs no fake tensor to be run or stored."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar, cast
@@ -14,7 +16,8 @@ Kind = Literal["argument", "state", "packed", "slots", "keys", "values"]
 KEYS_AND_VALUES: tuple[Kind, Kind] = "keys", "values"
 Sizes = Mapping[str, int]  # each symbol's value in one call
 Function = Callable[[Sequence[object], Sizes], list[object]]
-
+# A step is bound for one value of each of these.
+FIXED_SIZES = {"batch", "tokens"}
 
 # The start of the reason for a forward that sets an attribute or a global.
 CHANGES = "its forward changes"
@@ -37,6 +40,12 @@ class Size:
 
     text: str
 
+    @functools.cached_property
+    def symbols(self) -> set[str]:
+        names = compile(self.text, "<fxweld sizes>", "eval").co_names
+        known = {"math", "torch", *dir(math), "min", "max", "abs", "float", "int", "round"}
+        return {name for name in names if name not in known and not name.startswith(("sym_", "_"))}
+
 
 class Source(NamedTuple):
     """Where an input comes from."""
@@ -57,7 +66,7 @@ class Step(NamedTuple):
     kwargs: Mapping[str, object]
     writes: bool = False
     is_view: bool = False
-    grows: bool = False  # its result's shape depends on a length, and not only on the batch
+    grows: bool = False  # its result's shape depends on a length, and not only on `FIXED_SIZES`
     may_alias: bool = False  # its result may share the memory of an argument
 
     @property
@@ -68,7 +77,7 @@ class Step(NamedTuple):
     def has_sizes(self) -> bool:
         """Whether an argument depends on a length."""
         sizes = (each for each in leaves((self.args, self.kwargs)) if isinstance(each, Size))
-        return any(size.text != "batch" for size in sizes)
+        return any(size.symbols - FIXED_SIZES for size in sizes)
 
 
 class Built(NamedTuple):

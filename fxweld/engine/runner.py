@@ -18,8 +18,8 @@ from fxweld.engine.signature import Call
 from fxweld.kernels.gpu.runtime import targets
 
 _Bound = NativeStep | CapturedStep
-# Bound steps that are kept for later calls. Each has the buffers of one batch size.
-_MOST_IDLE_STEPS = 8
+# Bound steps that are kept for later calls. Each has the buffers of one batch and token count.
+_MOST_IDLE_STEPS = 12
 
 
 class Runner:
@@ -70,23 +70,33 @@ class Runner:
 class Session:
     """Runs a call, and for a decode loop, the calls after it that have its signature."""
 
-    def __init__(self, runner: Runner, call: Call) -> None:
+    def __init__(self, runner: Runner, call: Call, recurs: bool = False) -> None:
+        """A step is bound, and so is any other call that `recurs` with the same token count."""
         self._runner, self._cache, self.sizes = runner, call.cache, dict(call.sizes)
         self._sources = list(runner.given.values())
         self._changing = [p for p in enumerate(self._sources) if p[1].kind in ("argument", "slots")]
         self._given: list[Tensor] | None = None
         # A first step may compute more than the later ones do, and is not repeated.
-        self._binds = runner.may_bind and call.signature.is_step and call.sizes["past"] > 0
+        self._binds = (
+            runner.may_bind and (recurs or call.signature.is_step) and call.sizes["past"] > 0
+        )
+        self._moves = 0
         threads = torch.get_num_threads()
-        self._key = call.sizes["batch"], threads, torch.is_inference_mode_enabled()
+        self._key = (
+            call.sizes["batch"],
+            call.sizes["tokens"],
+            threads,
+            torch.is_inference_mode_enabled(),
+        )
         self._bound = runner.take(self._key) if self._binds else None
         self.reserve()
 
     def reserve(self) -> None:
         """Makes room in the cache for the next run, and sets its sizes."""
         if cache := self._cache:
-            if cache.reserve(self.sizes["tokens"]):
-                self._given = None
+            cache.reserve(self.sizes["tokens"])
+            if cache.moves != self._moves:
+                self._given, self._moves = None, cache.moves
             self.sizes.update(
                 cache.sizes(), past=cache.past, total=cache.past + self.sizes["tokens"]
             )
@@ -125,6 +135,10 @@ class Session:
     def close(self) -> None:
         if self._cache:
             self._cache.close()
+        self.release()
+
+    def release(self) -> None:
+        """Ends a session that leaves its cache to another."""
         if self._bound:
             self._runner.give_back(self._key, self._bound)
 

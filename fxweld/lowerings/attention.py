@@ -8,7 +8,7 @@ from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings.lowering import Call, Lowering, Plan
 from fxweld.ops import attention, attention_forward
 from fxweld.ops.attention import DECODE_TOKENS, Arguments
-from fxweld.shapes import Buffer, sym_min
+from fxweld.shapes import SMALL_M, Buffer, sym_min
 from fxweld.torch_private import known
 
 # Splits of the keys that a CPU thread may get, so that an odd number of KV heads shares out evenly.
@@ -18,6 +18,8 @@ _JOBS_PER_THREAD = 8
 def _plan(target: Target | None, a: Arguments) -> Plan:
     batch, heads, tokens, head_dim = a.query.shape
     (kv_heads, keys), value_dim = a.key.shape[1:3], a.value.shape[3]
+    # On a CPU, the tokens that speculation checks at once take decode's route, and get its bits.
+    few = DECODE_TOKENS if target else SMALL_M
     if target is None:
         threads = torch.get_num_threads()
         workspace = threads * cpu.attention_workspace_size(head_dim, value_dim)
@@ -29,19 +31,17 @@ def _plan(target: Target | None, a: Arguments) -> Plan:
         jobs = sym_min(flash_tiles.most_programs(target), flash_tiles.MAX_SPLITS * batch * kv_heads)
         row_size = value_dim + 2
     rows = heads // kv_heads * (tokens if isinstance(tokens, int) else DECODE_TOKENS)
-    partials = 0 if known(tokens > DECODE_TOKENS) else jobs * rows * row_size
+    partials = 0 if known(tokens > few) else jobs * rows * row_size
     scratch = {
         "workspace": Buffer((workspace,), torch.float32 if target is None else torch.int32),
         "partials": Buffer((partials,), torch.float32),
     }
     results = [Buffer(a.result_shape, a.query.dtype)]
     untuned = f"untuned on {target.name}" if target else None
-    if known(tokens <= DECODE_TOKENS) or not _sdpa_wins_prefill(a, target):
+    if known(tokens <= few) or not _sdpa_wins_prefill(a, target):
         return Plan(scratch, results, untuned)
     # With a symbolic length, the op plans again at each call.
-    note = "torch's SDPA" + (
-        "" if known(tokens > DECODE_TOKENS) else f" above {DECODE_TOKENS} tokens"
-    )
+    note = "torch's SDPA" + ("" if known(tokens > few) else f" above {few} tokens")
     return Plan(scratch, results, note, fallback=attention.fallback)
 
 

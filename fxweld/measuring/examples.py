@@ -81,6 +81,10 @@ class Examples:
             return [Probe(f"{fill:.0%} full", self.hints, fill) for fill in _FILLS]
         return [own]
 
+    def shape_of(self, node: Node, probe: Probe) -> list[int]:
+        texts = (torch_private.printed(size, self._names) for size in value(node).shape)
+        return [_size(text, probe.symbols) for text in texts]
+
     def empty(self, symbols: Mapping[str, int]) -> list[object]:
         """The inputs, with no values. The symbols may themselves be symbolic."""
         inputs: list[object] = []
@@ -96,16 +100,15 @@ class Examples:
 
     def at(self, probe: Probe) -> list[object]:
         inputs = self.empty(probe.symbols)
-        tensors = {
-            s.role: t for s, t in zip(self.specs, inputs, strict=True) if isinstance(t, Tensor)
-        }
-        rows = math.prod(tensors["x"].shape[:-1]) if "x" in tensors else 0
+        # Offsets end at x's rows, and positions stay below the cache's slots.
+        role, axis = ("keys", 2) if "keys" in self._operands else ("x", 0)
+        bound = self.shape_of(self._operands[role], probe)[axis] if role in self._operands else 1
         for seed, (spec, tensor) in enumerate(zip(self.specs, inputs, strict=True)):
             if isinstance(tensor, Tensor) and tensor.numel():
                 # An axis that is broadcast holds one value.
                 own = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
                 generator = torch.Generator(tensor.device).manual_seed(seed)
-                _fill(own, spec.role, probe.fill, rows, generator)
+                _fill(own, spec.role, probe.fill, bound, generator)
         return inputs
 
 
@@ -121,7 +124,7 @@ def _size(text: str, symbols: Mapping[str, int]) -> int:
     )
 
 
-def _fill(tensor: Tensor, role: str, fill: float, rows: int, generator: torch.Generator) -> None:
+def _fill(tensor: Tensor, role: str, fill: float, bound: int, generator: torch.Generator) -> None:
     """An index out of range would end the user's process, so any unknown integer is 0."""
     count = tensor.shape[-1] if tensor.dim() else 1
     places = torch.arange(count, device=tensor.device).view(tensor.shape[-1:])
@@ -137,12 +140,13 @@ def _fill(tensor: Tensor, role: str, fill: float, rows: int, generator: torch.Ge
         # Small bytes are finite in every encoding, as codes and as scales.
         tensor.view(torch.uint8).random_(16 if role.endswith("zeros") else 64, generator=generator)
     elif tensor.is_floating_point():
-        is_matrix = tensor.dim() > 1 and role.endswith("weight")
+        # With larger scores, the original's own rounding would pass for a fault.
+        is_matrix = tensor.dim() > 1 and role.endswith(("weight", "query"))
         scale = count**-0.5 if is_matrix else 1e-3 if role.endswith(("scales", "zeros")) else 1.0
         tensor.normal_(0, scale, generator=generator)
     elif role == "offsets":
-        tensor.copy_((places + 1) * rows // count)
-    elif role.endswith(("order", "positions")):
-        tensor.copy_(places)
+        tensor.copy_((places + 1) * bound // count)
+    elif role == "positions" or role.endswith("order"):
+        tensor.copy_(places % bound if role == "positions" else places)
     else:
         tensor.zero_()

@@ -146,7 +146,7 @@ class Judge:
             compiled["ours"] = self._compiled(ours, examples, prepacked.added_inputs(ours))
             for probe in probes:
                 inputs = examples.at(probe)
-                expected = _results(stock, inputs, examples)
+                expected = _results(stock.forward, inputs, examples)
                 own = functools.partial(_called, compiled["ours"], ours, probe)
                 if not _agree(_results(own, inputs, examples), expected):
                     at = f" at {probe.label}" * bool(probe.label)
@@ -155,6 +155,12 @@ class Judge:
                 peers = {n: _work(f, probe, given[n], examples) for n, f in compiled.items()}
                 with _failure_of_the_original():
                     peers["stock"]()
+                    if self._compiler.is_captured and not timing.can_be_captured(
+                        peers["stock"], device
+                    ):
+                        return Verdict(
+                            True, "the original waits for the device, so it cannot be captured"
+                        )
                 times[probe.label] = timing.interleaved(
                     peers, _ROUNDS, device, self._compiler.is_captured
                 )
@@ -235,16 +241,22 @@ def _failure_of_the_original() -> Iterator[None]:
 
 
 def _valid(stock: GraphModule, examples: Examples) -> list[Probe]:
-    """Drops the sizes at which the original fails, which the graph then never meets."""
-    valid, failures = [], []
-    for probe in examples.probes():
+    """Drops the sizes that the graph never meets. At those it fails, or a slice is cut short."""
+
+    def fits(probe: Probe) -> bool:
+        run = Interpreter(stock, garbage_collect_values=False)
         try:
-            stock(*examples.at(probe))
-            valid.append(probe)
-        except RuntimeError as error:
-            failures.append(errors.summary(error))
+            run.run(*examples.at(probe))
+        except torch.OutOfMemoryError as error:
+            raise UnmeasuredError(errors.summary(error)) from error
+        except (RuntimeError, IndexError):
+            return False
+        tensors = ((node, real) for node, real in run.env.items() if isinstance(real, Tensor))
+        return all(list(real.shape) == examples.shape_of(node, probe) for node, real in tensors)
+
+    valid = list(filter(fits, examples.probes())) or list(filter(fits, [Probe("", examples.hints)]))
     if not valid:
-        raise UnmeasuredError(failures[0])
+        raise UnmeasuredError("the original fails on made-up inputs")
     return valid
 
 

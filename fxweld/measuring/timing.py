@@ -25,7 +25,14 @@ def interleaved(
         return wall_clock(peers, rounds, device)
     with torch.cuda.device(device):
         flush = torch.zeros(_FLUSH_BYTES // 4, device=device)
-        return medians({n: _device_clock(w, flush, captured) for n, w in peers.items()}, rounds)
+        ms = medians({n: _device_clock(w, flush, captured) for n, w in peers.items()}, rounds)
+        # Nothing else gives back the pools of the graphs.
+        torch.cuda.empty_cache()
+    return ms
+
+
+def can_be_captured(work: Work, device: torch.device) -> bool:
+    return device.type != "cuda" or not graphs.Capturer(device).warm_up_and_watch(work)[1]
 
 
 def wall_clock(peers: Mapping[str, Work], rounds: int, device: torch.device) -> dict[str, float]:

@@ -67,7 +67,11 @@ class SimulatedGraph(torch_private.TransparentMode):
                 return torch_private.call_python_kernel(op, args, kwargs)
         expect(not _needs_host(op, args), f"{op} waits for the device during capture")
         result = op(*args, **kwargs)
-        if not op.is_view and "empty" not in op.name():
+        # In inference mode, `to` and `reshape` arrive whole, and may copy.
+        is_view = op.is_view and all(
+            t.untyped_storage() is args[0].untyped_storage() for t in _tensors(result)
+        )  # type: ignore[attr-defined]
+        if not is_view and "empty" not in op.name():
             self._record(op, args, kwargs, result)
         return result
 

@@ -42,6 +42,7 @@ def test_replays_give_eagers_logits(interpreter, case):
     assert (captures, replays) == (1, 4)
 
 
+@torch.inference_mode()
 def _growing(device):
     with mock.patch.object(kv_cache, "_LEAST_SPARE_ON_A_GPU", 16):
         return generate_like_eager("llama", 16, device)

@@ -16,6 +16,16 @@ from fxweld.errors import UsageError
 
 JOURNAL, PAGE, CHART = "results.jsonl", "survey.md", "survey.png"
 BEGUN, DONE, FAILED, CUT_SHORT = "begun", "done", "failed", "cut short"
+_LEGEND = """\
+| column | meaning |
+|---|---|
+| fxweld | `fxweld.compile` in a decode step, and otherwise our op |
+| fxweld backend, inductor | `torch.compile`, on a GPU in `reduce-overhead` mode |
+| floor | the time to read the same weights and cache once |
+| library | torch's dense matmul, which is cuBLAS on a GPU |
+| direct call | our op with no compiler |
+| recomputing, keeping | our backend with `recompute=True` and `False` |
+| largest error | of the logits, against fp32 |"""
 
 
 def _append(folder: Path, **record: object) -> None:
@@ -98,7 +108,7 @@ def tables(rows: Iterable[Row]) -> str:
 
 def write_page(folder: Path, stages: Iterable[str]) -> None:
     journal = Journal(folder)
-    lines = ["# fxweld survey", "", f"    {journal.machine}", ""]
+    lines = ["# fxweld survey", "", f"    {journal.machine}", "", _LEGEND, ""]
     every = (row for rows in journal.rows.values() for row in rows.values())
     if floored := [row for row in every if "floor" in row.figures]:
         if importlib.util.find_spec("matplotlib"):

@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -48,7 +49,9 @@ def run(survey: Survey, folder: Path, minutes: float) -> int:
         journal.write_page(folder, shares)
         print(f"The figures are in {folder / journal.PAGE}.")
         if left_over := sum(states.get(name) != DONE for name in shares):
-            print(f"{left_over} of {len(shares)} stages are not done. The same command resumes.")
+            print(
+                f"{left_over} of {len(shares)} stages are not done. Run it again, with more --minutes if a stage was cut short."
+            )
     return int(FAILED in states.values())
 
 
@@ -80,9 +83,18 @@ def _in_a_process(survey: Survey, folder: Path, name: str, seconds: float) -> st
 
 def _stage(survey: Survey, folder: Path, name: str) -> None:
     os.setsid()
+    threading.Thread(target=_end_with_the_parent, daemon=True).start()
     with survey.setting(), torch.no_grad():
         try:
             for result in stages(survey)[name].run():
                 journal.add_result(folder, name, result)
         except Exception as error:  # noqa: BLE001 (it is reported in full, as a failure)
             journal.add_result(folder, name, Failure.of(name, error))
+
+
+def _end_with_the_parent() -> None:
+    """A stage that outlived a dropped connection would hold the GPU through the next run."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os.killpg(os.getpid(), signal.SIGKILL)

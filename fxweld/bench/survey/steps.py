@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -105,16 +105,35 @@ def _replayed(model: "PreTrainedModel", batch: int) -> dict[str, float]:
 def times(device: torch.device, name: str, slots: int, is_thorough: bool) -> Iterator[Row]:
     """A thorough stage adds the peers that are slow to compile."""
     model, on_gpu = decode.build(name, device, max_position_embeddings=slots), device.type == "cuda"
-    stock = {"eager": model, "inductor": decode.compiled(model, "inductor")}
-    ours = {"fxweld backend": decode.compiled(model, Backend(strict=True))}
+    # The copy shares the weights.
+    own = api.compile(copy.deepcopy(model, {id(p): p for p in model.parameters()}))
+    stock: dict[str, decode.Forward] = {"eager": model}
+    # These two need no long compile, so a stage that is cut short still leaves their row.
+    yield _row(name, slots, model, stock, {"fxweld": own})[0]
+    stock["inductor"] = decode.compiled(model, "inductor")
+    ours = {"fxweld": own, "fxweld backend": decode.compiled(model, Backend(strict=True))}
     if is_thorough and on_gpu:
         stock["max-autotune"] = decode.compiled(model, "inductor", "max-autotune")
         ours["fxweld backend, uncaptured"] = decode.compiled(model, Backend(strict=True), "default")
-    peers = {n: decode.stepper(model, f, 1, slots) for n, f in (stock | ours).items()}
-    # The copy shares the weights.
-    own = api.compile(copy.deepcopy(model, {id(p): p for p in model.parameters()}))
-    peers["fxweld"] = decode.stepper(model, own, 1, slots, grows=True)
-    config = model.config
+    row, peers = _row(name, slots, model, stock, ours)
+    yield row
+    for peer in ("fxweld", "inductor"):
+        for kernel, own_ms in _by_kernel(peers[peer], device).most_common(_MOST_KERNELS):
+            yield Row(f"{peer}: {kernel[:80]}", {"a step": own_ms}, unit="ms in a profile")
+
+
+def _row(
+    name: str,
+    slots: int,
+    model: "PreTrainedModel",
+    stock: Mapping[str, "decode.Forward"],
+    ours: Mapping[str, "decode.Forward"],
+) -> tuple[Row, dict[str, timing.Work]]:
+    config, device, on_gpu = model.config, model.device, model.device.type == "cuda"
+    forwards = {**stock, **ours}
+    peers = {
+        n: decode.stepper(model, f, 1, slots, grows=n == "fxweld") for n, f in forwards.items()
+    }
     cached = 4 * slots * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     size = bytes_a_token(model) + cached
     floor = {} if on_gpu else {"floor": timing.reading([torch.ones(size // 8, dtype=torch.int64)])}
@@ -122,15 +141,9 @@ def times(device: torch.device, name: str, slots: int, is_thorough: bool) -> Ite
     if on_gpu:
         ms["floor"] = size / timing.copy_bandwidth(device)
     best, share = min(map(ms.__getitem__, stock)), decode.H100_SHARES.get(name) if on_gpu else None
-    ratios = [
-        Ratio("share of bandwidth", ms["floor"] / ms["fxweld"], at_least=share),
-        Ratio("x best peer", best / ms["fxweld"], at_least=1),
-        Ratio("backend x best peer", best / ms["fxweld backend"], at_least=1),
-    ]
-    yield Row(f"{name}, {slots:,} slots", ms, ratios)
-    for peer in ("fxweld", "inductor"):
-        for kernel, own_ms in _by_kernel(peers[peer], device).most_common(_MOST_KERNELS):
-            yield Row(f"{peer}: {kernel[:80]}", {"a step": own_ms}, unit="ms in a profile")
+    ratios = [Ratio("share of bandwidth", ms["floor"] / ms["fxweld"], at_least=share)]
+    ratios += [Ratio(f"{n} x best peer", best / ms[n], at_least=1) for n in list(ours)[:2]]
+    return Row(f"{name}, {slots:,} slots", ms, ratios), peers
 
 
 def _by_kernel(step: timing.Work, device: torch.device) -> Counter[str]:

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor
 
 from fxweld import torch_private
-from fxweld.engine.codegen import names_in
 from fxweld.engine.program import (
     KEYS_AND_VALUES,
     Name,
@@ -122,7 +121,7 @@ def _over_whole_caches(program: Program, caches: set[Name]) -> tuple[list[Step],
 
 
 def _has_lengths(tree: object) -> bool:
-    return any(names_in(each.text) - _STEADY for each in leaves(tree) if isinstance(each, Size))
+    return any(each.symbols - _STEADY for each in leaves(tree) if isinstance(each, Size))
 
 
 def _read_for_values(step: Step) -> list[Name]:

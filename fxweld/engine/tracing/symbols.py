@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 import sympy
 import torch
 
-from fxweld.engine.program import Size, Sizes
+from fxweld.engine.program import FIXED_SIZES, Size, Sizes
 from fxweld.engine.tracing import torch_private
 
 _MAY_BE_ZERO = "past", "first_", "kept_"
@@ -43,7 +43,7 @@ class Symbols:
         examples = example if isinstance(example, list | tuple) else [example]
         sizes = (size for t in examples if isinstance(t, torch.Tensor) for size in t.shape)
         symbolic = (torch_private.expression(s) for s in sizes if isinstance(s, torch.SymInt))
-        return any(self._names[s].name != "batch" for e in symbolic for s in e.free_symbols)
+        return any(self._names[s].name not in FIXED_SIZES for e in symbolic for s in e.free_symbols)
 
     @contextlib.contextmanager
     def in_operation(self, name: str = "") -> Iterator[None]:

@@ -5,10 +5,14 @@
 //     a tile   token 0, head 0   [ ........ ######## ######## ........ ]
 //              token 0, head 1   [ ........ ######## ######## ........ ]
 //              token 1, head 0   [ ........ ######## ######## ........ ]
-//                                           \ split 0 /\ split 1 /
+//                                           split 1  split 0
 //
 // Threads take tiles from a counter. Where there are too few, each tile's visible keys are split,
 // and the splits' running results are written to scratch and merged in order (split-KV).
+//
+// Blocks start at multiples of their size and go to the splits in turn, and neither number depends
+// on the tokens or the keys. A hidden key adds an exact zero. So a token's result has the same bits
+// whichever later tokens come with it, which speculation needs.
 #include <atomic>
 #include <numeric>
 
@@ -98,7 +102,7 @@ class Tile {
   }
 
   // With several splits, running results go to `partials`, [batch][heads][tokens][splits].
-  void run(int64_t split, int64_t splits, float* partials) {
+  void run(int64_t block, int64_t split, int64_t splits, float* partials) {
     std::fill_n(results, rows * row_size(value_dim), 0.f);
     for (int64_t r = 0; r < rows; ++r) {
       running(r).row_max() = -kInfinity;
@@ -107,12 +111,11 @@ class Tile {
     int64_t begin = 0, end = row[rows - 1].limit;
     const bool skips = a.mask.type != Scores::Absent && hidden_keys_weigh_nothing();
     if (skips) trim(begin, end);
-    const int64_t share = ceil_div(end - begin, splits * kLanes) * kLanes;
-    begin += split * share;
-    end = std::min(end, begin + share);
-    for (; begin < end; begin += kKeyBlock) {
-      const int64_t stop = std::min(begin + kKeyBlock, end);
-      if (!skips || sees(0, rows, begin, stop)) add_block(begin, stop, end, skips);
+    const int64_t stride = splits * block;
+    for (begin = begin / stride * stride + split * block; begin < end; begin += stride) {
+      const int64_t stop = std::min(begin + block, end), next = begin + stride;
+      if (skips && !sees(0, rows, begin, stop)) continue;
+      add_block(begin, stop, prefetcher(next, std::min(next + block, end)), skips);
     }
 
     for (int64_t r = 0; r < rows; ++r) {
@@ -195,8 +198,7 @@ class Tile {
             bytes(a.key) / ticks, bytes(a.value) / ticks, ticks};
   }
 
-  void add_block(int64_t begin, int64_t end, int64_t last_key, bool skips) {
-    Prefetcher ahead = prefetcher(end, std::min(end + kKeyBlock, last_key));
+  void add_block(int64_t begin, int64_t end, Prefetcher ahead, bool skips) {
     stage_keys(a.key.at<T>(batch, kv_head, begin), end - begin, a.key, keys, ahead);
     stage_values(a.value.at<T>(batch, kv_head, begin), end - begin, a.value, values, ahead);
     // The strips are of equal height, since a short last one would run far below the others' rate.
@@ -315,9 +317,12 @@ void run(const Attention& a, std::span<float> workspaces, std::span<float> parti
   const int64_t workers = std::min({thread_count(), int64_t(workspaces.size()) / space, worth});
   const int64_t height = ceil_div(rows, ceil_div(rows, kTileRows));
   const int64_t tiles_per_head = ceil_div(rows, height), tiles = batch * kv_heads * tiles_per_head;
-  const int64_t even = tiles < 8 * workers ? workers / std::gcd(tiles, workers) : 1;
-  const int64_t room = partials.size() / (all_rows * row_size(value_dim));
-  const int64_t splits = std::max<int64_t>(std::min({even, room, keys / kKeyUnit}), 1);
+  const int64_t groups = batch * kv_heads, threads = thread_count();
+  const int64_t even = groups < 8 * threads ? threads / std::gcd(groups, threads) : 1;
+  const int64_t most = std::clamp<int64_t>(partials.size() / (all_rows * row_size(value_dim)), 1, even);
+  // Shorter blocks share out more evenly. Splits that would get no block are left out.
+  const int64_t block = most > 1 ? kKeyUnit : kKeyBlock;
+  const int64_t splits = std::clamp<int64_t>(ceil_div(keys, block), 1, most);
 
   std::atomic<int64_t> taken = 0;
   parallel_for(workers, 1, [&](int64_t worker, int64_t) {
@@ -327,7 +332,7 @@ void run(const Attention& a, std::span<float> workspaces, std::span<float> parti
       const int64_t first = (tiles_per_head - 1 - tile % tiles_per_head) * height;
       Tile<T>(a, workspaces.data() + worker * space, head / kv_heads, head % kv_heads, first,
               std::min(height, rows - first))
-          .run(job % splits, splits, partials.data());
+          .run(block, job % splits, splits, partials.data());
     }
   });
   if (splits == 1) return;

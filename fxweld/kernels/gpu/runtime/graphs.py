@@ -5,12 +5,15 @@ would feel at every capture.
 """
 
 import contextlib
+import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
+
+from fxweld import torch_private
 
 _Result = TypeVar("_Result")
 # torch allows one capture at a time in a process.
@@ -20,6 +23,9 @@ _lock = threading.Lock()
 class Capturer:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
+        # Each graph takes over the last one's memory, whose pool lives as long as a graph does.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._last: torch.cuda.CUDAGraph | None = None
 
     @contextlib.contextmanager
     def _on_own_stream(self) -> Iterator[None]:
@@ -32,7 +38,7 @@ class Capturer:
                 torch.cuda.current_stream().wait_stream(self._stream)
 
     def warm_up(self, work: Callable[[], _Result]) -> _Result:
-        """Runs the work, so that kernels are built and cuBLAS has a workspace for this stream."""
+        """Runs the work, so that its kernels are built and loaded."""
         with self._on_own_stream():
             return work()
 
@@ -49,12 +55,30 @@ class Capturer:
         return result, any("called a synchronizing" in str(each.message) for each in caught)
 
     def capture(self, work: Callable[[], _Result]) -> tuple[Callable[[], object], _Result]:
-        """Returns a replay, and the results that it fills. Nothing has run yet."""
+        """Returns a replay, and the results that it fills. An earlier replay is then spoilt."""
         graph = torch.cuda.CUDAGraph()
-        with _lock, self._on_own_stream():
-            graph.capture_begin(capture_error_mode="thread_local")
+        with (
+            _lock,
+            self._on_own_stream(),
+            _without_collection(),
+            torch_private.own_cublas_workspace(),
+        ):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 results = work()
             finally:
                 graph.capture_end()
+        self._last = graph
         return graph.replay, results
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Destroying another graph, as the collector might, would end a capture in error."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""Guesses several tokens, and checks them in one pass over the weights."""
