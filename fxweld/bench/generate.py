@@ -79,9 +79,9 @@ def compiled(
     return clone
 
 
-def with_programs(model: "PreTrainedModel") -> "PreTrainedModel":
+def with_programs(model: "PreTrainedModel", strict: bool = True) -> "PreTrainedModel":
     """Returns a shallow copy of the model after `fxweld.compile`."""
-    return api.compile(copy.copy(model), strict=True)
+    return api.compile(copy.copy(model), strict=strict)
 
 
 def _peers(model: "PreTrainedModel", *stock: str) -> dict[str, "PreTrainedModel"]:

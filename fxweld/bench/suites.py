@@ -25,6 +25,7 @@ SUITES = {
     "generate-int4": Suite("generate:in_int4", _MODEL_ON_CPU),
     "generate-batch": Suite("generate:batched", _MODEL_ON_CPU),
     "speculation": Suite("speculation:speeds", (*_MODEL_ON_CPU, "download")),
+    "architectures": Suite("architectures:steps", _MODEL_ON_CPU),
     "prompt": Suite("generate:prompts", _MODEL_ON_CPU),
     "process": Suite("first_use:processes", _MODEL_ON_CPU),
     "stalls": Suite("first_use:stalls", _MODEL_ON_CPU),

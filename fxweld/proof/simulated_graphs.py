@@ -68,9 +68,8 @@ class SimulatedGraph(torch_private.TransparentMode):
         expect(not _needs_host(op, args), f"{op} waits for the device during capture")
         result = op(*args, **kwargs)
         # In inference mode, `to` and `reshape` arrive whole, and may copy.
-        is_view = op.is_view and all(
-            t.untyped_storage() is args[0].untyped_storage() for t in _tensors(result)
-        )  # type: ignore[attr-defined]
+        sources = [each.untyped_storage() for each in _tensors(args[:1])]
+        is_view = op.is_view and all(t.untyped_storage() in sources for t in _tensors(result))
         if not is_view and "empty" not in op.name():
             self._record(op, args, kwargs, result)
         return result

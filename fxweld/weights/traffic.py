@@ -2,6 +2,7 @@
 
 import torch
 
+from fxweld.weights.experts import QuantExperts, is_experts, stack_names
 from fxweld.weights.layers import QuantModule
 
 
@@ -27,4 +28,11 @@ def bytes_held(model: torch.nn.Module) -> int:
 
 
 def bytes_a_token(model: torch.nn.Module) -> int:
-    return sum(weight.nbytes for weight in weights_read(model))
+    """Of routed experts, only as many count as a token chooses."""
+    config, unread = getattr(model, "config", None), 0
+    chosen = config and getattr(config.get_text_config(), "num_experts_per_tok", None)
+    for module in model.modules() if chosen else ():
+        if isinstance(module, QuantExperts) or is_experts(module):
+            count = len(getattr(module, stack_names(module)[0]))
+            unread += bytes_held(module) * max(count - int(chosen or 0), 0) // count
+    return sum(weight.nbytes for weight in weights_read(model)) - unread

@@ -50,7 +50,8 @@ def run(survey: Survey, folder: Path, minutes: float) -> int:
         print(f"The figures are in {folder / journal.PAGE}.")
         if left_over := sum(states.get(name) != DONE for name in shares):
             print(
-                f"{left_over} of {len(shares)} stages are not done. Run it again, with more --minutes if a stage was cut short."
+                f"{left_over} of {len(shares)} stages are not done. Run it again to resume. "
+                "A stage that was cut short starts anew, so it may need more --minutes."
             )
     return int(FAILED in states.values())
 

@@ -1,0 +1,81 @@
+"""Today's architectures through `generate`, at the widths of their smallest published sizes."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fxweld.bench import generate
+from fxweld.bench.results import Ratio, Row
+from fxweld.measuring import timing
+from fxweld.weights.traffic import bytes_a_token
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_FIELDS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "tie_word_embeddings"),
+)
+# The mixtures of experts have as many layers as fit in some 6 GB.
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Qwen3.5-0.8B": (
+        "qwen3_5_text",
+        (248320, 1024, 3584, 24, 8, 2, 256, True),
+        {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    ),
+    "LFM2-350M": (
+        "lfm2",
+        (65536, 1024, 6656, 16, 16, 8, 64, True),
+        {"full_attn_idxs": [2, 5, 8, 10, 12, 14]},
+    ),
+    "Gemma 4 E2B": (
+        "gemma4_text",
+        (262144, 1536, 6144, 15, 8, 1, 256, True),
+        {"num_kv_shared_layers": 5, "use_double_wide_mlp": True, "sliding_window": 512},
+    ),
+    "gpt-oss-20b": (
+        "gpt_oss",
+        (201088, 2880, 2880, 2, 64, 8, 64, False),
+        {"num_local_experts": 32, "num_experts_per_tok": 4},
+    ),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        (151936, 2048, 6144, 4, 32, 4, 128, False),
+        {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    ),
+}
+_TOKENS = 32
+
+
+def build(name: str) -> "PreTrainedModel":
+    """Initialising billions of weights would take minutes, so they repeat one random block."""
+    from transformers import AutoConfig, AutoModelForCausalLM, initialization
+
+    kind, sizes, others = MODELS[name]
+    config = AutoConfig.for_model(kind, **dict(zip(_FIELDS, sizes, strict=True)), **others)
+    with initialization.no_init_weights():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    model.tie_weights()
+    block = 0.02 * torch.randn(1_000_003, dtype=torch.bfloat16)
+    for parameter in model.parameters():
+        for part in parameter.detach().view(-1).split(len(block)):
+            part.copy_(block[: len(part)] + (parameter.dim() == 1))
+    return model
+
+
+def steps(device: torch.device) -> Iterator[Row]:
+    for name in MODELS:
+        model = build(name)
+        ours = generate.with_programs(model, strict=False)
+        clocks = {"fxweld": generate.clock(ours, generate.prompt(model), _TOKENS)}
+        clocks["eager"] = generate.clock(model, generate.prompt(model), 4)
+        ms = timing.medians(clocks | {"floor": generate.floor(model)}, 3)
+        share = Ratio("share of the floor's speed", ms["floor"] / ms["fxweld"], at_least=0.85)
+        layers = model.config.num_hidden_layers
+        yield Row(
+            f"{name}, {layers} layers",
+            ms,
+            [share],
+            note=f"{bytes_a_token(model) / 1e9:.2f} GB a token",
+        )
