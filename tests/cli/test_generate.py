@@ -41,6 +41,17 @@ def test_generate(own_folder, capsys, template, prompt):
     assert re.search(r"6 tokens; .* [\d.]+ tokens/s, [\d.]+ GB/s\n$", err)
 
 
+def test_speculating(own_folder, capsys):
+    prompt = " ".join(["w50 w60 w70"] * 4)
+    command = ["generate", str(own_folder), prompt, "--max-new-tokens", "40"]
+    assert main(command) == 0
+    expected = capsys.readouterr().out
+    assert main([*command, "--speculate"]) == 0
+    out, err = capsys.readouterr()
+    assert out == expected
+    assert re.search(r"\d+% of \d+ guesses accepted", err)
+
+
 def test_sampling_with_a_system_message(own_folder, capsys):
     (own_folder / "chat_template.jinja").write_text(TURNS)
     options = "--system", "w30", "--temperature", "0.8", "--top-p", "0.9", "--seed", "3"
