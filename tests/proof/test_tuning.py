@@ -1,6 +1,7 @@
 """The tuner, with its launches under the interpreter and a clock that the test sets."""
 
 import itertools
+import math
 import os
 from unittest import mock
 
@@ -81,6 +82,8 @@ def _measure_a_step(folder, in_int4):
         mock.patch.dict(os.environ, FXWELD_CACHE_DIR=str(folder)),
         mock.patch.object(judge, "applies_to", return_value=True),
         mock.patch.object(timing, "interleaved", interleaved),
+        # The interpreter would spend a GPU's whole budget on the first shapes.
+        mock.patch.object(judge, "_SECONDS_FOR_TILES", math.inf),
     ):
         decode_step(model, fxweld.Backend("eager", strict=True))
         table = tiles.table(TARGETS["sm_90"])
