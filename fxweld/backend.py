@@ -23,6 +23,8 @@ from fxweld.weights import packed_copies
 log = logging.getLogger(__name__)
 
 INNER_COMPILERS = ("inductor", "aot_eager", "eager")
+# `strict` does not raise for these. The last three must not fail a model that passed without them.
+_LENIENT = unfused.KIND, "standalone_norm", "causal_conv", "gated_delta"
 
 
 class Backend:
@@ -98,7 +100,7 @@ class Backend:
     def require_fused(self, report: Report) -> None:
         """Raises if this backend is strict and the report has a declined candidate."""
         sites = [site for site in report.sites if self.strict and not site.left_to_stock]
-        if declined := [site for site in sites if not site.fused and site.kind != unfused.KIND]:
+        if declined := [site for site in sites if not site.fused and site.kind not in _LENIENT]:
             raise DeclinedError("\n".join(grouped(declined)))
 
     def _compiler(self, mode: str | None, options: dict[str, object] | None) -> judge.Compiler:

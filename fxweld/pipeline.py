@@ -23,8 +23,10 @@ from fxweld.fx_passes import (
     rotary,
     shards,
     siblings,
+    standalone_norm,
     unfused,
 )
+from fxweld.fx_passes.recurrent import causal_conv, gated_delta
 from fxweld.graph import autocast, editing, effects, grad_mode
 from fxweld.graph.calls import reshapes_in_place, value
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
@@ -50,6 +52,9 @@ _LATER_FUSIONS: dict[str, Pass] = {
     "norm": norm.candidates,
     "epilogue": epilogue.candidates,
     "rotary": rotary.candidates,
+    "causal_conv": causal_conv.candidates,
+    "gated_delta": gated_delta.candidates,
+    "standalone_norm": standalone_norm.candidates,
     "batch_invariant": invariance.candidates,
     "sequence": sequence.candidates,
 }

@@ -21,6 +21,7 @@ CASES = {
     "soft caps, by hand": ("gemma2", {"sliding_window": 6, "attn_implementation": "eager"}),
     "no rotary": ("gpt2", {}),
     "experts": ("mixtral", {}),
+    "recurrent states": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
 }
 
 

@@ -48,7 +48,7 @@ def copies(args):
     return map_aggregate(tuple(args), copy)
 
 
-LATER_FUSIONS = "siblings", "norm", "epilogue", "rotary", "sequence"
+LATER_FUSIONS = "siblings", "norm", "epilogue", "rotary", "causal_conv", "gated_delta", "sequence"
 
 
 def _run_like_eager(function, args, backend, dynamic):

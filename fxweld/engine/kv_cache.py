@@ -9,7 +9,7 @@ buffer. So no tensor that a user holds ever changes, as in eager.
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +17,16 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fxweld.engine.program import KEYS_AND_VALUES, CacheEntry, Source, UntraceableError
+from fxweld.engine.program import (
+    KEYS_AND_VALUES,
+    STATE_KINDS,
+    CacheEntry,
+    Program,
+    Source,
+    States,
+    UntraceableError,
+)
+from fxweld.engine.recurrent import OpenStates
 from fxweld.kernels.gpu.runtime import targets
 
 if TYPE_CHECKING:
@@ -26,8 +35,11 @@ if TYPE_CHECKING:
 # A GPU captures its step again whenever a buffer moves.
 _LEAST_SPARE, _LEAST_SPARE_ON_A_GPU = 64, 256
 # A program does the work of these methods, and never calls them.
-_REPLACED = "update", "get_seq_length", "get_mask_sizes"
-# The window of a layer that keeps every token, and of one that stores nothing.
+_REPLACED = (
+    *("update", "get_seq_length", "get_mask_sizes", "increase_count"),
+    *(f"{verb}_{kind}_state" for verb in ("get", "update") for kind in STATE_KINDS),
+)
+# The window of a layer that keeps every token, and of one that stores no keys.
 FULL, UNUSED = 0, -1
 # The `_Home` of each view that was handed out.
 _homes = WeakIdKeyDictionary()
@@ -42,6 +54,7 @@ class CacheSpec(NamedTuple):
     windows: tuple[int, ...]
     has_cross: bool = False
     cross: tuple[CacheEntry | None, ...] = ()  # what each cross-attention layer already holds
+    states: tuple[tuple[int, States], ...] = ()  # the same of each recurrent layer, by its index
 
 
 def is_cache(argument: object) -> bool:
@@ -71,9 +84,9 @@ def _window(layer: "DynamicLayer") -> int:
     from transformers import cache_utils
 
     kind = type(layer)
-    if kind is cache_utils.DynamicLayer:
+    if kind in (cache_utils.DynamicLayer, cache_utils.LinearAttentionAndFullAttentionLayer):
         return FULL
-    if kind is getattr(cache_utils, "DummyLayer", None):
+    if kind in (cache_utils.LinearAttentionLayer, getattr(cache_utils, "DummyLayer", None)):
         return UNUSED
     if kind is not cache_utils.DynamicSlidingWindowLayer:
         raise UntraceableError(f"its cache has a {kind.__name__}")
@@ -140,14 +153,19 @@ class OpenCache:
         self._own: DynamicCache = cache.self_attention_cache if is_pair else cache
         self._cross: DynamicCache | None = cache.cross_attention_cache if is_pair else None
         _require_dynamic(self._own)
-        self.spec = CacheSpec(tuple(map(_window, self._own.layers)))
+        windows = tuple(map(_window, self._own.layers))
+        self._states = OpenStates(self._own.layers, batch)
+        self.spec = CacheSpec(windows, states=self._states.spec)
         if self._cross is not None:
             _require_dynamic(self._cross)
             layers = enumerate(self._cross.layers)
             held = tuple(_entry(each) if cache.is_updated.get(i) else None for i, each in layers)
-            self.spec = CacheSpec(self.spec.windows, True, held)
+            self.spec = self.spec._replace(has_cross=True, cross=held)
         used = (layer for layer in self._own.layers if _window(layer) != UNUSED)
-        self.past = max((layer.get_seq_length() for layer in used), default=0)
+        lengths = [*(layer.get_seq_length() for layer in used), *self._states.counts.values()]
+        if self.spec.states and not lengths:
+            raise UntraceableError("its cache does not count its tokens")
+        self.past = max(lengths, default=0)
         self._groups = {w: _Group(w) for w in dict.fromkeys(self.spec.windows) if w != UNUSED}
         for group in self._groups.values():
             group.kept = min(self.past, group.window - 1) if group.window else self.past
@@ -162,9 +180,10 @@ class OpenCache:
             [_Group(g.window, 0, g.kept, self._capacity(g.kept + tokens)) for g in groups]
         )
 
-    def open(self, entries: Mapping[tuple[int, bool], CacheEntry], source: int | None) -> None:
+    def open(self, program: Program, source: int | None) -> None:
         """Takes the layers' buffers, after checking that they hold what the program expects."""
-        for (index, is_cross), entry in entries.items():
+        self._states.open(program, self.past)
+        for (index, is_cross), entry in program.cache_entries.items():
             if is_cross:
                 self._open_cross(index, entry, source or 0)
                 continue
@@ -231,6 +250,8 @@ class OpenCache:
         return _sizes(list(self._groups.values()))
 
     def tensor(self, source: Source) -> Tensor:
+        if source.kind in STATE_KINDS:
+            return self._states.tensors[source]
         if source.is_cross:
             return self._cross_tensors[source]
         return self._groups[self.spec.windows[source.place]].buffers[source]
@@ -257,6 +278,7 @@ class OpenCache:
         """Brings the cache's own layers up to date. After a failed call they are as they were."""
         if not self._has_advanced:
             return
+        self._states.close(self.past)
         for view, home in self._publish():
             _homes[view] = home
         for source, keys in self._cross_tensors.items():

@@ -224,6 +224,8 @@ def _run_steps(forward: CompiledForward, search: Search, model_kwargs: dict[str,
             specs = call.signature.arguments
             places = {name: spec.place for name, spec in specs if isinstance(spec, TensorSpec)}
             is_known = places.keys() <= {ids, mask, positions, "attention_mask"}
+            # A step that creates a recurrent state is not the one that follows it.
+            is_known &= bool(call.cache and dict(call.cache.spec.states) == runner.program.states)
             if not (
                 is_known and call.signature.is_step and isinstance(runner.program.result, Built)
             ):

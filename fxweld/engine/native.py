@@ -122,9 +122,9 @@ class NativeStep:
             return None
         lowering = LOWERINGS[step.target]
         plan, named = lowering.plan(None, *args), dict(zip(lowering.names, args, strict=False))
-        matrices = (named[name] for name in lowering.matrices)
+        matrices = (named.get(name) for name in lowering.matrices)
         has_rows = all(has_even_rows(each) for each in matrices if isinstance(each, Tensor))
-        is_empty = any(0 in buffer.shape for buffer in plan.results)
+        is_empty = 0 in plan.results[0].shape
         return plan if has_rows and not is_empty and not plan.fallback else None
 
     def _launch(self, step: Step, args: Sequence[object], plan: Plan) -> None:

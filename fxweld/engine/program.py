@@ -12,8 +12,9 @@ import torch
 from fxweld.report import Report
 
 _Tree = TypeVar("_Tree")
-Kind = Literal["argument", "state", "packed", "slots", "keys", "values"]
+Kind = Literal["argument", "state", "packed", "slots", "keys", "values", "conv", "recurrent"]
 KEYS_AND_VALUES: tuple[Kind, Kind] = "keys", "values"
+STATE_KINDS: tuple[Kind, Kind] = "conv", "recurrent"
 Sizes = Mapping[str, int]  # each symbol's value in one call
 Function = Callable[[Sequence[object], Sizes], list[object]]
 # A step is bound for one value of each of these.
@@ -96,6 +97,20 @@ class CacheEntry(NamedTuple):
     device: torch.device
 
 
+class StateEntry(NamedTuple):
+    shape: tuple[int, ...]  # for one sequence
+    dtype: torch.dtype
+    device: torch.device
+
+
+class States(NamedTuple):
+    """What a recurrent layer stores, however many tokens it has seen."""
+
+    conv: StateEntry | None = None
+    recurrent: StateEntry | None = None
+    has_previous: bool = False
+
+
 class Split(NamedTuple):
     """A decode step whose body depends on no length, so that a GPU can capture it."""
 
@@ -116,6 +131,8 @@ class Program:
     outputs: list[Name | Size]
     result: object  # what the forward returns, with an output's stand-in or CACHE in each place
     cache_entries: dict[tuple[int, bool], CacheEntry]  # by layer, and whether it is cross-attention
+    states: dict[int, States]  # what each recurrent layer holds after the call
+    counted: frozenset[int]  # the recurrent layers that add the call's tokens to their count
     report: Report
     split: Split | None = None
 

@@ -88,7 +88,9 @@ class Programs:
             # Only a quantized weight has one-byte elements.
             weights = (each for each in state.snapshot.tensors if each.is_cpu and each.dim() == 2)
             weights = (each for each in weights if not targets.target_of(each.device))
-            with cpu.loading({cpu.QUANT if w.itemsize == 1 else cpu.CORE for w in weights}):
+            parts = {cpu.QUANT if w.itemsize == 1 else cpu.CORE for w in weights}
+            parts |= {cpu.RECURRENT} if parts and call.cache and call.cache.spec.states else set()
+            with cpu.loading(parts):
                 found = trace_call(state, call.signature, sizes, settings)
             store.save(key, found)
         traces.append(found)

@@ -58,7 +58,7 @@ class Runner:
             # This repacks a weight that has changed, into the same memory.
             self._state.tensor(source)
         if call.cache:
-            call.cache.open(self.program.cache_entries, call.sizes.get("source"))
+            call.cache.open(self.program, call.sizes.get("source"))
         session = Session(self, call)
         try:
             with torch.no_grad():

@@ -5,6 +5,7 @@ y = grouped_mm(activation(gate) * up, down, offsets)
 
     ->      y = fxweld.experts(x, gate's rows, up's rows, down, offsets, ...)
 
+Any other grouped matmul, such as one between biases, becomes `fxweld.grouped_linear`.
 Quantized experts call an op of their own, and are only reported.
 """
 
@@ -22,7 +23,7 @@ from fxweld.graph import conditions, editing
 from fxweld.graph.calls import GROUPED_MATMULS, is_tensor, read, value
 from fxweld.graph.conditions import Candidate, Settings, require
 from fxweld.graph.spellings import Reader, columns_of
-from fxweld.ops import experts, quant_grouped_linear
+from fxweld.ops import experts, grouped_linear, quant_grouped_linear
 from fxweld.torch_private import known
 
 
@@ -55,6 +56,7 @@ def _branch(node: Node) -> tuple[_Grouped, slice] | None:
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    nominated: set[Node] = set()
     for node in list(module.graph.nodes):
         if node.target is quant_grouped_linear.OP:
             yield Candidate(node, functools.partial(lambda op: op, node))
@@ -74,6 +76,10 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
         # With biases, the matmul is read by something other than its slices.
         if len(starts) == 2 and not any(map(_has_bias, starts)):
             yield Candidate(node, functools.partial(_rewrite, down, sorted(starts), region))
+            nominated |= {node, *(found[0].node for found in map(_branch, starts) if found)}
+    for node in list(module.graph.nodes):
+        if node not in nominated and (alone := _grouped(node)) and not obstacle(node):
+            yield Candidate(node, functools.partial(_rewrite_alone, alone))
 
 
 def _limit(node: Node) -> str | None:
@@ -84,11 +90,16 @@ def _limit(node: Node) -> str | None:
     return None
 
 
-def obstacle(node: Node) -> str:
-    """Why a grouped matmul is no part of a fused op."""
-    if _has_bias(node) or read(node).argument(3, "bias") is not None:
-        return "its experts have biases"
-    return _limit(node) or "it is no projection of a gated MLP that `experts` can take"
+def obstacle(node: Node) -> str | None:
+    """Why a grouped matmul cannot become an op even by itself."""
+    if not (found := _grouped(node)):
+        return "it has a bias argument, or is no product of rows and a stack of weights"
+    out, x, weight, offsets = map(value, found)
+    if not conditions.are_plain(found) or not conditions.is_dense(out):
+        return "it has a tensor subclass, or its result is not contiguous"
+    if not x.dtype == weight.dtype == out.dtype or offsets.dtype != torch.int32:
+        return "its operands' dtypes differ, or its offsets are not int32"
+    return _limit(node)
 
 
 def _has_bias(start: Node) -> bool:
@@ -134,3 +145,10 @@ def _rewrite(down: _Grouped, starts: list[Node], reached: set[Node]) -> Node:
         last = editing.add_call("transpose", down.weight, 1, 2)
     args = first.x, gate, up, last, down.offsets, *found.gating
     return editing.replace(nodes, experts.OP, args)
+
+
+def _rewrite_alone(found: _Grouped) -> Node:
+    conditions.require_kernels_for(value(found.node))
+    with found.node.graph.inserting_before(found.node):
+        weight = editing.add_call("transpose", found.weight, 1, 2)
+    return editing.replace([found.node], grouped_linear.OP, (found.x, weight, found.offsets))

@@ -76,7 +76,10 @@ def _reads_a_weight(node: Node, weights: set[Node]) -> bool:
 def _reason(node: Node, weights: set[Node], settings: Settings) -> str:
     kind: str | None
     if read(node).name in GROUPED_MATMULS:
-        kind, reason = "experts", experts.obstacle(node)
+        kind, reason = (
+            "experts",
+            experts.obstacle(node) or "the MLP that it is part of was declined",
+        )
     elif projection := projections.find(node):
         kind, reason = linear.kind_of(projection), "it has more than 32 rows, and torch multiplies"
     else:

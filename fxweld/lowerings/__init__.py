@@ -16,7 +16,9 @@ from fxweld.lowerings import (
     gated_mlp_forward,
     linear_cross_entropy,
     matmul,
+    norm,
     quant_grouped_linear,
+    recurrent,
     rotary,
 )
 from fxweld.lowerings.lowering import Lowering
@@ -32,8 +34,12 @@ _ALL: list[Lowering] = [
     gated_mlp_backward.LOWERING,
     gated_mlp_backward.QUANT_LOWERING,
     experts.LOWERING,
+    experts.LINEAR_LOWERING,
     quant_grouped_linear.LOWERING,
     rotary.LOWERING,
+    norm.LOWERING,
+    recurrent.CONV_LOWERING,
+    recurrent.DELTA_LOWERING,
     attention.LOWERING,
     attention.LOWERING.for_tensors(),
     attention.FORWARD_LOWERING,

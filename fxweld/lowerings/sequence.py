@@ -30,11 +30,14 @@ from fxweld.graph.sizes import InputSizes
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.lowerings.lowering import Plan
-from fxweld.ops import attention, matmul, rotary, sequence
+from fxweld.ops import attention, causal_conv, gated_delta, matmul, norm, rotary, sequence
 from fxweld.shapes import Buffer, has_even_rows
 from fxweld.torch_private import known
 
-LAUNCHED_OPS = (*(each.op for each in matmul.FUSED.values()), attention.OP, rotary.OP)
+LAUNCHED_OPS = (
+    *(each.op for each in matmul.FUSED.values()),
+    *(each.OP for each in (attention, rotary, norm, causal_conv, gated_delta)),
+)
 
 
 @dataclass(eq=False)
@@ -154,8 +157,10 @@ def _plan_of(node: Node, sizes: InputSizes) -> Plan | None:
     is_known = all(sizes.knows(each.shape) for each in (*plan.scratch.values(), *plan.results))
     if plan.fallback or not is_known or not value(inputs[0]).is_cpu:
         return None
-    is_empty = not all(known(size > 0) for buffer in plan.results for size in buffer.shape)
-    has_rows = all(named[name] is None or has_even_rows(named[name]) for name in lowering.matrices)
+    is_empty = not all(known(size > 0) for size in plan.results[0].shape)
+    has_rows = all(
+        named.get(name) is None or has_even_rows(named[name]) for name in lowering.matrices
+    )
     return plan if has_rows and not is_empty else None
 
 

@@ -1,5 +1,6 @@
-"""The test cases of the mixture-of-experts MLP."""
+"""The test cases of the mixture-of-experts MLP, and of one of its projections."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from fxweld.kernels.gpu.matmul import tiles
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.operands import Gating
-from fxweld.ops import experts
+from fxweld.ops import experts, grouped_linear
 from fxweld.proof.matmul_cases import SPLITTING, across_dtypes, forcing, gating_for
 from fxweld.proof.op_info import Case, OpInfo, TensorFactory
 
@@ -75,6 +76,18 @@ class _Routed(nn.Module):
         return run(x, *self.weights, self.offsets[:, 0], *Gating())
 
 
+def _grouped_linear(size: Routing, make: TensorFactory) -> tuple[object, ...]:
+    x, weight, _, _, offsets, *_ = _experts(size, make)
+    return x, weight, offsets
+
+
+class _Projected(_Routed):
+    def forward(self, x: Tensor) -> Tensor:
+        run = grouped_linear.reference if x.dtype == torch.float64 else grouped_linear.OP
+        offsets = self.offsets[:, 0]
+        return run(run(x, self.weights[0], offsets), self.weights[2], offsets)
+
+
 EXPERTS = OpInfo(
     experts.OP,
     experts.reference,
@@ -83,4 +96,11 @@ EXPERTS = OpInfo(
     _compile_cases,
     SPLITTING,
     _Routed,
+)
+GROUPED_LINEAR = dataclasses.replace(
+    EXPERTS,
+    op=grouped_linear.OP,
+    reference=grouped_linear.reference,
+    arguments=_grouped_linear,
+    layer=_Projected,
 )

@@ -49,7 +49,7 @@ def inspect(wrapper: Wrapper, info: OpInfo, layers: int) -> None:
     touched = {buffer for line in kernels for buffer in _BUFFER.findall(line)}
     expect(
         not re.search(r"clone|\.copy_|contiguous", body) and len(kernels) == info.stock_kernels,
-        "the wrapper copies something: a layer has a kernel that it does not need",
+        f"the wrapper copies something, or has {len(kernels)} kernels for {info.stock_kernels}",
     )
     expect(not touched & {b for scratch in scratches for b in scratch}, "a kernel touches scratch")
     per_layer = len(launches) // layers

@@ -2,10 +2,12 @@
 
 from fxweld.proof import fused_cases
 from fxweld.proof.attention_cases import ATTENTION
-from fxweld.proof.experts_cases import EXPERTS
+from fxweld.proof.experts_cases import EXPERTS, GROUPED_LINEAR
 from fxweld.proof.matmul_cases import GATED_MLP, LINEAR, PACKED_GATED_MLP, PACKED_LINEAR
+from fxweld.proof.norm_cases import NORM
 from fxweld.proof.quant_cases import QUANT_GATED_MLP, QUANT_LINEAR
 from fxweld.proof.quant_grouped_cases import QUANT_GROUPED_LINEAR
+from fxweld.proof.recurrent_cases import CAUSAL_CONV, GATED_DELTA
 from fxweld.proof.rotary_cases import ROTARY
 from fxweld.proof.training_cases import (
     LOSS,
@@ -34,7 +36,11 @@ OP_DB = {
     "quant_linear_fused": fused_cases.QUANT_LINEAR_FUSED,
     "quant_gated_mlp_fused": fused_cases.QUANT_GATED_MLP_FUSED,
     "rotary": ROTARY,
+    "norm": NORM,
+    "causal_conv": CAUSAL_CONV,
+    "gated_delta": GATED_DELTA,
     "experts": EXPERTS,
+    "grouped_linear": GROUPED_LINEAR,
     "quant_grouped_linear": QUANT_GROUPED_LINEAR,
     "attention": ATTENTION,
     "linear_cross_entropy": LOSS,

@@ -20,7 +20,7 @@ from fxweld.proof import simulation, torch_private, triton_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
 from fxweld.proof.torch_private import POISON, poison
-from fxweld.torch_private import OpOverload
+from fxweld.torch_private import OpOverload, schema_arguments
 
 _NEEDS_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -43,6 +43,7 @@ class SimulatedGraph(torch_private.TransparentMode):
         super().__init__()
         self.launches: list[Callable[[], None]] = []
         self.storages: dict[int, torch.UntypedStorage] = {}
+        self._before: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         interpreting = simulation.is_active()
         with (
             self,
@@ -61,6 +62,10 @@ class SimulatedGraph(torch_private.TransparentMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        written = (arg for arg, f in zip(args, schema_arguments(op), strict=False) if f.is_write)
+        for storage in (t.untyped_storage() for each in written for t in _tensors(each)):
+            if id(storage) not in self._before:
+                self._before[id(storage)] = storage, storage.clone()
         is_cpp_kernel = not simulation.is_active() and torch_private.has_cpu_kernel(op)
         if op.namespace == "fxweld" and not is_cpp_kernel:
             with self:
@@ -96,6 +101,11 @@ class SimulatedGraph(torch_private.TransparentMode):
             return arg
         storage = self.storages.setdefault(id(arg.untyped_storage()), arg.untyped_storage())
         return _Address(storage, arg.dtype, int(arg.storage_offset()), arg.shape, arg.stride())
+
+    def undo_writes(self) -> None:
+        """A real capture runs nothing. That shows where a step updates a state."""
+        for storage, content in self._before.values():
+            storage.copy_(content)
 
     def poison_pool(self) -> None:
         for key in self.pool:
@@ -168,4 +178,5 @@ class SimulatedCapturer:
 
     def capture(self, work: Callable[[], Any]) -> tuple[Callable[[], object], object]:
         graph = SimulatedGraph(lambda _: work(), torch.empty(0))
+        graph.undo_writes()
         return graph.replay, graph.output

@@ -51,7 +51,8 @@ def _with_writes(
     places = [i for i, formal in enumerate(formals) if formal.is_write and args[i] is not None]
     own = [arg.clone() if i in places else arg for i, arg in enumerate(args)]
     result = function(*own)
-    return [*result, *(own[i] for i in places)] if places else result
+    results = [result] if isinstance(result, Tensor) else result
+    return [*results, *(own[i] for i in places)] if places else result
 
 
 def check(info: OpInfo, device: torch.device, sample: Sample = list) -> str:

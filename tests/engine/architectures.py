@@ -64,6 +64,14 @@ def _shrunk(config):
         new |= {"attn_layer_period": 2, "attn_layer_offset": 1}
     if "attention_types" in new:
         new["attention_types"] = [[["global", "local"], LAYERS // 2]]
+    if "conv_L_cache" in new:
+        new["layer_types"] = ["conv", "conv", "full_attention", "conv"]
+    if {"n_groups", "expand", "num_heads"} <= new.keys():
+        new |= {"num_heads": 8, "n_groups": 2}
+    if "mamba_d_ssm" in new:
+        new["mamba_d_ssm"] = 128
+    if "attn_layer_indices" in new:
+        new["attn_layer_indices"] = [1]
     if "mamba_n_heads" in new:
         new |= {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_n_groups": 1}
     return type(config)(**new)

@@ -264,4 +264,53 @@ def loss(p, x):
     return p.result(p.let(f"F.cross_entropy({rows}, {p.given(targets)}, {settings})"))
 
 
-_BLOCKS = projection, projection, mlp, mlp, attention, attention, quantized
+def after_a_projection(p, x):
+    y = norm(p, project(p, x))
+    if p.rng.random() < 0.5:
+        y = p.let(f"{y} * F.{p.nearly('silu', 'relu')}({p.tensor(p.batch, p.tokens, WIDTH)})")
+    return epilogue(p, y, x)
+
+
+def short_convolution(p, x):
+    slots, token = p.either(2, 3), p.let(f"{x}[:, :1].transpose(1, 2)")
+    state, weight = p.tensor(p.batch, WIDTH, slots), p.tensor(WIDTH, 1, slots + p.either(0, 1))
+    newest = p.either(token, p.let(f"{token} * {p.tensor(p.batch, WIDTH, 1)}"))
+    window = p.let(f"torch.cat({p.nearly(f'({state}, {newest})', f'({newest}, {state})')}, -1)")
+    p.let(f"{state}.copy_({window}[..., {p.nearly('1:', ':-1')}])")
+    bias = p.either(None, p.tensor(WIDTH))
+    y = p.let(f"F.conv1d({window}, {weight}, {bias}, padding={p.nearly(0, 1)}, groups={WIDTH})")
+    y = p.let(f"F.{p.nearly('silu', 'relu')}({p.let(y + p.nearly('[..., -1:]', '[..., :1]'))})")
+    y = p.either(y, y, p.let(f"{y} * {token}"))
+    return p.let(f"{x} + {p.result(y)}.transpose(1, 2)")
+
+
+def delta_rule(p, x):
+    def wide(name):
+        return p.let(f"{name}.to(torch.promote_types({name}.dtype, torch.float32))")
+
+    def unit(v):
+        squares = p.let(f"({v} * {v}).sum({p.nearly(-1, 1)}, keepdim=True)")
+        return p.let(f"{v} * torch.rsqrt({squares} + {p.nearly(0.01, 0.5)})")
+
+    q, k, v = (wide(p.tensor(p.batch, HEADS, HEAD_DIM)) for _ in range(3))
+    q, k = (unit(q), unit(k)) if p.rng.random() < 0.7 else (q, k)
+    state = p.given(torch.randn(p.batch, HEADS, HEAD_DIM, HEAD_DIM))
+    p.names.append(state)
+    g, beta = (wide(p.tensor(p.batch, HEADS)) for _ in range(2))
+    rate, bias = (p.tensor(p.nearly(HEADS, 1)) for _ in range(2))
+    g = p.either(g, p.let(f"-{wide(rate)}.exp() * F.softplus({g} + {bias}{p.nearly('', ', 2')})"))
+    decayed = p.let(f"{state} * {g}.exp()[..., None, None]")
+    column = p.let(f"{k}.unsqueeze({p.nearly(-1, -2)})")
+    recalled = p.let(f"({p.nearly(decayed, state)} * {column}).sum({p.nearly(-2, -1)})")
+    error = p.let(p.nearly(f"{v} - {recalled}", f"{recalled} - {v}"))
+    delta = p.let(f"{error} * {beta}{p.either('', '.sigmoid()')}.unsqueeze(-1)")
+    new = p.let(f"{decayed} + {p.nearly(column, f'{q}[..., None]')} * {delta}.unsqueeze(-2)")
+    y = p.let(f"({p.nearly(new, decayed)} * ({q} / 3).unsqueeze(-1)).sum(-2).to({x}.dtype)")
+    p.let(f"{state}.copy_({p.nearly(new, decayed)})")
+    return p.let(f"{x} + {p.result(y)}.view(-1, 1, {WIDTH})")
+
+
+_BLOCKS = (
+    *(projection, mlp, attention) * 2,
+    *(quantized, after_a_projection, short_convolution, delta_rule),
+)

@@ -8,11 +8,12 @@ from tests.fuzz.graphs import Program
 KINDS = {
     *("linear", "gated_mlp", "attention", "quant_linear", "experts", "linear_cross_entropy"),
     *("siblings", "norm", "epilogue", "rotary", "sequence"),
+    *("standalone_norm", "causal_conv", "gated_delta"),
 }
 
 
 def test_random_programs_give_eagers_results():
-    reports = [report for seed in range(250) for report in compare.check(seed) or ()]
+    reports = [report for seed in range(350) for report in compare.check(seed) or ()]
     sites = [each for report in reports for each in report.sites]
     # Whether a large projection is a candidate depends on the processor.
     assert {each.kind for each in sites if each.fused} - {"large_linear"} == KINDS

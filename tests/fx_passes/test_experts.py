@@ -41,7 +41,8 @@ def run(function, *args, inner="eager"):
     compiled = torch.compile(function, backend=backend, fullgraph=True)
     compiled(*args)
     actual, ran = profiled(compiled, *args)
-    assert backend.reports[0].count("experts") == ran["fxweld::experts_out"]
+    launches = ran["fxweld::experts_out"] + ran["fxweld::grouped_linear_out"]
+    assert backend.reports[0].count("experts") == launches
     return actual, backend.reports[0]
 
 
@@ -55,6 +56,28 @@ def test_spellings(function, inner, counts):
     oracle = function(*(each.double() for each in floats), offsets, by_loop)
     expect_close(actual, function(*args), oracle)
     assert report.count("experts") == 1
+
+
+def with_biases(x, gate_up, down, offsets, multiply=F.grouped_mm):
+    gate, up = (
+        multiply(x, gate_up.mT.contiguous(), offs=offsets).add_(gate_up[0, :, 0]).chunk(2, -1)
+    )
+    return multiply(F.silu(gate) * up, down.mT, offs=offsets) + x
+
+
+def without_a_gate(x, gate_up, down, offsets, multiply=F.grouped_mm):
+    return multiply(multiply(x, gate_up[:, :24].mT, offs=offsets).relu(), down.mT, offs=offsets)
+
+
+@pytest.mark.parametrize(
+    ("function", "inner"), [(with_biases, "inductor"), (without_a_gate, "eager")]
+)
+def test_other_experts_take_an_op_for_each_projection(function, inner):
+    *floats, offsets = args = operands()
+    actual, report = run(function, *args, inner=inner)
+    oracle = function(*(each.double() for each in floats), offsets, by_loop)
+    expect_close(actual, function(*args), oracle)
+    assert report.count("experts") == 2
 
 
 def other_offsets(x, gate_up, down, offsets):

@@ -28,6 +28,13 @@ def interleaved(x, cos, sin):
     return x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin
 
 
+def half_by_half(x, cos, sin, sign=1):
+    first, second = x.chunk(2, -1)
+    return torch.cat(
+        (first * cos - second * sin, (second, first)[::sign][0] * cos + first * sin), -1
+    )
+
+
 def partial(rotate):
     def rotated(x, cos, sin):
         width = cos.shape[-1]
@@ -40,6 +47,7 @@ ROTATIONS = {
     "halves": (halves, 16),
     "chunked": (chunked, 16),
     "interleaved": (interleaved, 16),
+    "half by half": (half_by_half, 8),
     "widened": (lambda x, cos, sin: interleaved(x.float(), cos, sin).to(x.dtype), 16),
     "partial": (partial(halves), 8),
     "partial interleaved": (partial(interleaved), 4),
@@ -73,6 +81,7 @@ NOT_ROTATIONS = {
     ),
     "a difference": lambda x, c, s: x * c - torch.cat((-x[..., 8:], x[..., :8]), -1) * s,
     "another's partners": lambda x, c, s: x.exp() * c + torch.cat((-x[..., 8:], x[..., :8]), 3) * s,
+    "half by half, of one half": lambda x, c, s: half_by_half(x, c[..., :8], s[..., :8], -1),
     "one angle": lambda x, c, s: halves(x, c[..., :1], s[..., :1]),
 }
 
@@ -82,8 +91,16 @@ def test_what_is_no_rotation(name):
     assert_joins(both(NOT_ROTATIONS[name]), *operands())
 
 
-def test_a_key_that_is_made_from_the_query_stays():
-    assert_joins(lambda q, k, c, s: halves(halves(q, c, s), c, s), *operands())
+def test_a_key_that_is_made_from_the_query_is_rotated_after_it():
+    assert_joins(lambda q, k, c, s: halves(halves(q, c, s), c, s), *operands(), rotary=2)
+
+
+@pytest.mark.parametrize("name", ["halves", "half by half", "partial interleaved"])
+def test_a_query_alone(name):
+    rotate, width = ROTATIONS[name]
+    q, _, cos, sin = operands(width=width)
+    assert_joins(rotate, q, cos, sin, rotary=1)
+    assert_joins(rotate, *(each.transpose(1, 2) for each in (q, cos, sin)), rotary=1)
 
 
 def test_a_write_between_the_two_is_a_reason():

@@ -60,12 +60,9 @@ def test_a_disabled_kind_is_the_reason():
     assert reasons(backend.reports[0], "matmul") == ["the kind `linear` is disabled"]
 
 
-@pytest.mark.parametrize(
-    ("experts", "reason"), [("grouped_mm", "its experts have biases"), ("batched_mm", "a stack of")]
-)
-def test_experts_with_biases(experts, reason):
+def test_experts_in_a_batched_matmul():
     model = zoo.build(zoo.FAMILIES["gpt_oss"])
-    model.set_experts_implementation(experts)
+    model.set_experts_implementation("batched_mm")
     sites = [site for site in fxweld.explain(model, torch.tensor([[5]])).sites if not site.fused]
     assert [site.module[-7:] for site in sites] == ["experts"] * 4
-    assert all(reason in site.reason for site in sites)
+    assert all("a stack of" in site.reason for site in sites)

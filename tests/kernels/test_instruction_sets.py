@@ -14,7 +14,7 @@ from fxweld.kernels import cpu
 pytestmark = pytest.mark.slow
 
 KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp"
-KERNELS += "matmul/quant.cpp", "matmul/quant_panels.cpp"
+KERNELS += "matmul/quant.cpp", "matmul/quant_panels.cpp", "recurrent/recurrent.cpp"
 # The assembly for each instruction set must have this float multiply-add, and this integer one.
 INSTRUCTIONS = {
     "avx512": ("%zmm", "vpmaddubsw"),

@@ -4,10 +4,14 @@ import torch
 from fxweld.ops import (
     attention,
     attention_forward,
+    causal_conv,
     experts,
+    gated_delta,
     gated_mlp_backward,
+    grouped_linear,
     library,
     linear_cross_entropy,
+    norm,
     rotary,
     snapshot,
 )
@@ -17,8 +21,7 @@ from fxweld.proof.op_db import OP_DB
 CPU = torch.device("cpu")
 WITHOUT_GRADIENT = (
     *(each.op for each in FUSED.values()),
-    rotary.OP,
-    experts.OP,
+    *(each.OP for each in (rotary, norm, causal_conv, gated_delta, experts, grouped_linear)),
     PACKED_LINEAR.op,
     PACKED_GATED_MLP.op,
     QUANT_GATED_MLP.op,

@@ -33,6 +33,8 @@ class Decoder:
             or self._places.keys() - {_IDS, _MASK, _POSITIONS}
         ):
             raise UntraceableError("its step takes more than tokens, a mask, positions and a cache")
+        if any(states.conv or states.recurrent for _, states in call.cache.spec.states):
+            raise UntraceableError("its recurrent states could not take a wrong guess back")
         self.cache: OpenCache = call.cache
         self._first = {name: call.tensors[place] for name, place in self._places.items()}
         self._start = call.cache.past
@@ -45,7 +47,7 @@ class Decoder:
         """With another decoder's cache, it reads and writes that one's keys and values."""
         self.cache = shared or self.cache
         if not shared:
-            self.cache.open(self._found[0][1].runner.program.cache_entries, None)
+            self.cache.open(self._found[0][1].runner.program, None)
 
     def close(self) -> None:
         for session in self._sessions.values():

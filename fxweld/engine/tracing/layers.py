@@ -5,7 +5,6 @@ aside. Only a layer's own index may differ, and only while it goes to nothing bu
 """
 
 import functools
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,7 +15,7 @@ from torch.fx import Graph, Node
 from transformers.utils import output_capturing
 
 from fxweld import torch_private
-from fxweld.engine.program import CacheEntry, Source, leaves, mapped
+from fxweld.engine.program import CacheEntry, Source, States, leaves, mapped
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.tracing.layer_index import LayerIndex
 from fxweld.engine.tracing.recorder import SOURCE, Recorder
@@ -35,6 +34,7 @@ class Visit:
     is_unique: bool = False  # it has read its index, or another layer's cache
     updates: list[tuple[bool, CacheEntry]] = field(default_factory=list)
     marks_cross: bool = False
+    states: tuple[States, bool] | None = None  # its recurrent layer's, and whether that counted
 
 
 class Template(NamedTuple):
@@ -87,7 +87,9 @@ class Layers:
             for index, layer in enumerate(child):
                 if sum(each is layer for each in child) > 1:
                     continue
-                owners = [(layer.get_submodule(owner), attribute) for owner, attribute in indices]
+                owners = [
+                    (layer.get_submodule(owner), attribute) for owner, attribute in indices[index]
+                ]
                 ignored: dict[int, list[str]] = {}
                 for owner, attribute in owners:
                     ignored.setdefault(id(owner), []).append(attribute)
@@ -258,8 +260,9 @@ def _after(start: Node) -> Iterator[Node]:
         node = node.next
 
 
-def _index_attributes(layers: nn.ModuleList) -> list[tuple[str, str]]:
-    """The submodules and attributes that hold, in every layer, its place in the list."""
+def _index_attributes(layers: nn.ModuleList) -> list[list[tuple[str, str]]]:
+    """For each layer, the attributes that hold its place, in all layers of the same submodules."""
+    paths = [[path for path, _ in layer.named_modules()] for layer in layers]
     found = [
         {
             (path, name)
@@ -269,4 +272,5 @@ def _index_attributes(layers: nn.ModuleList) -> list[tuple[str, str]]:
         }
         for index, layer in enumerate(layers)
     ]
-    return sorted(functools.reduce(operator.and_, found))
+    alike = ([f for f, other in zip(found, paths, strict=True) if other == own] for own in paths)
+    return [sorted(set.intersection(*each)) if len(each) > 1 else [] for each in alike]

@@ -19,6 +19,7 @@ from torch import Tensor
 from fxweld import torch_private
 from fxweld.engine.program import (
     KEYS_AND_VALUES,
+    STATE_KINDS,
     Name,
     Program,
     Size,
@@ -53,7 +54,9 @@ def over_all_slots(
 def split(program: Program, growing: Collection[Name]) -> Split:
     """`growing` are the inputs that are longer at each token. Raises Declined with the reason."""
     inputs = program.inputs
-    caches = {name for name, source in inputs.items() if source.kind in KEYS_AND_VALUES}
+    caches = {
+        name for name, source in inputs.items() if source.kind in KEYS_AND_VALUES + STATE_KINDS
+    }
     steps, outputs = _over_whole_caches(program, caches)
     growing, early = set(growing), set[Name]()
     for step in steps:

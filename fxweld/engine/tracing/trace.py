@@ -22,7 +22,7 @@ from fxweld.engine.program import CACHE, CHANGES, Built, Program, Sizes, Source,
 from fxweld.engine.signature import Constant, Fields, Signature, TensorSpec
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.store import Trace
-from fxweld.engine.tracing import splitting, torch_private
+from fxweld.engine.tracing import scans, splitting, torch_private
 from fxweld.engine.tracing.assembly import Assembly
 from fxweld.engine.tracing.layers import Layers
 from fxweld.engine.tracing.reads import Reads
@@ -103,7 +103,9 @@ def _attempt(
     symbols, reads = Symbols(sizes, fixed), Reads()
     with torch.no_grad():
         try:
-            recorder, result, entries = _record(state, signature, symbols, reads)
+            recorder, result, cache = _record(state, signature, symbols, reads)
+            entries = cache.entries() if cache else {}
+            states, counted = cache.states() if cache else ({}, frozenset[int]())
         except UntraceableError as error:
             return Trace(symbols.facts(), Environment(), None, str(error))
         # Users' passes are code that the program depends on, like the model's own.
@@ -121,9 +123,12 @@ def _attempt(
         assembly.outputs,
         _with_leaves(result, lambda leaf: next(outputs) if _is_output(leaf) else leaf),
         entries,
+        states,
+        counted,
         Report(sites=assembly.sites, graph_breaks=[], disabled=tuple(settings.disable)),
     )
-    on_gpu = any(targets.target_of(entry.device) for entry in entries.values())
+    held = [*entries.values(), *(each.conv or each.recurrent for each in states.values())]
+    on_gpu = any(entry and targets.target_of(entry.device) for entry in held)
     if on_gpu and signature.is_step and "sequence" not in settings.disable:
         specs = (spec for spec in _specs_in(signature.arguments) if "total" in spec.axes)
         growing = [assembly.inputs.get(Source("argument", spec.place)) for spec in specs]
@@ -147,7 +152,7 @@ def _specs_in(named: tuple[tuple[str, object], ...]) -> Iterator[TensorSpec]:
 
 def _record(
     state: ModelState, signature: Signature, symbols: Symbols, reads: Reads
-) -> tuple[Recorder, object, dict]:
+) -> tuple[Recorder, object, TracedCache | None]:
     model = _explained(state.copy)
     if any(name.startswith("output_") for name, _ in signature.arguments):
         _install_output_hooks(model)
@@ -175,18 +180,19 @@ def _record(
         with recorder, reads.watching():
             return model.forward(**arguments)
 
-    try:
-        with torch_private.faking(symbols.mode):
-            result = _explained(run)
-    finally:
-        watched = before, state.snapshot, reads.environment.snapshot
-        changed = [snapshot for snapshot in watched if not snapshot.is_current()]
-        names = [f"`{name}`" for snapshot in changed for name in snapshot.changes()]
-        for snapshot in changed:
-            snapshot.restore()
-        for cache in (*state.snapshot.caches, *reads.environment.snapshot.caches):
-            if not cache.__module__.startswith(("torch.", "transformers.utils.")):
-                cache.cache_clear()
+    with scans.as_steps(model, recorder):
+        try:
+            with torch_private.faking(symbols.mode):
+                result = _explained(run)
+        finally:
+            watched = before, state.snapshot, reads.environment.snapshot
+            changed = [snapshot for snapshot in watched if not snapshot.is_current()]
+            names = [f"`{name}`" for snapshot in changed for name in snapshot.changes()]
+            for snapshot in changed:
+                snapshot.restore()
+            for cache in (*state.snapshot.caches, *reads.environment.snapshot.caches):
+                if not cache.__module__.startswith(("torch.", "transformers.utils.")):
+                    cache.cache_clear()
     if recorder.failure:
         raise UntraceableError(_reason(recorder.failure))
     if reads.effects:
@@ -207,7 +213,7 @@ def _record(
 
     result = _with_leaves(result, note)
     recorder.graph.output(outputs)
-    return recorder, result, caches[0].entries() if caches else {}
+    return recorder, result, next(iter(caches), None)
 
 
 def _install_output_hooks(model: nn.Module) -> None:

@@ -7,17 +7,19 @@ The buffers and the slots are inputs of the graph. kv_cache.py provides them at 
 """
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import SupportsIndex
 
 import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache, cache_utils
 
+from fxweld.engine import recurrent
 from fxweld.engine.kv_cache import UNUSED, CacheSpec
-from fxweld.engine.program import CacheEntry, Kind, Source, UntraceableError
+from fxweld.engine.program import CacheEntry, Kind, Source, States, UntraceableError
 from fxweld.engine.tracing.layer_index import LayerIndex
 from fxweld.engine.tracing.layers import Layers, Visit
+from fxweld.engine.tracing.traced_states import StateLayer
 
 
 def _own_index(index: SupportsIndex, layers: Layers) -> int:
@@ -115,6 +117,26 @@ class _Layer(DynamicLayer):
         return self._window or -1
 
 
+class _HybridLayer(_Layer, StateLayer):
+    def __init__(self, layers: Layers, index: int, window: int, held: States) -> None:
+        _Layer.__init__(self, layers, index, window, False, None)
+        StateLayer.__init__(self, layers, index, held)
+
+    lazy_initialization = StateLayer.lazy_initialization
+
+
+def _layer(tracer: Layers, index: int, window: int, held: States | None) -> _Layer | StateLayer:
+    if held is None:
+        return (
+            _Layer(tracer, index, window, False, None)
+            if window != UNUSED
+            else cache_utils.DummyLayer()
+        )
+    if window == UNUSED:
+        return StateLayer(tracer, index, held)
+    return _HybridLayer(tracer, index, window, held)
+
+
 class _LayerList(list[_Layer]):
     tracer: Layers
 
@@ -143,7 +165,9 @@ class _Flags(dict[int, bool]):
 
 
 class _Cache(DynamicCache):
-    def __init__(self, tracer: Layers, layers: list[_Layer], is_step: bool) -> None:
+    def __init__(
+        self, tracer: Layers, layers: Sequence[_Layer | StateLayer], is_step: bool
+    ) -> None:
         Cache.__init__(self, layers=_LayerList(layers))
         self.layers.tracer, self._is_step = tracer, is_step
 
@@ -154,19 +178,30 @@ class _Cache(DynamicCache):
 
     # The inherited methods compare the index with the number of layers, which would read it.
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self.layers[layer_idx].get_seq_length()
+        layer = self.layers[layer_idx]
+        if not isinstance(layer, _Layer) and not hasattr(layer, recurrent.COUNT):
+            return super().get_seq_length(layer_idx)
+        return layer.get_seq_length()
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.layers[layer_idx].get_mask_sizes(query_length)
+        if not isinstance(layer := self.layers[layer_idx], _Layer):
+            return super().get_mask_sizes(query_length, layer_idx)
+        return layer.get_mask_sizes(query_length)
+
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
+        if type(layer_idx) is LayerIndex and isinstance(self.layers[layer_idx], StateLayer):
+            return self.layers[layer_idx].has_previous_state[state_idx or 0]
+        return super().has_previous_state(layer_idx, state_idx)
 
 
 class TracedCache:
     def __init__(self, tracer: Layers, spec: CacheSpec, is_step: bool) -> None:
         self._spec = spec
-        self._own = [
-            cache_utils.DummyLayer() if window == UNUSED else _Layer(tracer, i, window, False, None)
-            for i, window in enumerate(spec.windows)
-        ]
+        states = dict(spec.states)
+        self._own = [_layer(tracer, i, w, states.get(i)) for i, w in enumerate(spec.windows)]
+        self._recurrent = {i: e for i, e in enumerate(self._own) if isinstance(e, StateLayer)}
         self._cross = [_Layer(tracer, i, 0, True, held) for i, held in enumerate(spec.cross)]
         self._flags = _Flags({i: held is not None for i, held in enumerate(spec.cross)})
         self._flags.tracer = tracer
@@ -180,14 +215,17 @@ class TracedCache:
 
     def _key(self, index: int) -> object:
         held = (getattr(each, "entry", None) for each in self._both(index))
-        return self._spec.windows[index : index + 1], *held, dict.get(self._flags, index)
+        states = (own := self._recurrent.get(index)) and (own.states, own.is_counted)
+        return self._spec.windows[index : index + 1], *held, dict.get(self._flags, index), states
 
-    def _both(self, index: int) -> list[_Layer]:
-        return self._own[index : index + 1] + self._cross[index : index + 1]
+    def _both(self, index: int) -> list[_Layer | StateLayer]:
+        return [*self._own[index : index + 1], *self._cross[index : index + 1]]
 
     def _repeat(self, index: int, visit: Visit) -> None:
         for is_cross, entry in visit.updates:
             (self._cross if is_cross else self._own)[index].entry = entry
+        if visit.states:
+            self._recurrent[index].become(*visit.states)
         if visit.marks_cross:
             dict.__setitem__(self._flags, index, True)
 
@@ -204,3 +242,13 @@ class TracedCache:
             raise UntraceableError("it does not mark its cross-attention cache as filled")
         entries = {(i, False): layer.entry for i, layer in own if layer.entry}
         return entries | {(i, True): each.entry for i, each in enumerate(self._cross) if each.entry}
+
+    def states(self) -> tuple[dict[int, States], frozenset[int]]:
+        """What each recurrent layer holds after the forward, and which have counted its tokens."""
+        layers = self._recurrent.items()
+        for _, layer in layers:
+            layer.require_plain_use()
+            if layer.was_asked and not layer.is_counted and not isinstance(layer, _Layer):
+                raise UntraceableError("it asks for the length of a cache that it does not update")
+        counted = frozenset(index for index, layer in layers if layer.is_counted)
+        return {index: layer.states for index, layer in layers}, counted

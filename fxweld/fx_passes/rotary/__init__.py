@@ -6,7 +6,8 @@
         ->      q, k = fxweld.rotary(q, k, cos, sin, ...)
 
 rotations.py recognises the rotation, and cache.py the update. The norms and the update are each
-fused where they can be, and otherwise stay in the graph.
+fused where they can be, and otherwise stay in the graph. A rotation that has no partner runs as a
+query, beside a key of no heads.
 """
 
 import functools
@@ -24,22 +25,33 @@ from fxweld.graph import conditions, editing
 from fxweld.graph.calls import is_tensor, permutation, read, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.ops import rotary
-from fxweld.torch_private import known
+from fxweld.torch_private import is_erased, known
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     waiting: dict[tuple[Node, Node, bool], Node] = {}
+    single: list[Node] = []
     for node in list(module.graph.nodes):
-        second = rotations.find(node)
+        second = None if is_erased(node) else rotations.find(node)
         if second is None:
             continue
         tables = second.cos, second.sin, second.interleaved
         # It is read again, because an earlier op may since have become its input.
-        first = rotations.find(waiting.pop(tables)) if tables in waiting else None
+        first = rotations.find(waiting[tables]) if tables in waiting else None
         if first and (tokens_first := _shared_layout(first, second)) is not None:
+            single.remove(waiting.pop(tables))
             yield Candidate(node, functools.partial(_rewrite, first, second, tokens_first))
         else:
             waiting[tables] = node
+            single.append(node)
+    for node in single:
+        alone = rotations.find(node)
+        if (
+            alone
+            and not conditions.first_write(alone.nodes)
+            and (layout := _layout([alone])) is not None
+        ):
+            yield Candidate(node, functools.partial(_rewrite_alone, alone, layout))
 
 
 def _shared_layout(a: Rotation, b: Rotation) -> bool | None:
@@ -50,6 +62,11 @@ def _shared_layout(a: Rotation, b: Rotation) -> bool | None:
     )
     if not alike or not _can_wait(a.nodes | b.nodes, [a.result, b.result]):
         return None
+    return _layout([a, b])
+
+
+def _layout(found: Collection[Rotation]) -> bool | None:
+    results = [value(each.result) for each in found]
     if all(map(conditions.is_dense, results)):
         return False
     return all(conditions.is_dense(each, order=(0, 2, 1, 3)) for each in results) or None
@@ -117,7 +134,7 @@ def _rewrite(query: Rotation, key: Rotation, tokens_first: bool) -> Node:
             fields |= {"eps": own[0].eps, "offset": own[0].offset}
             nodes |= normed
             remarks.insert(0, "the norms")
-        cos, sin = map(_with_four_axes, (query.cos, query.sin))
+        cos, sin = _tables(query)
         fields |= {"query": sources[0], "key": sources[1], "cos": cos, "sin": sin}
         args: tuple[Any, ...] = rotary.Arguments(**fields)
         op = editing.add_call(rotary.OP, *args)
@@ -128,6 +145,30 @@ def _rewrite(query: Rotation, key: Rotation, tokens_first: bool) -> Node:
     editing.substitute_each(nodes, dict(zip(results, new, strict=True)) | writes)
     editing.prune([scalar for found, _ in before for scalar in found.scalars])
     return op
+
+
+def _rewrite_alone(found: Rotation, tokens_first: bool) -> Node:
+    conditions.require_kernels_for(value(found.result))
+    with found.result.graph.inserting_before(found.result):
+        cos, sin = _tables(found)
+        # The tables must broadcast to the key too. If they vary along every axis, it is the query.
+        empty = [slice(0) if known(size == 1) else slice(None) for size in value(cos).shape[:3]]
+        key = editing.add_call(operator.getitem, found.source, tuple(empty))
+        given: tuple[Any, ...] = found.source, key, cos, sin, found.interleaved, tokens_first
+        args: tuple[Any, ...] = rotary.Arguments(*given)
+        op = editing.add_call(rotary.OP, *args)
+        new = editing.add_call(operator.getitem, op, 0)
+        new = editing.add_call("transpose", new, 1, 2) if tokens_first else new
+    op.meta = {**found.result.meta, **op.meta}
+    editing.substitute_each(found.nodes, {found.result: new})
+    return op
+
+
+def _tables(found: Rotation) -> list[Node]:
+    tables = map(_with_four_axes, (found.cos, found.sin))
+    return [
+        editing.add_call("repeat", t, 1, 1, 1, 2) if found.has_half_tables else t for t in tables
+    ]
 
 
 def _reads_written_memory(nodes: Collection[Node], writes: dict[Node, Node]) -> bool:

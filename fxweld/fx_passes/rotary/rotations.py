@@ -2,9 +2,12 @@
 
 y = x * cos + cat((-x[..., h:], x[..., :h]), -1) * sin                        half-split
 y = x * cos + stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin       interleaved
+y = cat((a * cos - b * sin, b * cos + a * sin), -1), for x's halves a, b      half by half
 y = cat((rotation of x[..., :r], x[..., r:]), -1)                             partial
 """
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -25,16 +28,18 @@ class Rotation:
     cos: Node
     sin: Node
     interleaved: bool
+    has_half_tables: bool = False  # each half of x meets the whole of cos and of sin
     nodes: frozenset[Node] = frozenset()
 
 
-def find(addition: Node) -> Rotation | None:
-    """The rotation that has this addition, if nothing else reads its intermediates."""
-    if read(addition).name != "add" or not is_tensor(addition) or value(addition).dim() != 4:
+def find(last: Node) -> Rotation | None:
+    """The rotation that has this addition or join, if nothing else reads its intermediates."""
+    name = read(last).name
+    if name not in ("add", "cat") or not is_tensor(last) or value(last).dim() != 4:
         return None
-    result = _after_cast(addition)
+    result = _after_cast(last)
     reader = Reader(value(result))
-    found = _rotation(reader, addition, result)
+    found = (_rotation if name == "add" else _half_by_half)(reader, last, result)
     if found is None:
         return None
     found = _with_rest(reader, found)
@@ -46,7 +51,8 @@ def find(addition: Node) -> Rotation | None:
         and cos.dtype == sin.dtype in (x.dtype, torch.float32)
         and conditions.same_shape(x.shape, out.shape)
         and conditions.same_shape(cos.shape, sin.shape)
-        and conditions.same_shape(cos.shape[-1:], value(addition).shape[-1:])
+        and cos.dim() > 0
+        and known(cos.shape[-1] * (1 + found.has_half_tables) == value(last).shape[-1])
         and known(x.shape[3] <= rotary.MAX_HEAD_DIM)
         and not out.requires_grad
         and reader.are_precise([*operands, *nodes])
@@ -70,6 +76,25 @@ def _rotation(reader: Reader, addition: Node, result: Node) -> Rotation | None:
                 interleaved = _pairing(reader, swapped, reader.source(x))
                 if interleaved is not None:
                     return Rotation(reader.source(x), result, cos, sin, interleaved)
+    return None
+
+
+def _half_by_half(reader: Reader, join: Node, result: Node) -> Rotation | None:
+    def factors(sum_: Node, name: str) -> Iterator[tuple[Node, ...]]:
+        for terms in reader.operands(sum_, name):
+            for left, right in itertools.product(*(reader.operands(t, "mul") for t in terms)):
+                if all(map(is_tensor, (*left, *right))):
+                    yield *left, *right
+
+    parts = _joined(read(join), "cat", 4)
+    for a, cos, b, sin in factors(parts[0], "sub") if parts else ():
+        first, second = columns_of(a), columns_of(b)
+        if not parts or not first or not second or (b, cos, a, sin) not in factors(parts[1], "add"):
+            continue
+        x, half = reader.source(first.whole), first.width
+        is_halved = [first[1:], second[1:]] == [(0, 1, half), (half, 1, half)]
+        if is_halved and reader.source(second.whole) is x and known(value(x).shape[-1] == 2 * half):
+            return Rotation(x, result, cos, sin, interleaved=False, has_half_tables=True)
     return None
 
 

@@ -1,6 +1,7 @@
 """The C++ kernels: built at first use, once for each instruction set, and cached.
 
-They are two libraries, so that a dense model never waits for the quantized kernels to compile.
+They are three libraries, so that a model waits for the quantized or the recurrent kernels to
+compile only if it has such layers.
 """
 
 import contextlib
@@ -38,7 +39,9 @@ _TILE_ROWS, _KEY_BLOCK = 192, 192  # kTileRows and kKeyBlock of attention.h
 # One thread's GEMM needs this many floats of scratch: kProductWorkspace of training.h.
 PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
 GEMM_ROWS = 96  # kGemmRows of matmul/bindings.h
-CORE, QUANT = "core", "quant"
+CORE, QUANT, RECURRENT = "core", "quant", "recurrent"
+# The starts of the names of each further library's ops and source files.
+_PREFIXES = {QUANT: ("quant",), RECURRENT: ("recurrent", "causal_conv", "gated_delta")}
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,8 @@ def _run(command: list[str]) -> None:
 
 def part_of(name: str) -> str:
     """The library that has the op or the source file of this name."""
-    return QUANT if name.removeprefix("fxweld::").startswith("quant") else CORE
+    name = name.removeprefix("fxweld::")
+    return next((part for part, starts in _PREFIXES.items() if name.startswith(starts)), CORE)
 
 
 def build(name: str, part: str = CORE) -> Path:
@@ -225,7 +229,7 @@ def load(*parts: str) -> None:
     """Registers the core's kernels, and these parts', as the CPU implementations of their ops."""
     with _lock:
         for part, library in _libraries(parts).items():
-            # The other part finds the core's functions among the process's global symbols.
+            # Another part finds the core's functions among the process's global symbols.
             ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL if part == CORE else ctypes.RTLD_LOCAL)
             _loaded.add(part)
 

@@ -236,6 +236,25 @@ void for_each_expert(const Operand& ends, const Operand& out, Run run) {
   std::fill_n(static_cast<char*>(rest.data), rest.rows * rest.columns * out.tensor.element_size(), 0);
 }
 
+inline DenseArguments expert_of(const Tensor& all, int64_t expert) {
+  const int64_t sizes[] = {all.size(1), all.size(2)}, strides[] = {all.stride(1), all.stride(2)};
+  return DenseArguments(view_of(all, expert * all.stride(0), sizes, strides), {});
+}
+
+inline void grouped_linear_out(const Tensor& x_tensor, const Tensor& weight, const Tensor& offsets,
+                               const Tensor& scratch, const Tensor& out_tensor, int64_t max_rows) {
+  const Context context(x_tensor, scratch, nullptr, max_rows);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x = input_of(x_tensor), ends(offsets, "offsets", ScalarType::Int, 1, kAny, 1);
+  require(weight.dim() == 3 && weight.size(0) == ends.columns, "weight", "has the wrong shape");
+  const Operand out = output(out_tensor, "out", type, x.rows, weight.size(1));
+  for_each_expert(ends, out, [&](int64_t expert, int64_t first, int64_t end) {
+    const DenseArguments own = expert_of(weight, expert);
+    run_layer(context, x.between(first, end), DenseProjection(own, type, kAny, x.columns),
+              out.between(first, end));
+  });
+}
+
 // Runs the MLP of each expert that has rows. The others' weights are never touched.
 inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const Tensor& up_weight,
                         const Tensor& down_weight, const Tensor& offsets, const GatingArguments& gating,
@@ -251,11 +270,8 @@ inline void experts_out(const Tensor& x_tensor, const Tensor& gate_weight, const
   const Operand spare = output(spare_tensor, "spare", type, x.rows, hidden.columns);
   const Operand out = output(out_tensor, "out", type, x.rows, down_weight.size(1));
   for_each_expert(ends, out, [&](int64_t expert, int64_t first, int64_t end) {
-    const auto select = [&](const Tensor& all) {
-      const int64_t sizes[] = {all.size(1), all.size(2)}, strides[] = {all.stride(1), all.stride(2)};
-      return DenseArguments(view_of(all, expert * all.stride(0), sizes, strides), {});
-    };
-    const DenseArguments gate = select(gate_weight), up = select(up_weight), down = select(down_weight);
+    const DenseArguments gate = expert_of(gate_weight, expert), up = expert_of(up_weight, expert),
+                         down = expert_of(down_weight, expert);
     Mlp<DenseProjection>(x, gate, up, down)
         .run(context, x.between(first, end), gating, hidden.between(first, end),
              spare.between(first, end), out.between(first, end));

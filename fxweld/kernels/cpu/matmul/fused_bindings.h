@@ -98,4 +98,26 @@ void gated_mlp_fused_out(const Tensor& x_tensor, const Args& gate, const Args& u
           mlp.intermediate(spare, "spare", x.rows), out, fusion.epilogue(out));
 }
 
+inline void norm_out(const Tensor& x_tensor, double eps, bool centered, double offset, const MaybeTensor& weight,
+                     const MaybeTensor& bias, const MaybeTensor& gate, const MaybeTensor& residual,
+                     const Tensor& out_tensor) {
+  const Dtype dtype = dtype_of(x_tensor);
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x = input_of(x_tensor, kAny);
+  const auto part = [&](const MaybeTensor& given, const char* name, int64_t rows) {
+    return given ? Operand(*given, name, type, rows, x.columns, kAny) : Matrix{};
+  };
+  const Norm norm{part(weight, "weight", 1), part(bias, "bias", 1), float(eps), float(offset), centered};
+  const Matrix gates = part(gate, "gate", x.rows);
+  require(!gate || gate->is_contiguous(), "gate", "must be contiguous");
+  const Destination out{output(out_tensor, "out", type, x.rows, x.columns, kAny),
+                        {.residual = part(residual, "residual", x.rows)}};
+  normalize(dtype, x, norm, out);
+  if (gate) {
+    const AffineClamp none = clamp_of({}, "gate");
+    apply_gating(dtype, {activation_of("silu"), none, none}, gates.data, out.data, out.data, x.rows * x.columns);
+  }
+  apply_epilogue(dtype, out);
+}
+
 }  // namespace fxweld

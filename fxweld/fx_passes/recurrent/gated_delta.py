@@ -1,0 +1,311 @@
+"""One token of Gated DeltaNet becomes one op.
+
+    decayed = state * exp(g)
+    delta = (v - (decayed * k).sum(-2)) * beta
+    new = decayed + k * delta
+    y = (new * q).sum(-2)
+    state.copy_(new)
+
+        ->      y = fxweld.gated_delta(q, k, v, g, beta, state, ...)
+
+Each operand's role shows in the shape with which it broadcasts. Behind that, views and casts that
+keep the elements in their order do not matter. The op also takes in what makes the operands, where
+that is as ops/gated_delta.py has it.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from fxweld.checks import DTYPES
+from fxweld.fx_passes.recurrent import updates
+from fxweld.fx_passes.recurrent.updates import Update
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import (
+    Call,
+    constant,
+    is_plain_arithmetic,
+    is_tensor,
+    is_view,
+    permutation,
+    preserves_values,
+    read,
+    value,
+)
+from fxweld.graph.conditions import Candidate, Settings
+from fxweld.ops import gated_delta
+from fxweld.torch_private import fixed, known
+
+
+class _Recurrence(NamedTuple):
+    query: Node
+    key: Node
+    value: Node
+    g: Node
+    beta: Node
+    result: Node
+
+
+class _Heads(NamedTuple):
+    """A query or a key, before its heads are repeated, normalized and scaled."""
+
+    source: Node
+    group: int = 1
+    eps: float | None = None
+    scale: float = 1.0
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    for update in updates.each_in(module.graph):
+        state = value(update.state)
+        sizes = [fixed(size) for size in state.shape[1:]]
+        if state.dim() != 4 or state.dtype != torch.float32 or not all(sizes):
+            continue
+        if max(state.shape[2:]) <= gated_delta.MAX_HEAD_DIM and conditions.is_dense(state):
+            matcher = _Matcher(update)
+            if (found := matcher.recurrence()) and (rewrite := matcher.rewriter(found)):
+                yield Candidate(update.node, rewrite)
+
+
+def _keeps_order(node: Node, rounds_to: torch.dtype = torch.float32) -> bool:
+    """Whether the node has all its input's elements, in their order."""
+    call = read(node)
+    if call.in_place or not is_tensor(node) or not is_tensor(call.input):
+        return False
+    own, other = value(node), value(call.input)
+    if own.device != other.device or not {own.dtype, other.dtype} <= set(DTYPES):
+        return False
+    is_cast = call.name != "view" and own.dtype in (rounds_to, torch.float32)
+    if not (own.dtype == other.dtype or is_cast) or not known(own.numel() == other.numel()):
+        return False
+    if order := permutation(node):
+        moved = [axis for axis in order if not known(other.shape[axis] == 1)]
+        return moved == sorted(moved)
+    return preserves_values(call) or (call.name == "getitem" and is_view(node))
+
+
+def _has_shape(node: object, *shape: int) -> bool:
+    return is_tensor(node) and conditions.same_shape(value(node).shape, shape)
+
+
+def _only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+class _Matcher:
+    def __init__(self, update: Update) -> None:
+        self._update = update
+        self._batch, self._heads, self._k, self._v = value(update.state).shape
+
+    def _source(self, node: Node) -> Node:
+        while _keeps_order(node):
+            node = read(node).input
+        return node
+
+    def _call(self, node: object, name: str) -> Call | None:
+        call = read(self._source(node)) if is_tensor(node) else Call("")
+        return call if call.name == name and not call.in_place else None
+
+    def _pairs(self, node: object, name: str) -> list[tuple[Node, Node]]:
+        call = self._call(node, name)
+        if not call or not is_plain_arithmetic(call):
+            return []
+        pair = call.input, call.other
+        return [pair, pair[::-1]] if name in ("add", "mul") else [pair]
+
+    def _times(self, node: object, *shape: int) -> Iterator[tuple[Node, Node]]:
+        """Yields x and y, if the node is x * y, x is like the state, and y has these last axes."""
+        for x, y in self._pairs(node, "mul"):
+            is_like_state = _has_shape(x, self._batch, self._heads, self._k, self._v)
+            if is_like_state and _has_shape(y, self._batch, self._heads, *shape):
+                yield x, y
+
+    def _recalls(self, node: object, state: Node) -> Node | None:
+        """Returns k, if the node is (state * k).sum(-2)."""
+        call = self._call(node, "sum")
+        if not call or call.argument(1, "dim") not in (-2, 2) or call.kwargs.get("dtype"):
+            return None
+        is_whole = _has_shape(call.input, self._batch, self._heads, self._k, self._v)
+        found = (k for x, k in self._times(call.input, self._k, 1) if x is state and is_whole)
+        return next(found, None)
+
+    def recurrence(self) -> _Recurrence | None:
+        batch, heads, new = self._batch, self._heads, self._update.new
+        sums = (_only_user(user) for user in new.users)
+        outputs = [(q, y) for y in sums if y and (q := self._recalls(y, new))]
+        for decayed, outer in self._pairs(new, "add") if len(outputs) == 1 else ():
+            decays = (
+                y for x, y in self._times(decayed, 1, 1) if self._source(x) is self._update.state
+            )
+            decay = self._call(next(decays, None), "exp")
+            if not decay or not all(_has_shape(e, *value(new).shape) for e in (decayed, outer)):
+                continue
+            for k, delta in self._pairs(outer, "mul"):
+                if not _has_shape(k, batch, heads, self._k, 1):
+                    continue
+                if not _has_shape(delta, batch, heads, 1, self._v):
+                    continue
+                for error, beta in self._pairs(delta, "mul"):
+                    for v, recalled in self._pairs(error, "sub"):
+                        own = self._recalls(recalled, decayed)
+                        holds = (
+                            all(_has_shape(e, batch, heads, self._v) for e in (error, v, recalled))
+                            and _has_shape(beta, batch, heads, 1)
+                            and own
+                            and self._source(own) is self._source(k)
+                        )
+                        if holds:
+                            return _Recurrence(
+                                outputs[0][0], k, v, decay.input, beta, outputs[0][1]
+                            )
+        return None
+
+    def _heads_of(self, node: Node, takes_norm: bool) -> _Heads:
+        found = _Heads(self._source(node))
+        for x, factor in (*self._pairs(node, "mul"), *self._pairs(node, "div")):
+            if is_tensor(x) and (number := constant(factor)):
+                scale = 1 / number if self._call(node, "div") else number
+                found = _Heads(self._source(x), scale=scale)
+        for x, inverse in self._pairs(found.source, "mul") if takes_norm else ():
+            if (eps := self._l2_eps(x, inverse)) is not None:
+                found = found._replace(source=self._source(x), eps=eps)
+        if call := self._call(found.source, "repeat_interleave"):
+            shape, group = value(found.source).shape, fixed(value(call.argument(1, "repeats")))
+            is_heads = len(shape) > 1 and conditions.same_shape(shape[-2:], (self._heads, self._k))
+            if group and is_heads and call.argument(2, "dim") in (-2, len(shape) - 2):
+                found = found._replace(source=self._source(call.input), group=group)
+        return found
+
+    def _l2_eps(self, x: Node, inverse: Node) -> float | None:
+        """Returns eps, if `inverse` is rsqrt((x * x).sum(-1, keepdim=True) + eps)."""
+        root = self._call(inverse, "rsqrt")
+        if (
+            not root
+            or not is_tensor(x)
+            or not conditions.same_shape(value(x).shape[-1:], [self._k])
+        ):
+            return None
+        for total, eps in self._pairs(root.input, "add"):
+            call = self._call(total, "sum")
+            is_over_heads = (
+                call
+                and call.argument(1, "dim") == -1
+                and _has_shape(call.input, *value(x).shape)
+                and _has_shape(inverse, *value(x).shape[:-1], 1)
+            )
+            if call and is_over_heads and (x, x) in self._pairs(call.input, "mul"):
+                return constant(eps)
+        return None
+
+    def _decay_of(self, g: Node) -> tuple[Node, Node | None, Node | None]:
+        """Returns a, log_rate and bias, if g is -exp(log_rate) * softplus(a + bias)."""
+        for rate, softened in self._pairs(g, "mul"):
+            negation, softplus = self._call(rate, "neg"), self._call(softened, "softplus")
+            exp = negation and self._call(negation.input, "exp")
+            if not exp or not softplus or len(softplus.args) + len(softplus.kwargs) > 1:
+                continue
+            shape = value(self._source(g)).shape
+            for a, bias in self._pairs(softplus.input, "add"):
+                vectors = (_has_shape(each, self._heads) for each in (rate, bias))
+                if all(vectors) and _has_shape(a, *shape) and _has_shape(softened, *shape):
+                    return self._source(a), self._source(exp.input), self._source(bias)
+        return self._source(g), None, None
+
+    def _end(self, y: Node, dtype: torch.dtype) -> tuple[Node, set[Node]] | None:
+        """Follows the sum to where it has this dtype. It may fill a tensor that was made for it."""
+        nodes, user = set[Node](), _only_user(y)
+        if user and read(user).name == "setitem" and user.args[2] is y:
+            whole, index = read(user).input, user.args[1]
+            readers = [each for each in whole.users if each is not user]
+            parts = index if isinstance(index, tuple) else [index]
+            fills = (
+                read(whole).name in ("zeros", "zeros_like", "empty", "empty_like")
+                and all(isinstance(part, int | slice) for part in parts)
+                and known(value(whole).numel() == value(y).numel())
+                and _has_shape(
+                    y,
+                    *(
+                        n
+                        for n, part in itertools.zip_longest(value(whole).shape, parts)
+                        if not isinstance(part, int)
+                    ),
+                )
+                and all(part == slice(None) for part in parts if isinstance(part, slice))
+            )
+            if (
+                not fills
+                or len(readers) != 1
+                or readers[0] < user
+                or not _keeps_order(readers[0], dtype)
+            ):
+                return None
+            nodes, y = {user, whole, y}, readers[0]
+        while (user := _only_user(y)) and _keeps_order(user, dtype):
+            if value(y).dtype == dtype and user > self._update.node:
+                break
+            nodes.add(y)
+            y = user
+        is_plain = value(y).dtype == dtype and conditions.is_dense(value(y))
+        return (y, nodes | {y}) if is_plain and not value(y).requires_grad else None
+
+    def rewriter(self, found: _Recurrence) -> "functools.partial[Node] | None":
+        query, key = (self._heads_of(each, True) for each in found[:2])
+        if query.eps != key.eps:
+            query, key = (self._heads_of(each, False) for each in found[:2])
+        v, (g, log_rate, g_bias) = self._source(found.value), self._decay_of(found.g)
+        sigmoid = self._call(found.beta, "sigmoid")
+        beta, dtype = self._source(sigmoid.input if sigmoid else found.beta), value(v).dtype
+        gates = list(filter(None, (g, beta, log_rate, g_bias)))
+        end = self._end(found.result, dtype)
+        holds = (
+            key.scale == 1
+            and key.group == query.group
+            and value(query.source).dtype == value(key.source).dtype == dtype
+            and all(value(each).dtype in (dtype, torch.float32) for each in gates)
+        )
+        if not end or not holds:
+            return None
+        update, (result, ending) = self._update, end
+        operands = [query.source, key.source, v, *gates]
+        made = _ancestors([found.result, update.new], [*operands, update.state])
+        core = {node for node in made if self._reads_state(node, made)}
+        key_shape = -1, self._heads // key.group, self._k
+        shapes = key_shape, key_shape, (-1, self._heads, self._v), *[(-1, self._heads)] * 2
+
+        def add_op() -> tuple[Node, Node]:
+            viewed = [
+                editing.add_call("reshape", *each) for each in zip(operands, shapes, strict=False)
+            ]
+            rates = (
+                each and editing.add_call("reshape", each, (-1,)) for each in (log_rate, g_bias)
+            )
+            settings = query.scale, key.eps, bool(sigmoid)
+            op = editing.add_call(gated_delta.OP, *viewed, update.state, *settings, *rates)
+            shape = [-1 if fixed(size) is None else fixed(size) for size in value(result).shape]
+            return op, editing.add_call("view", op, shape)
+
+        nodes = core | ending | {update.node}
+        return functools.partial(
+            updates.rewrite, update, nodes, result, operands, add_op, made - nodes
+        )
+
+    def _reads_state(self, node: Node, made: set[Node]) -> bool:
+        inputs = node.all_input_nodes
+        return any(
+            e is self._update.state or (e in made and self._reads_state(e, made)) for e in inputs
+        )
+
+
+def _ancestors(results: Sequence[Node], operands: Sequence[Node]) -> set[Node]:
+    """The nodes from the operands to the results. A cast reads only another tensor's dtype."""
+    nodes, pending = set[Node](), list(results)
+    while pending:
+        if (node := pending.pop()) not in nodes and node not in operands:
+            nodes.add(node)
+            inputs = [read(node).input] if _keeps_order(node) else node.all_input_nodes
+            pending += filter(is_tensor, inputs)
+    return nodes

@@ -1,0 +1,97 @@
+"""A norm beside one of our ops, which no op has taken in, becomes an op of its own.
+
+    y = residual + rms_norm(x) * silu(gate)     ->     y = fxweld.norm(x, ..., gate, residual)
+
+Such a norm follows a projection, as Gemma's do, or has several readers. On a CPU it then runs in
+the same call as the ops around it.
+"""
+
+import functools
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from fxweld import torch_private
+from fxweld.fx_passes import norms
+from fxweld.graph import conditions, editing
+from fxweld.graph.calls import is_tensor, may_be_view, read, value
+from fxweld.graph.conditions import Candidate, Settings
+from fxweld.graph.spellings import Reader
+from fxweld.ops import norm
+from fxweld.shapes import SMALL_M, row_count
+from fxweld.torch_private import known
+
+
+def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    # From the end, a norm is met with its weight before it is met without.
+    for node in [] if "norm" in settings.disable else reversed(list(module.graph.nodes)):
+        if torch_private.is_erased(node) or not (found := norms.find(node)):
+            continue
+        out = value(node)
+        is_beside = _comes_from_an_op(found.source) or any(map(_is_ours, node.users))
+        if (
+            is_beside
+            and conditions.is_dense(out)
+            and not (out.is_cuda and known(row_count(out) > SMALL_M))
+        ):
+            yield Candidate(node, functools.partial(_rewrite, found, node))
+
+
+def _is_ours(node: Node) -> bool:
+    return read(node).name.startswith("fxweld::")
+
+
+def _comes_from_an_op(node: Node) -> bool:
+    while may_be_view(node):
+        node = read(node).input
+    return _is_ours(node)
+
+
+def _partner(reader: Reader, node: Node, name: str) -> tuple[Node, Node] | None:
+    """Returns the node's only reader and its other operand, if it is this binary operation."""
+    for user in node.users if len(node.users) == 1 else ():
+        for own, other in reader.operands(user, name):
+            is_alike = is_tensor(other) and conditions.same_shape(
+                value(other).shape, reader.like.shape
+            )
+            if own is node and other is not node and is_alike:
+                return user, other
+    return None
+
+
+def _gated(reader: Reader, node: Node) -> tuple[Node, Node] | None:
+    """Returns the result and the gate, if the node is multiplied by a SiLU."""
+    if not (found := _partner(reader, node, "mul")) or reader.call(found[1]).name != "silu":
+        return None
+    result, gate = found[0], reader.source(reader.call(found[1]).input)
+    user = next(iter(result.users), None)
+    if user and len(result.users) == 1 and reader.is_cast(user) and read(user).input is result:
+        result = user
+    return (result, gate) if conditions.is_dense(value(gate)) else None
+
+
+def _rewrite(found: norms.Found, result: Node) -> Node:
+    reader, nodes = Reader(value(result)), found.nodes
+    conditions.require_kernels_for(reader.like)
+
+    def extended(end: Node, operand: Node) -> set[Node] | None:
+        own = nodes | reader.nodes_between([result, operand], end)
+        holds = (
+            value(end).dtype == value(operand).dtype == reader.like.dtype
+            and reader.are_precise([operand, *own])
+            and conditions.is_dense(value(end))
+            and not value(end).requires_grad
+            and all(user in own for node in own - {end} for user in node.users)
+            and not conditions.first_write(own)
+        )
+        return own if holds else None
+
+    gate = residual = None
+    if (pair := _gated(reader, result)) and (more := extended(*pair)):
+        nodes, (result, gate) = more, pair
+    if (pair := _partner(reader, result, "add")) and (more := extended(*pair)):
+        nodes, (result, residual) = more, pair
+    conditions.require_no_writes(nodes)
+    op = editing.replace(nodes, norm.OP, (found.source, *found.norm, gate, residual))
+    editing.prune(found.scalars)
+    return op

@@ -1,0 +1,116 @@
+#include "recurrent/recurrent.h"
+
+#include <cmath>
+
+#include "matmul/activations.h"
+
+namespace fxweld {
+namespace {
+
+// Fewer vectors of channels than this do not repay waking a thread.
+constexpr int64_t kGrain = 32;
+
+// A lane is a channel.
+template <typename T>
+void convolve(const CausalConv& c, int64_t batch, int64_t first) {
+  const int64_t lanes = std::min<int64_t>(kLanes, c.x.size[1] - first);
+  const int64_t slots = c.state.size[2], taps = c.weight.size[2];
+  const auto channels = [&](const Strided& s, int64_t slot = 0) {
+    return widen(s.at<T>(batch, first, slot), lanes, s.stride[1]);
+  };
+  const auto tap = [&](int64_t t) { return widen(c.weight.at<T>(first, 0, t), lanes, c.weight.stride[0]); };
+  T newest[kLanes] = {};
+  narrow(c.x_gate.data ? channels(c.x) * channels(c.x_gate) : channels(c.x), newest, lanes);
+  Vec sum = widen(newest) * tap(taps - 1);
+  for (int64_t t = 0; t < taps - 1; ++t) sum = sum + channels(c.state, slots + 1 - taps + t) * tap(t);
+  for (int64_t lane = 0; lane < lanes; ++lane) {
+    T carried = newest[lane];
+    for (int64_t slot = slots; slot--;) std::swap(carried, *c.state.at<T>(batch, first + lane, slot));
+  }
+  if (c.bias.data) sum = sum + widen(c.bias.at<T>(first), lanes, c.bias.stride[0]);
+  if (c.silu) sum = activations::silu(sum);
+  narrow(c.gate.data ? sum * channels(c.gate) : sum, c.out.at<T>(batch, first), lanes);
+}
+
+float number(const Strided& s, int64_t i, int64_t j = 0) {
+  float value = 0;
+  with_type(s.dtype, [&]<typename T>(T) { value = float(*s.at<T>(i, j)); });
+  return value;
+}
+
+template <typename T>
+void read_head(const Strided& s, int64_t batch, int64_t head, std::optional<float> eps, float* to) {
+  float squares = 0;
+  for (int64_t i = 0; i < s.size[2]; ++i) to[i] = float(*s.at<T>(batch, head, i)), squares += to[i] * to[i];
+  const float factor = eps ? 1 / std::sqrt(squares + *eps) : 1;
+  for (int64_t i = 0; i < s.size[2]; ++i) to[i] *= factor;
+}
+
+// Reads the head's state twice: from memory for what it recalls of the key, then from the cache to update it.
+template <typename T>
+void update(const GatedDelta& d, int64_t batch, int64_t head) {
+  const int64_t heads = d.value.size[1], rows = d.key.size[2], width = d.value.size[2];
+  alignas(kCacheLine) float query[kMostDeltaWidth], key[kMostDeltaWidth];
+  read_head<T>(d.query, batch, head / (heads / d.key.size[1]), d.eps, query);
+  read_head<T>(d.key, batch, head / (heads / d.key.size[1]), d.eps, key);
+  float g = number(d.g, batch, head), beta = number(d.beta, batch, head);
+  if (d.log_rate.data) {
+    g += number(d.g_bias, head);
+    g = -std::exp(number(d.log_rate, head)) * (g > 20 ? g : std::log1p(std::exp(g)));
+  }
+  if (d.sigmoid) beta = 1 / (1 + std::exp(-beta));
+  const Vec decay(std::exp(g));
+  float* const state = d.state + (batch * heads + head) * rows * width;
+  const auto each_vector = [&](auto body) {
+    int64_t i = 0;
+    for (; (i + 1) * kLanes <= width; ++i) body(i, kLanes);
+    if (i * kLanes < width) body(i, width - i * kLanes);
+  };
+
+  Vec delta[kMostDeltaWidth / kLanes], sums[kMostDeltaWidth / kLanes];
+  each_vector([&](int64_t i, int64_t) { delta[i] = sums[i] = Vec(0.f); });
+  for (int64_t k = 0; k < rows; ++k) {
+    each_vector([&](int64_t i, int64_t lanes) {
+      const float* from = state + k * width + i * kLanes;
+      prefetch(from, 2048);
+      delta[i] = at::vec::fmadd(widen(from, lanes), Vec(key[k]), delta[i]);
+    });
+  }
+  each_vector([&](int64_t i, int64_t lanes) {
+    const Vec value = widen(d.value.at<T>(batch, head, i * kLanes), lanes, d.value.stride[2]);
+    delta[i] = (value - delta[i] * decay) * Vec(beta);
+  });
+  for (int64_t k = 0; k < rows; ++k) {
+    each_vector([&](int64_t i, int64_t lanes) {
+      float* place = state + k * width + i * kLanes;
+      const Vec updated = at::vec::fmadd(delta[i], Vec(key[k]), widen(place, lanes) * decay);
+      narrow(updated, place, lanes);
+      sums[i] = at::vec::fmadd(updated, Vec(query[k]), sums[i]);
+    });
+  }
+  each_vector([&](int64_t i, int64_t lanes) {
+    narrow(sums[i] * Vec(d.scale), d.out.at<T>(batch, head, i * kLanes), lanes);
+  });
+}
+
+}  // namespace
+
+void run(const CausalConv& c) {
+  const int64_t vectors = ceil_div(c.x.size[1], kLanes);
+  with_type(c.x.dtype, [&]<typename T>(T) {
+    parallel_for(c.x.size[0] * vectors, kGrain, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) convolve<T>(c, i / vectors, i % vectors * kLanes);
+    });
+  });
+}
+
+void run(const GatedDelta& d) {
+  const int64_t heads = d.value.size[1];
+  with_type(d.query.dtype, [&]<typename T>(T) {
+    parallel_for(d.value.size[0] * heads, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) update<T>(d, i / heads, i % heads);
+    });
+  });
+}
+
+}  // namespace fxweld

@@ -1,0 +1,1 @@
+"""The Triton kernels of a recurrent layer's step."""

@@ -1,0 +1,84 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxweld
+from tests.support import DTYPES, assert_joins, reasons
+
+pytestmark = pytest.mark.usefixtures("without_gradients")
+
+
+def convolve(x, state, weight, bias, kept=slice(1, None), newest=slice(-1, None), **settings):
+    window = torch.cat((state, x), -1)
+    state.copy_(window[..., kept])
+    return F.conv1d(window, weight, bias, groups=20, **settings)[..., newest]
+
+
+def window_operands(dtype=torch.float32):
+    shapes = (2, 20, 1), (2, 20, 3), (20, 1, 3), (20,)
+    return [torch.randn(shape).to(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "function",
+    [lambda *args: F.silu(convolve(*args)), lambda x, *rest: x * convolve(x * x.cos(), *rest)],
+)
+def test_a_convolution(function, dtype):
+    assert_joins(function, *window_operands(dtype), causal_conv=1)
+
+
+@pytest.mark.parametrize(
+    "change", [{"kept": slice(3)}, {"newest": slice(1)}, {"padding": 1}, {"stride": 2}], ids=str
+)
+def test_what_is_no_causal_convolution(change):
+    assert_joins(lambda *args: F.silu(convolve(*args, **change)), *window_operands())
+
+
+def test_a_read_of_the_new_state_within_the_match_is_a_reason():
+    def function(x, state, weight, bias):
+        y = convolve(x, state, weight, bias)
+        return state * 2, F.silu(y)
+
+    report = assert_joins(function, *window_operands())
+    assert reasons(report, "causal_conv") == ["something else reads its state while that changes"]
+    fxweld.Backend(strict=True).require_fused(report)
+
+
+def recur(q, k, v, a, b, rate, state, is_raw=True, axis=-2, recalls_decayed=True):
+    dtype, (q, k) = q.dtype, (x.repeat_interleave(2, 1) for x in (q, k))
+    q, k, v, a, b, rate = (x.to(state.dtype) for x in (q, k, v, a, b, rate))
+    if is_raw:
+        q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6) for x in (q, k))
+        a, b = -rate.exp() * F.softplus(a + rate), b.sigmoid()
+    decayed = state * a.exp()[..., None, None]
+    recalled = ((decayed if recalls_decayed else state) * k[..., None]).sum(axis)
+    new = decayed + k[..., None] * ((v - recalled) * b[..., None])[:, :, None]
+    y = (new * (q * 0.25)[..., None]).sum(-2).to(dtype)
+    state.copy_(new)
+    return y
+
+
+def head_operands(dtype=torch.float32):
+    shapes = (3, 2, 8), (3, 2, 8), (3, 4, 8), (3, 4), (3, 4), (4,)
+    return *(torch.randn(shape).to(dtype) for shape in shapes), torch.randn(3, 4, 8, 8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("is_raw", [True, False])
+def test_a_delta_rule(is_raw, dtype):
+    assert_joins(lambda *args: recur(*args, is_raw), *head_operands(dtype), gated_delta=1)
+
+
+@pytest.mark.parametrize("change", [{"axis": -1}, {"recalls_decayed": False}], ids=str)
+def test_what_is_no_delta_rule(change):
+    assert_joins(lambda *args: recur(*args, **change), *head_operands())
+
+
+def test_states_change_in_place_under_inductor():
+    def function(*args):
+        return F.silu(convolve(*args[:4])), recur(*args[4:]) + 1
+
+    args = *window_operands(), *head_operands()
+    assert_joins(function, *args, inner="inductor", causal_conv=1, gated_delta=1, sequence=1)
+    assert_joins(lambda *args: recur(*args), *head_operands(), inner="inductor", gated_delta=1)
