@@ -29,12 +29,13 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             continue
         out = value(node)
         is_beside = _comes_from_an_op(found.source) or any(map(_is_ours, node.users))
-        if (
-            is_beside
-            and conditions.is_dense(out)
-            and not (out.is_cuda and known(row_count(out) > SMALL_M))
-        ):
+        if not is_beside or (out.is_cuda and known(row_count(out) > SMALL_M)):
+            continue
+        order = conditions.memory_order(out)
+        if conditions.is_dense(out):
             yield Candidate(node, functools.partial(_rewrite, found, node))
+        elif order[-1] == out.dim() - 1 and conditions.is_dense(out, order):
+            yield Candidate(node, functools.partial(_rewrite_permuted, found, node, order))
 
 
 def _is_ours(node: Node) -> bool:
@@ -93,5 +94,18 @@ def _rewrite(found: norms.Found, result: Node) -> Node:
         nodes, (result, residual) = more, pair
     conditions.require_no_writes(nodes)
     op = editing.replace(nodes, norm.OP, (found.source, *found.norm, gate, residual))
+    editing.prune(found.scalars)
+    return op
+
+
+def _rewrite_permuted(found: norms.Found, result: Node, order: list[int]) -> Node:
+    """Transposed heads are dense for one token, and speculation needs the same bits for several."""
+    conditions.require_kernels_for(value(result))
+    conditions.require_no_writes(found.nodes)
+    with result.graph.inserting_before(result):
+        x = editing.add_call("permute", found.source, order)
+        op = editing.add_op(norm.OP, (x, *found.norm, None, None), result)
+        restored = editing.add_call("permute", op, list(map(order.index, range(len(order)))))
+    editing.substitute(found.nodes, restored)
     editing.prune(found.scalars)
     return op

@@ -19,6 +19,11 @@ def gated_by_head(x, w, gain):
     return (heads * F.silu(wide)).to(x.dtype)
 
 
+def of_transposed_heads(x, w, gain):
+    heads = F.linear(x, w).view(3, 2, 8).transpose(0, 1)
+    return heads * torch.rsqrt(heads.pow(2).mean(-1, keepdim=True) + 0.01) * gain[:8]
+
+
 def read_twice(x, w, gain):
     y = F.layer_norm(x, (16,), gain, gain)
     return F.linear(y, w) * y
@@ -29,6 +34,7 @@ FORMS = {
     "a residual": (lambda x, w, gain: x + normed(x, w, gain), set()),
     "a gate": (gated_by_head, set()),
     "both": (lambda x, w, gain: F.silu(x) * normed(x, w, gain) + x, set()),
+    "transposed heads": (of_transposed_heads, set()),
     "two readers": (read_twice, {"mul"}),
     "a residual that broadcasts": (lambda x, w, gain: gain + normed(x, w, gain), {"add"}),
     "another activation": (lambda x, w, gain: F.relu(x) * normed(x, w, gain), {"mul"}),
