@@ -13,6 +13,7 @@ import fxweld
 from fxweld.bench.decode import cache_keyword
 from fxweld.measuring import judge, timing
 from fxweld.proof.matmul_cases import Mlp
+from tests.engine import architectures
 from tests.engine.support import build
 from tests.support import launches, profiled
 
@@ -202,3 +203,17 @@ def test_a_slice_or_rounding_is_no_fault(function):
     (site,) = backend.reports[0].sites
     assert "µs against" in site.note
     assert not re.search("1024|512", site.note)
+
+
+@pytest.mark.slow
+def test_a_recurrent_step_is_measured_on_states_of_its_own():
+    model, ids = architectures.build("qwen3_5_text", is_causal=True), torch.tensor([[4, 5, 6, 7]])
+    settings = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, **settings).logits
+    with clock(ours=0.9):
+        found = fxweld.compile(model).generate(ids, **settings).logits
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=2e-4)
+    sites = model.forward.backend.reports[-1].sites
+    assert [site.reason for site in sites if not site.fused] == []
+    assert all("µs" in site.note for site in sites if site.kind in ("causal_conv", "gated_delta"))
+    assert sum(site.kind == "gated_delta" for site in sites) == 3

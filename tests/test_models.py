@@ -44,7 +44,8 @@ def test_family(name, attention, dtype):
     assert report.count("linear") == launches(ran, "linear") + family.saved == family.linears
     assert report.count("attention") == launches(ran, "attention") == family.attentions
     assert report.count("rotary") == launches(ran, "rotary") == family.rotaries
-    assert report.count("experts") == launches(ran, "experts") == family.experts
+    experts = launches(ran, "experts") + launches(ran, "grouped_linear")
+    assert report.count("experts") == experts == family.experts
     assert min(report.count("norm"), report.count("epilogue")) > 0
     assert not ran["aten::linear"] + ran["aten::addmm"]
 

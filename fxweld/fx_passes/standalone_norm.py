@@ -23,13 +23,16 @@ from fxweld.torch_private import known
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
+    seen: set[Node] = set()
     # From the end, a norm is met with its weight before it is met without.
     for node in [] if "norm" in settings.disable else reversed(list(module.graph.nodes)):
-        if torch_private.is_erased(node) or not (found := norms.find(node)):
+        if node in seen or torch_private.is_erased(node) or not (found := norms.find(node)):
             continue
+        seen |= found.nodes
         out = value(node)
         is_beside = _comes_from_an_op(found.source) or any(map(_is_ours, node.users))
-        if not is_beside or (out.is_cuda and known(row_count(out) > SMALL_M)):
+        is_large = out.is_cuda and known(row_count(out) > SMALL_M)
+        if is_large or not (is_beside or settings.is_one_site):
             continue
         order = conditions.memory_order(out)
         if conditions.is_dense(out):

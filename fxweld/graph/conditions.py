@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     measure: bool = False
     is_nested: bool = False  # the graph is a higher-order op's
+    is_one_site: bool = False  # it is a site that was copied out to be measured
 
 
 class Candidate(NamedTuple):

@@ -110,7 +110,7 @@ class Judge:
         return is_invariant or name == "fxweld::linear_cross_entropy"
 
     def _judge(self, stock: GraphModule, device: torch.device, is_autocast: bool) -> Verdict:
-        ours, outcomes = pipeline.rewrite(stock, self._settings)
+        ours, outcomes = pipeline.rewrite(stock, self._settings._replace(is_one_site=True))
         if not any(outcome.fusion for outcome in outcomes):
             return Verdict(
                 False, "it could not be measured: it fuses only amid the rest of the graph"
