@@ -73,7 +73,8 @@ def _through_gating(
     if a.down_a is None:
         chunk.multiply(chunk.of(b.grad), down, hidden)
     else:
-        by_adapter = matrix_in(chunk.wide, *chunk.shape) if len(chunk.wide) else hidden
+        is_direct = chunk.wide.dtype == hidden.dtype and chunk.mask is None
+        by_adapter = hidden if is_direct else matrix_in(chunk.wide, *chunk.shape)
         chunk.multiply(chunk.of(b.low_grad), a.down_a, by_adapter)
         if by_adapter is not hidden:
             hidden.copy_(by_adapter if chunk.mask is None else by_adapter.mul_(chunk.mask))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fxweld.activations import ACTIVATIONS
@@ -156,6 +156,7 @@ def test_matmul_for_many_rows(data, dtype, wide, threads):
     st.sampled_from(DTYPES),
     st.sampled_from([17, 40, 1000]),
 )
+@example(training_cases.Size(0, 8, 8, "plain", ["LoRA"]), torch.float16, 17)
 def test_chunked_ops(name, size, dtype, chunk):
     torch.manual_seed(0)
     info = OP_DB[name]
