@@ -138,6 +138,11 @@ def schema_arguments(op: OpOverload) -> list[torch.Argument]:
     return op._schema.arguments
 
 
+def written_arguments(op: OpOverload, args: Sequence[object]) -> list[object]:
+    pairs = zip(args, schema_arguments(op), strict=False)
+    return [arg for arg, formal in pairs if formal.is_write]
+
+
 def is_plain(example: Tensor) -> bool:
     """False for tensor subclasses and for the wrappers of `torch.func`."""
     return type(example) is FakeTensor

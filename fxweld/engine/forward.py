@@ -108,7 +108,7 @@ class CompiledForward(Wrapper):
             raise UntraceableError("it runs under a torch mode or a transform")
         if torch_private.has_global_hooks():
             raise UntraceableError("a hook is registered for all modules")
-        state, arguments = self._state(), self._named(args, kwargs)
+        state, arguments = self.state(), self._named(args, kwargs)
         inputs = (each for each in arguments.values() if isinstance(each, Tensor))
         if state.needs_gradients() or (
             torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
@@ -128,7 +128,8 @@ class CompiledForward(Wrapper):
         finally:
             _checked.reset(token)
 
-    def _state(self) -> ModelState:
+    def state(self) -> ModelState:
+        """Within `checked_once`, this checks the model only the first time."""
         checked, key = _checked.get() or {}, id(self.model)
         state = checked.get(key) or self.programs.state()
         if key in checked:

@@ -19,7 +19,6 @@ from fxweld.engine import kv_cache
 from fxweld.engine.forward import CompiledForward
 from fxweld.engine.program import Built, Name, UntraceableError
 from fxweld.engine.search import Search
-from fxweld.engine.signature import TensorSpec
 from fxweld.engine.speculation.speculator import Speculator
 from fxweld.tracing import Wrapper
 
@@ -221,8 +220,7 @@ def _run_steps(forward: CompiledForward, search: Search, model_kwargs: dict[str,
             call, (runner, holds) = forward.find(
                 (), _next_inputs(forward.model, search, model_kwargs)
             )
-            specs = call.signature.arguments
-            places = {name: spec.place for name, spec in specs if isinstance(spec, TensorSpec)}
+            places = call.signature.places
             is_known = places.keys() <= {ids, mask, positions, "attention_mask"}
             # A step that creates a recurrent state is not the one that follows it.
             is_known &= bool(call.cache and dict(call.cache.spec.states) == runner.program.states)

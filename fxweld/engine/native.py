@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.engine import codegen
-from fxweld.engine.program import Name, Program, Size, Sizes, Step, leaves, mapped
+from fxweld.engine.program import SLOTS_AXIS, Name, Program, Size, Sizes, Step, leaves, mapped
 from fxweld.graph.editing import callable_of
 from fxweld.kernels import cpu
 from fxweld.lowerings import LOWERINGS
@@ -24,8 +24,6 @@ from fxweld.lowerings.lowering import Plan
 from fxweld.lowerings.sequence import LAUNCHED_OPS
 from fxweld.ops import plans, sequence
 from fxweld.shapes import has_even_rows, row_count
-
-_SLOTS = 2  # the axis along which a cache is narrowed
 
 
 class _CompiledPlan:
@@ -101,7 +99,7 @@ class NativeStep:
         if spelling:
             self._aliases[spelling] = step.name
         is_narrow = step.target == "narrow" and len(args) == 4 and len(step.reads) == 1
-        if is_narrow and step.is_view and args[1] == _SLOTS:
+        if is_narrow and step.is_view and args[1] == SLOTS_AXIS:
             self._emit_narrows(step.reads)
             self._narrows[step.name] = step
             return
@@ -139,8 +137,7 @@ class NativeStep:
         result = results if lowering.returns_several else results[0]
         self._values[step.name] = self._fixed[step.name] = result
 
-        formals = torch_private.schema_arguments(lowering.op)
-        written = [arg for arg, formal in zip(args, formals, strict=True) if formal.is_write]
+        written = torch_private.written_arguments(lowering.op, args)
         self._run.written |= _storages([results, written])
         operands = mapped(self._operand, step.args)
         flat = lowering.out_arguments(plan, operands, scratch, results)
@@ -174,7 +171,7 @@ class NativeStep:
             if step:
                 base, _, *bounds = step.args
                 places = [numbers.setdefault(bound, len(numbers)) for bound in bounds]
-                text.append(plans.narrow_step(index_of(self._operand(base)), _SLOTS, *places))
+                text.append(plans.narrow_step(index_of(self._operand(base)), SLOTS_AXIS, *places))
                 indices[name] = len(indices)
         text += (sequence.launch_step(op, args, index_of) for op, args in run.launches)
         plan = _CompiledPlan(list(tensors.values()), "".join(text), not run.may_call_aten)

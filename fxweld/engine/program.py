@@ -15,6 +15,7 @@ _Tree = TypeVar("_Tree")
 Kind = Literal["argument", "state", "packed", "slots", "keys", "values", "conv", "recurrent"]
 KEYS_AND_VALUES: tuple[Kind, Kind] = "keys", "values"
 STATE_KINDS: tuple[Kind, Kind] = "conv", "recurrent"
+SLOTS_AXIS = 2  # of keys and values, along which a cache is narrowed
 Sizes = Mapping[str, int]  # each symbol's value in one call
 Function = Callable[[Sequence[object], Sizes], list[object]]
 # A step is bound for one value of each of these.

@@ -58,6 +58,11 @@ class Signature(NamedTuple):
     arguments: tuple[tuple[str, object], ...]  # with a spec for each tensor and for the cache
     is_step: bool  # each sequence has one new token
 
+    @property
+    def places(self) -> dict[str, int]:
+        """Where each argument that is a tensor stands among a call's tensors."""
+        return {name: spec.place for name, spec in self.arguments if isinstance(spec, TensorSpec)}
+
 
 @dataclass
 class Call:

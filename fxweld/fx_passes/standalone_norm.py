@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from fxweld import torch_private
 from fxweld.fx_passes import norms
 from fxweld.graph import conditions, editing
-from fxweld.graph.calls import is_tensor, may_be_view, read, value
+from fxweld.graph.calls import is_tensor, may_be_view, only_user, read, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.graph.spellings import Reader
 from fxweld.ops import norm
@@ -53,13 +53,11 @@ def _comes_from_an_op(node: Node) -> bool:
 
 def _partner(reader: Reader, node: Node, name: str) -> tuple[Node, Node] | None:
     """Returns the node's only reader and its other operand, if it is this binary operation."""
-    for user in node.users if len(node.users) == 1 else ():
-        for own, other in reader.operands(user, name):
-            is_alike = is_tensor(other) and conditions.same_shape(
-                value(other).shape, reader.like.shape
-            )
-            if own is node and other is not node and is_alike:
-                return user, other
+    user = only_user(node)
+    for own, other in reader.operands(user, name):
+        is_alike = is_tensor(other) and conditions.same_shape(value(other).shape, reader.like.shape)
+        if user and own is node and other is not node and is_alike:
+            return user, other
     return None
 
 
@@ -67,10 +65,7 @@ def _gated(reader: Reader, node: Node) -> tuple[Node, Node] | None:
     """Returns the result and the gate, if the node is multiplied by a SiLU."""
     if not (found := _partner(reader, node, "mul")) or reader.call(found[1]).name != "silu":
         return None
-    result, gate = found[0], reader.source(reader.call(found[1]).input)
-    user = next(iter(result.users), None)
-    if user and len(result.users) == 1 and reader.is_cast(user) and read(user).input is result:
-        result = user
+    result, gate = reader.cast_of(found[0]) or found[0], reader.source(reader.call(found[1]).input)
     return (result, gate) if conditions.is_dense(value(gate)) else None
 
 

@@ -134,6 +134,10 @@ def is_tensor(node: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and isinstance(value(node), Tensor)
 
 
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def may_write(node: Node) -> bool:
     """False only for nodes that are known to change neither a tensor nor a global mode."""
     if node.op in ("placeholder", "get_attr", "output"):

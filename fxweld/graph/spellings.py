@@ -8,7 +8,15 @@ from torch import Tensor
 from torch.fx import Node
 
 from fxweld.graph import conditions
-from fxweld.graph.calls import Call, is_plain_arithmetic, is_tensor, preserves_values, read, value
+from fxweld.graph.calls import (
+    Call,
+    is_plain_arithmetic,
+    is_tensor,
+    only_user,
+    preserves_values,
+    read,
+    value,
+)
 from fxweld.torch_private import fixed, known
 
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone")
@@ -42,6 +50,11 @@ class Reader:
         tensors = [value(node) for node in nodes if is_tensor(node)]
         alike = all(t.dtype in dtypes and t.device == self.like.device for t in tensors)
         return alike and conditions.are_plain(nodes)
+
+    def cast_of(self, node: Node) -> Node | None:
+        """The node's only user, if that is a cast of it."""
+        user = only_user(node)
+        return user if user and self.is_cast(user) and read(user).input is node else None
 
     def call(self, node: object) -> Call:
         """The call that made the node, behind any casts. An in-place call reads as none."""

@@ -138,8 +138,8 @@ def _memory(node: Node) -> int:
 
 
 def _written_by(op: Node) -> list[Node]:
-    pairs = zip(op.args, torch_private.schema_arguments(op.target), strict=True)  # type: ignore[arg-type]
-    return [arg for arg, formal in pairs if isinstance(arg, Node) and formal.is_write]
+    written = torch_private.written_arguments(LOWERINGS[op.target].op, op.args)
+    return [arg for arg in written if isinstance(arg, Node)]
 
 
 def _plan_of(node: Node, sizes: InputSizes) -> Plan | None:

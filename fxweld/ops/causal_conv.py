@@ -22,7 +22,7 @@ OP, OUT_OP = library.define(
     scratch=(),
     settings=(),
 )
-# A channel's state is one row of the GPU's tile.
+# The GPU's kernel unrolls its loop over the slots.
 MOST_SLOTS = 16
 
 

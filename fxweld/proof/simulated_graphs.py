@@ -20,7 +20,7 @@ from fxweld.proof import simulation, torch_private, triton_private
 from fxweld.proof.accuracy import expect
 from fxweld.proof.replay import Forward
 from fxweld.proof.torch_private import POISON, poison
-from fxweld.torch_private import OpOverload, schema_arguments
+from fxweld.torch_private import OpOverload, written_arguments
 
 _NEEDS_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -62,7 +62,7 @@ class SimulatedGraph(torch_private.TransparentMode):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        written = (arg for arg, f in zip(args, schema_arguments(op), strict=False) if f.is_write)
+        written = written_arguments(op, args)
         for storage in (t.untyped_storage() for each in written for t in _tensors(each)):
             if id(storage) not in self._before:
                 self._before[id(storage)] = storage, storage.clone()

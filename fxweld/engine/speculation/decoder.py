@@ -11,7 +11,6 @@ from fxweld.engine.forward import CompiledForward
 from fxweld.engine.kv_cache import OpenCache
 from fxweld.engine.program import Built, Name, UntraceableError
 from fxweld.engine.runner import Session
-from fxweld.engine.signature import TensorSpec
 
 _IDS, _MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
 
@@ -25,8 +24,7 @@ class Decoder:
         """Raises UntraceableError if the model has no such programs."""
         self._found = [forward.find((), inputs)]
         call = self._found[0][0]
-        specs = call.signature.arguments
-        self._places = {name: spec.place for name, spec in specs if isinstance(spec, TensorSpec)}
+        self._places = call.signature.places
         if (
             not call.cache
             or not call.signature.is_step

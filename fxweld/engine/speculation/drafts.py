@@ -66,7 +66,7 @@ def copy_in_4_bits(forward: CompiledForward) -> Draft:
     # It takes about 0.6 bytes for each weight, and as much again must stay free.
     if 1.2 * sum(each.numel() for each in model.parameters()) > _free_bytes(model.device):
         raise UntraceableError("there is too little free memory")
-    copy, head = forward.programs.state().copy(), model.get_output_embeddings()
+    copy, head = forward.state().copy(), model.get_output_embeddings()
     heads = [name for name, module in model.named_modules() if module is head]
     try:
         with warnings.catch_warnings():

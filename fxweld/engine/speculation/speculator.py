@@ -124,7 +124,7 @@ class Speculator:
 
     def _prepare(self, forward: CompiledForward) -> None:
         """A copy of weights that have since been trained guesses worse, and is still harmless."""
-        digest = forward.programs.state().digest
+        digest = forward.state().digest
         if digest == self._made_for:
             return
         self._draft, self._no_draft = None, ""

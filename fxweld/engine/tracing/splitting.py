@@ -19,6 +19,7 @@ from torch import Tensor
 from fxweld import torch_private
 from fxweld.engine.program import (
     KEYS_AND_VALUES,
+    SLOTS_AXIS,
     STATE_KINDS,
     Name,
     Program,
@@ -32,7 +33,6 @@ from fxweld.graph.conditions import require
 from fxweld.lowerings import LOWERINGS
 from fxweld.ops import attention
 
-_SLOTS = 2  # the axis along which a cache is narrowed
 # These stay the same from one token to the next.
 _STEADY = {"batch", "source"}
 
@@ -46,7 +46,7 @@ def over_all_slots(
         # Otherwise a row that is hidden throughout would average the spare slots too.
         mask = torch.where(mask, 0.0, fill).float()
     hidden = False if mask.dtype == torch.bool else -math.inf
-    padded = mask.new_full((*mask.shape[:-1], cache.shape[_SLOTS]), hidden)
+    padded = mask.new_full((*mask.shape[:-1], cache.shape[SLOTS_AXIS]), hidden)
     padded.narrow(-1, first, length).copy_(mask)
     return padded
 
@@ -105,7 +105,7 @@ def _over_whole_caches(program: Program, caches: set[Name]) -> tuple[list[Step],
             args=mapped(canonical, step.args), kwargs=mapped(canonical, step.kwargs)
         )
         is_on_cache = bool(step.reads) and step.reads[0] in caches
-        if is_on_cache and step.target == "narrow" and step.args[1:2] == (_SLOTS,):
+        if is_on_cache and step.target == "narrow" and step.args[1:2] == (SLOTS_AXIS,):
             windows[step.name] = step
         elif is_on_cache and step.target == "index_copy_":
             aliases[step.name] = step.args[0]
@@ -141,8 +141,7 @@ def _first_write(steps: Sequence[Step], names: Collection[Name]) -> Step | None:
     for step in steps:
         written = [*step.reads[:1], step.kwargs.get("out")]
         if lowering := LOWERINGS.get(step.target):
-            formals = torch_private.schema_arguments(lowering.op)
-            written = [arg for arg, f in zip(step.args, formals, strict=True) if f.is_write]
+            written = torch_private.written_arguments(lowering.op, step.args)
         if step.writes and not aliases.isdisjoint(leaves(written)):
             return step
         if step.may_alias and not aliases.isdisjoint(step.reads):

@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from fxweld.fx_passes.recurrent import updates
 from fxweld.fx_passes.recurrent.updates import Update
 from fxweld.graph import conditions, editing
-from fxweld.graph.calls import is_tensor, read, value
+from fxweld.graph.calls import is_tensor, only_user, read, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.graph.spellings import Reader, columns_of
 from fxweld.ops import causal_conv
@@ -56,11 +56,9 @@ def _depthwise(node: Node, window: Node) -> tuple[Node, Node | None] | None:
 
 def _next(reader: Reader, node: Node) -> tuple[Node, Node | None]:
     """Returns the node after any casts that follow it, and its reader, if it has only one."""
-    while len(node.users) == 1 and reader.is_cast(user := next(iter(node.users))):
-        if read(user).input is not node:
-            break
-        node = user
-    return node, next(iter(node.users)) if len(node.users) == 1 else None
+    while cast := reader.cast_of(node):
+        node = cast
+    return node, only_user(node)
 
 
 def _find(update: Update) -> _Match | None:
@@ -73,9 +71,10 @@ def _find(update: Update) -> _Match | None:
     parts = joined.argument(0, "tensors")
     if joined.name != "cat" or joined.argument(1, "dim") not in (-1, 2) or len(parts) != 2:
         return None
-    convolution = next((user for user in window.users if _depthwise(user, window)), None)
-    if parts[0] is not update.state or not convolution:
+    convolutions = [(user, *own) for user in window.users if (own := _depthwise(user, window))]
+    if parts[0] is not update.state or not convolutions:
         return None
+    convolution, weight, bias = convolutions[0]
     result, user = _next(reader, convolution)
     if not known(value(result).shape[2] == 1):
         newest = columns_of(user)
@@ -97,7 +96,6 @@ def _find(update: Update) -> _Match | None:
     factors = reader.operands(x, "mul")[:1]
     if factors and len(x.users) == 1 and not reader.is_cast(x) and all(map(is_token, factors[0])):
         x, x_gate = factors[0]
-    weight, bias = _depthwise(convolution, window) or (None, None)
     operands = list(filter(None, (x, x_gate, update.state, weight, bias, gate)))
     nodes = {update.node, update.new} | reader.nodes_between(operands, result)
     holds = (

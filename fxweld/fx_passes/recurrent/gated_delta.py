@@ -15,7 +15,7 @@ that is as ops/gated_delta.py has it.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -28,15 +28,16 @@ from fxweld.graph import conditions, editing
 from fxweld.graph.calls import (
     Call,
     constant,
-    is_plain_arithmetic,
     is_tensor,
     is_view,
+    only_user,
     permutation,
     preserves_values,
     read,
     value,
 )
 from fxweld.graph.conditions import Candidate, Settings
+from fxweld.graph.spellings import Reader
 from fxweld.ops import gated_delta
 from fxweld.torch_private import fixed, known
 
@@ -92,34 +93,28 @@ def _has_shape(node: object, *shape: int) -> bool:
     return is_tensor(node) and conditions.same_shape(value(node).shape, shape)
 
 
-def _only_user(node: Node) -> Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
-class _Matcher:
+class _Matcher(Reader):
     def __init__(self, update: Update) -> None:
+        super().__init__(value(update.state))
         self._update = update
-        self._batch, self._heads, self._k, self._v = value(update.state).shape
+        self._batch, self._heads, self._k, self._v = self.like.shape
 
     def _source(self, node: Node) -> Node:
         while _keeps_order(node):
             node = read(node).input
         return node
 
-    def _call(self, node: object, name: str) -> Call | None:
+    def call(self, node: object) -> Call:
+        """It looks behind whatever keeps the elements' order, and not only behind casts."""
         call = read(self._source(node)) if is_tensor(node) else Call("")
-        return call if call.name == name and not call.in_place else None
+        return Call("") if call.in_place else call
 
-    def _pairs(self, node: object, name: str) -> list[tuple[Node, Node]]:
-        call = self._call(node, name)
-        if not call or not is_plain_arithmetic(call):
-            return []
-        pair = call.input, call.other
-        return [pair, pair[::-1]] if name in ("add", "mul") else [pair]
+    def _call(self, node: object, name: str) -> Call | None:
+        return call if (call := self.call(node)).name == name else None
 
     def _times(self, node: object, *shape: int) -> Iterator[tuple[Node, Node]]:
         """Yields x and y, if the node is x * y, x is like the state, and y has these last axes."""
-        for x, y in self._pairs(node, "mul"):
+        for x, y in self.operands(node, "mul"):
             is_like_state = _has_shape(x, self._batch, self._heads, self._k, self._v)
             if is_like_state and _has_shape(y, self._batch, self._heads, *shape):
                 yield x, y
@@ -133,44 +128,48 @@ class _Matcher:
         found = (k for x, k in self._times(call.input, self._k, 1) if x is state and is_whole)
         return next(found, None)
 
+    def _corrections(self, outer: Node, decayed: Node) -> Iterator[tuple[Node, Node, Node]]:
+        """Yields k, v and beta, if `outer` is k * ((v - (decayed * k).sum(-2)) * beta)."""
+        leading = self._batch, self._heads
+        for k, delta in self.operands(outer, "mul"):
+            if not (
+                _has_shape(k, *leading, self._k, 1) and _has_shape(delta, *leading, 1, self._v)
+            ):
+                continue
+            for error, beta in self.operands(delta, "mul"):
+                for v, recalled in self.operands(error, "sub"):
+                    own = self._recalls(recalled, decayed)
+                    if (
+                        all(_has_shape(each, *leading, self._v) for each in (error, v, recalled))
+                        and _has_shape(beta, *leading, 1)
+                        and own
+                        and self._source(own) is self._source(k)
+                    ):
+                        yield k, v, beta
+
     def recurrence(self) -> _Recurrence | None:
-        batch, heads, new = self._batch, self._heads, self._update.new
-        sums = (_only_user(user) for user in new.users)
-        outputs = [(q, y) for y in sums if y and (q := self._recalls(y, new))]
-        for decayed, outer in self._pairs(new, "add") if len(outputs) == 1 else ():
-            decays = (
-                y for x, y in self._times(decayed, 1, 1) if self._source(x) is self._update.state
-            )
+        state, new = self._update.state, self._update.new
+        outputs = [(q, y) for y in map(only_user, new.users) if y and (q := self._recalls(y, new))]
+        if len(outputs) != 1:
+            return None
+        query, result = outputs[0]
+        for decayed, outer in self.operands(new, "add"):
+            decays = (y for x, y in self._times(decayed, 1, 1) if self._source(x) is state)
             decay = self._call(next(decays, None), "exp")
             if not decay or not all(_has_shape(e, *value(new).shape) for e in (decayed, outer)):
                 continue
-            for k, delta in self._pairs(outer, "mul"):
-                if not _has_shape(k, batch, heads, self._k, 1):
-                    continue
-                if not _has_shape(delta, batch, heads, 1, self._v):
-                    continue
-                for error, beta in self._pairs(delta, "mul"):
-                    for v, recalled in self._pairs(error, "sub"):
-                        own = self._recalls(recalled, decayed)
-                        holds = (
-                            all(_has_shape(e, batch, heads, self._v) for e in (error, v, recalled))
-                            and _has_shape(beta, batch, heads, 1)
-                            and own
-                            and self._source(own) is self._source(k)
-                        )
-                        if holds:
-                            return _Recurrence(
-                                outputs[0][0], k, v, decay.input, beta, outputs[0][1]
-                            )
+            if found := next(self._corrections(outer, decayed), None):
+                k, v, beta = found
+                return _Recurrence(query, k, v, decay.input, beta, result)
         return None
 
     def _heads_of(self, node: Node, takes_norm: bool) -> _Heads:
         found = _Heads(self._source(node))
-        for x, factor in (*self._pairs(node, "mul"), *self._pairs(node, "div")):
+        for x, factor in (*self.operands(node, "mul"), *self.operands(node, "div")):
             if is_tensor(x) and (number := constant(factor)):
                 scale = 1 / number if self._call(node, "div") else number
                 found = _Heads(self._source(x), scale=scale)
-        for x, inverse in self._pairs(found.source, "mul") if takes_norm else ():
+        for x, inverse in self.operands(found.source, "mul") if takes_norm else ():
             if (eps := self._l2_eps(x, inverse)) is not None:
                 found = found._replace(source=self._source(x), eps=eps)
         if call := self._call(found.source, "repeat_interleave"):
@@ -189,7 +188,7 @@ class _Matcher:
             or not conditions.same_shape(value(x).shape[-1:], [self._k])
         ):
             return None
-        for total, eps in self._pairs(root.input, "add"):
+        for total, eps in self.operands(root.input, "add"):
             call = self._call(total, "sum")
             is_over_heads = (
                 call
@@ -197,19 +196,19 @@ class _Matcher:
                 and _has_shape(call.input, *value(x).shape)
                 and _has_shape(inverse, *value(x).shape[:-1], 1)
             )
-            if call and is_over_heads and (x, x) in self._pairs(call.input, "mul"):
+            if call and is_over_heads and (x, x) in self.operands(call.input, "mul"):
                 return constant(eps)
         return None
 
     def _decay_of(self, g: Node) -> tuple[Node, Node | None, Node | None]:
         """Returns a, log_rate and bias, if g is -exp(log_rate) * softplus(a + bias)."""
-        for rate, softened in self._pairs(g, "mul"):
+        for rate, softened in self.operands(g, "mul"):
             negation, softplus = self._call(rate, "neg"), self._call(softened, "softplus")
             exp = negation and self._call(negation.input, "exp")
             if not exp or not softplus or len(softplus.args) + len(softplus.kwargs) > 1:
                 continue
             shape = value(self._source(g)).shape
-            for a, bias in self._pairs(softplus.input, "add"):
+            for a, bias in self.operands(softplus.input, "add"):
                 vectors = (_has_shape(each, self._heads) for each in (rate, bias))
                 if all(vectors) and _has_shape(a, *shape) and _has_shape(softened, *shape):
                     return self._source(a), self._source(exp.input), self._source(bias)
@@ -217,7 +216,7 @@ class _Matcher:
 
     def _end(self, y: Node, dtype: torch.dtype) -> tuple[Node, set[Node]] | None:
         """Follows the sum to where it has this dtype. It may fill a tensor that was made for it."""
-        nodes, user = set[Node](), _only_user(y)
+        nodes, user = set[Node](), only_user(y)
         if user and read(user).name == "setitem" and user.args[2] is y:
             whole, index = read(user).input, user.args[1]
             readers = [each for each in whole.users if each is not user]
@@ -244,7 +243,7 @@ class _Matcher:
             ):
                 return None
             nodes, y = {user, whole, y}, readers[0]
-        while (user := _only_user(y)) and _keeps_order(user, dtype):
+        while (user := only_user(y)) and _keeps_order(user, dtype):
             if value(y).dtype == dtype and user > self._update.node:
                 break
             nodes.add(y)
@@ -271,7 +270,7 @@ class _Matcher:
             return None
         update, (result, ending) = self._update, end
         operands = [query.source, key.source, v, *gates]
-        made = _ancestors([found.result, update.new], [*operands, update.state])
+        made = self.nodes_between([*operands, update.state], found.result)
         core = {node for node in made if self._reads_state(node, made)}
         key_shape = -1, self._heads // key.group, self._k
         shapes = key_shape, key_shape, (-1, self._heads, self._v), *[(-1, self._heads)] * 2
@@ -298,14 +297,3 @@ class _Matcher:
         return any(
             e is self._update.state or (e in made and self._reads_state(e, made)) for e in inputs
         )
-
-
-def _ancestors(results: Sequence[Node], operands: Sequence[Node]) -> set[Node]:
-    """The nodes from the operands to the results. A cast reads only another tensor's dtype."""
-    nodes, pending = set[Node](), list(results)
-    while pending:
-        if (node := pending.pop()) not in nodes and node not in operands:
-            nodes.add(node)
-            inputs = [read(node).input] if _keeps_order(node) else node.all_input_nodes
-            pending += filter(is_tensor, inputs)
-    return nodes
