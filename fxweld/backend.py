@@ -23,8 +23,11 @@ from fxweld.weights import packed_copies
 log = logging.getLogger(__name__)
 
 INNER_COMPILERS = ("inductor", "aot_eager", "eager")
-# `strict` does not raise for these. The last three must not fail a model that passed without them.
-_LENIENT = unfused.KIND, "standalone_norm", "causal_conv", "gated_delta"
+# `strict` does not raise for these. A later kind must not fail a model that passed without it.
+_LENIENT = (
+    *(unfused.KIND, "standalone_norm", "pointwise", "routing"),
+    *("causal_conv", "gated_delta", "selective_update"),
+)
 
 
 class Backend:

@@ -19,14 +19,16 @@ from fxweld.fx_passes import (
     linear,
     linear_cross_entropy,
     norm,
+    pointwise,
     quant_linear,
     rotary,
+    routing,
     shards,
     siblings,
     standalone_norm,
     unfused,
 )
-from fxweld.fx_passes.recurrent import causal_conv, gated_delta
+from fxweld.fx_passes.recurrent import causal_conv, gated_delta, selective_update
 from fxweld.graph import autocast, editing, effects, grad_mode
 from fxweld.graph.calls import reshapes_in_place, value
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
@@ -54,7 +56,10 @@ _LATER_FUSIONS: dict[str, Pass] = {
     "rotary": rotary.candidates,
     "causal_conv": causal_conv.candidates,
     "gated_delta": gated_delta.candidates,
+    "selective_update": selective_update.candidates,
+    "routing": routing.candidates,
     "standalone_norm": standalone_norm.candidates,
+    "pointwise": pointwise.candidates,
     "batch_invariant": invariance.candidates,
     "sequence": sequence.candidates,
 }

@@ -48,7 +48,16 @@ def copies(args):
     return map_aggregate(tuple(args), copy)
 
 
-LATER_FUSIONS = "siblings", "norm", "epilogue", "rotary", "causal_conv", "gated_delta", "sequence"
+LATER_FUSIONS = "siblings", "norm", "epilogue", "rotary", "causal_conv", "gated_delta"
+LATER_FUSIONS += "selective_update", "pointwise", "sequence"
+
+
+class Joining(fxweld.Backend):
+    """It joins pointwise work too, as `fxweld.compile` does."""
+
+    @property
+    def settings(self):
+        return super().settings._replace(joins_pointwise=True)
 
 
 def _run_like_eager(function, args, backend, dynamic):
@@ -82,9 +91,9 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
     return report
 
 
-def assert_joins(function, *args, inner="eager", **counts):
+def assert_joins(function, *args, inner="eager", backend=fxweld.Backend, **counts):
     """Exactly these later fusions are reported, their ops run, and the results are eager's."""
-    report, ran = _run_like_eager(function, args, fxweld.Backend(inner), dynamic=False)
+    report, ran = _run_like_eager(function, args, backend(inner), dynamic=False)
     assert {k: report.count(k) for k in LATER_FUSIONS} == dict.fromkeys(
         LATER_FUSIONS, 0
     ) | counts, report

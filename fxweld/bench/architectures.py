@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fxweld.bench import generate
-from fxweld.bench.results import Ratio, Row
+from fxweld.bench import decode, generate
+from fxweld.bench.results import Row
+from fxweld.engine import api
+from fxweld.engine.program import leaves
 from fxweld.measuring import timing
 from fxweld.weights.traffic import bytes_a_token
 
@@ -32,7 +34,12 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Gemma 4 E2B": (
         "gemma4_text",
         (262144, 1536, 6144, 15, 8, 1, 256, True),
-        {"num_kv_shared_layers": 5, "use_double_wide_mlp": True, "sliding_window": 512},
+        {
+            "num_kv_shared_layers": 5,
+            "use_double_wide_mlp": True,
+            "sliding_window": 512,
+            "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 3,
+        },
     ),
     "gpt-oss-20b": (
         "gpt_oss",
@@ -45,7 +52,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     ),
 }
-_TOKENS = 32
+_TOKENS, _CONTEXT = 32, 8000
 
 
 def build(name: str) -> "PreTrainedModel":
@@ -67,15 +74,41 @@ def build(name: str) -> "PreTrainedModel":
 def steps(device: torch.device) -> Iterator[Row]:
     for name in MODELS:
         model = build(name)
-        ours = generate.with_programs(model, strict=False)
-        clocks = {"fxweld": generate.clock(ours, generate.prompt(model), _TOKENS)}
-        clocks["eager"] = generate.clock(model, generate.prompt(model), 4)
-        ms = timing.medians(clocks | {"floor": generate.floor(model)}, 3)
-        share = Ratio("share of the floor's speed", ms["floor"] / ms["fxweld"], at_least=0.85)
-        layers = model.config.num_hidden_layers
+        ids, ours = generate.prompt(model), generate.with_programs(model, strict=False)
+        clocks = {"fxweld": generate.clock(ours, ids, _TOKENS)}
+        clocks["eager"] = generate.clock(model, ids, 4)
+        with generate.as_gguf(model) as path, generate.in_llama_cpp(path, ids, _TOKENS) as theirs:
+            ms = timing.medians(clocks | {"floor": generate.floor(model)} | theirs, 5)
         yield Row(
-            f"{name}, {layers} layers",
+            f"{name}, {model.config.num_hidden_layers} layers",
             ms,
-            [share],
+            [generate.share_of_floor(ms, 0.85), *generate.against_llama_cpp(ms, None)],
             note=f"{bytes_a_token(model) / 1e9:.2f} GB a token",
         )
+
+
+def long_contexts(device: torch.device) -> Iterator[Row]:
+    return (_long_context(name, api.compile(build(name))) for name in MODELS)
+
+
+def _long_context(name: str, model: "PreTrainedModel") -> Row:
+    """The prompt is read once. Each round then goes on from where the last one ended."""
+    from transformers import DynamicCache
+
+    ids, cache = generate.prompt(model, tokens=_CONTEXT), DynamicCache(config=model.config)
+    settings = {decode.cache_keyword(model): cache, "eos_token_id": None, "pad_token_id": 0}
+    seconds = []
+
+    def clock() -> float:
+        nonlocal ids
+        stamps = generate.Stamps()
+        ids = model.generate(ids, max_new_tokens=_TOKENS, streamer=stamps, **settings)
+        seconds.append(stamps[1] - stamps[0])
+        return stamps.milliseconds()
+
+    clock()
+    held = [each for layer in cache.layers for each in leaves(vars(layer))]
+    cached = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
+    ms = timing.medians({"fxweld": clock, "floor": generate.floor(model, cached)}, 5)
+    note = f"{cached / 1e6:.0f} MB of cache; the prompt took {seconds[0]:.0f} s"
+    return Row(f"{name}, {_CONTEXT:,} tokens", ms, [generate.share_of_floor(ms, 0.75)], note=note)

@@ -13,7 +13,7 @@ import torch
 
 from fxweld import torch_private
 from fxweld.backend import Backend
-from fxweld.bench import decode, llama_cpp
+from fxweld.bench import decode, llama_cpp, peer_files
 from fxweld.bench.decode import NEW_TOKENS, PROMPT_TOKENS
 from fxweld.bench.results import Ratio, Row
 from fxweld.engine import api
@@ -90,8 +90,10 @@ def _peers(model: "PreTrainedModel", *stock: str) -> dict[str, "PreTrainedModel"
     return {"eager": model, **theirs, "fxweld": compiled(model, Backend(strict=True))}
 
 
-def floor(model: "PreTrainedModel") -> timing.Clock:
-    read = timing.reading([torch.ones(bytes_a_token(model) // 8, dtype=torch.int64)])
+def floor(model: "PreTrainedModel", cached_bytes: int = 0) -> timing.Clock:
+    read = timing.reading(
+        [torch.ones((bytes_a_token(model) + cached_bytes) // 8, dtype=torch.int64)]
+    )
     return lambda: timing.wall_clock({"floor": read}, 15, model.device)["floor"]
 
 
@@ -100,7 +102,7 @@ def as_gguf(model: "PreTrainedModel") -> Iterator[Path | None]:
     """Yields a file of the model's weights, or None where llama.cpp is not installed."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.gguf")
-        yield llama_cpp.write(model, path) if llama_cpp.is_installed() else None
+        yield peer_files.write(model, path) if llama_cpp.is_installed() else None
 
 
 @contextlib.contextmanager
@@ -121,7 +123,7 @@ def in_llama_cpp(
         yield {"llama.cpp": run}
 
 
-def _against_llama_cpp(ms: dict[str, float], at_least: float | None) -> list[Ratio]:
+def against_llama_cpp(ms: dict[str, float], at_least: float | None) -> list[Ratio]:
     found = "llama.cpp" in ms
     return [Ratio("x llama.cpp", ms["llama.cpp"] / ms["fxweld"], at_least)] if found else []
 
@@ -131,7 +133,7 @@ def _against_torch(ms: dict[str, float], at_least: float | None = None) -> Ratio
     return Ratio("x best torch", best / ms["fxweld"], at_least)
 
 
-def _share(ms: dict[str, float], at_least: float | None = None) -> Ratio:
+def share_of_floor(ms: dict[str, float], at_least: float | None = None) -> Ratio:
     return Ratio("share of the floor's speed", ms["floor"] / ms["fxweld"], at_least)
 
 
@@ -146,8 +148,10 @@ def single(device: torch.device) -> Iterator[Row]:
             ms = timing.medians({**clocks, "floor": floor(model), **theirs}, _ROUNDS)
         # Where llama.cpp is itself near the floor, no engine can be 1.2 times as fast.
         is_near = ms["floor"] / ms["fxweld"] >= 0.95
-        ratios = _against_llama_cpp(ms, None if is_near else 1.2)
-        yield Row(f"{name}, bf16, batch 1", ms, [_share(ms, 0.9), _against_torch(ms), *ratios])
+        ratios = against_llama_cpp(ms, None if is_near else 1.2)
+        yield Row(
+            f"{name}, bf16, batch 1", ms, [share_of_floor(ms, 0.9), _against_torch(ms), *ratios]
+        )
 
 
 def one_word(device: torch.device) -> Iterator[Row]:
@@ -156,14 +160,14 @@ def one_word(device: torch.device) -> Iterator[Row]:
     ids, peers = prompt(model), _peers(model, "inductor")
     clocks = {name: clock(peer, ids, NEW_TOKENS, "static") for name, peer in peers.items()}
     ms = timing.medians({**clocks, "floor": floor(model)}, _ROUNDS)
-    yield Row("static cache, dynamic=False", ms, [_share(ms, 0.85), _against_torch(ms)])
+    yield Row("static cache, dynamic=False", ms, [share_of_floor(ms, 0.85), _against_torch(ms)])
     yield _profile("static cache", clocks["fxweld"])
 
     torch.compiler.reset()
     peers = {"eager": model, "fxweld": compiled(model, Backend(strict=True), dynamic=None)}
     clocks = {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
     ms = timing.medians({**clocks, "floor": floor(model)}, 3)
-    yield Row("defaults", ms, [_share(ms), _against_torch(ms)])
+    yield Row("defaults", ms, [share_of_floor(ms), _against_torch(ms)])
 
 
 def in_int4(device: torch.device) -> Iterator[Row]:
@@ -196,12 +200,12 @@ def _quantized_rows(
     yield Row(
         f"{name}, batch 1",
         ms,
-        [_share(ms, share), *_against_llama_cpp(ms, None if is_near else ahead[0])],
+        [share_of_floor(ms, share), *against_llama_cpp(ms, None if is_near else ahead[0])],
     )
     ids = prompt(model, tokens=LONG_PROMPT)
     with in_llama_cpp(path, ids, 1) as theirs:
         ms = timing.medians({"fxweld": clock(ours, ids, 1), **theirs}, 3)
-    yield Row(f"{name}, {LONG_PROMPT} tokens", ms, _against_llama_cpp(ms, ahead[1]))
+    yield Row(f"{name}, {LONG_PROMPT} tokens", ms, against_llama_cpp(ms, ahead[1]))
 
 
 def batched(device: torch.device) -> Iterator[Row]:
@@ -212,7 +216,7 @@ def batched(device: torch.device) -> Iterator[Row]:
     peers = {"eager": model, "fxweld": with_programs(model)}
     clocks |= {name: clock(peer, ids, NEW_TOKENS) for name, peer in peers.items()}
     ms = timing.medians({**clocks, "floor": floor(model)}, 3)
-    yield Row("bf16, batch 8", ms, [_share(ms), _against_torch(ms, 2.0)])
+    yield Row("bf16, batch 8", ms, [share_of_floor(ms), _against_torch(ms, 2.0)])
 
 
 def prompts(device: torch.device) -> Iterator[Row]:
@@ -227,7 +231,7 @@ def prompts(device: torch.device) -> Iterator[Row]:
             with as_gguf(model) as path, in_llama_cpp(path, ids, 1) as theirs:
                 ms = timing.medians(clocks | theirs, 3)
             ratios = [_against_torch(ms)] if "eager" in ms else []
-            yield Row(f"{name}, {tokens} tokens", ms, ratios + _against_llama_cpp(ms, target))
+            yield Row(f"{name}, {tokens} tokens", ms, ratios + against_llama_cpp(ms, target))
 
 
 def host(device: torch.device) -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer, on the weights of a transformers Llama. It needs two optional packages."""
+"""llama.cpp as a peer. It needs two optional packages."""
 
 import ctypes
 import importlib.util
@@ -7,56 +7,15 @@ import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
 
 PACKAGES = "llama_cpp", "gguf"
 
 
 def is_installed() -> bool:
     return all(map(importlib.util.find_spec, PACKAGES))
-
-
-def _interleaved(weight: Tensor, heads: int) -> Tensor:
-    """llama.cpp rotates adjacent pairs, where transformers rotates halves."""
-    return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-
-
-def write(model: "PreTrainedModel", path: Path) -> Path:
-    import gguf
-
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
-    for name, parameter in model.named_parameters():
-        weight, layer = parameter.detach().cpu(), name.split(".")[-2]
-        own = names.get_name(name, try_suffixes=(".weight",))
-        if weight.dim() == 1:
-            writer.add_tensor(own, weight.float().numpy())
-            continue
-        weight = _interleaved(weight, heads[layer]) if layer in heads else weight
-        bits = weight.bfloat16().view(torch.uint8).numpy()
-        writer.add_tensor(own, bits, raw_dtype=gguf.GGMLQuantizationType.BF16)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def _library() -> ModuleType:
@@ -85,6 +44,8 @@ class Engine:
         self.model = library.llama_model_load_from_file(
             bytes(path), library.llama_model_default_params()
         )
+        if not self.model:
+            raise RuntimeError(f"llama.cpp could not load {path}")
         settings = library.llama_context_default_params()
         settings.n_ctx = settings.n_batch = capacity
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()

@@ -26,6 +26,7 @@ SUITES = {
     "generate-batch": Suite("generate:batched", _MODEL_ON_CPU),
     "speculation": Suite("speculation:speeds", (*_MODEL_ON_CPU, "download")),
     "architectures": Suite("architectures:steps", _MODEL_ON_CPU),
+    "long-context": Suite("architectures:long_contexts", _MODEL_ON_CPU),
     "prompt": Suite("generate:prompts", _MODEL_ON_CPU),
     "process": Suite("first_use:processes", _MODEL_ON_CPU),
     "stalls": Suite("first_use:stalls", _MODEL_ON_CPU),

@@ -1,4 +1,4 @@
-"""Routed experts become one op, which reads only the chosen ones. The routing stays in the graph.
+"""Routed experts become one op, which reads only the chosen ones. routing.py does the rest.
 
 gate, up = grouped_mm(x, gate_up, offsets).chunk(2, -1)         (or two grouped matmuls)
 y = grouped_mm(activation(gate) * up, down, offsets)
@@ -151,4 +151,4 @@ def _rewrite_alone(found: _Grouped) -> Node:
     conditions.require_kernels_for(value(found.node))
     with found.node.graph.inserting_before(found.node):
         weight = editing.add_call("transpose", found.weight, 1, 2)
-    return editing.replace([found.node], grouped_linear.OP, (found.x, weight, found.offsets))
+    return editing.replace([found.node], grouped_linear.OP, (found.x, weight, found.offsets, None))

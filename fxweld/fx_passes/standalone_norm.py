@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
 from fxweld.fx_passes import norms
+from fxweld.fx_passes.neighbours import comes_from_an_op, follows_an_op, is_ours
 from fxweld.graph import conditions, editing
-from fxweld.graph.calls import is_tensor, may_be_view, only_user, read, value
+from fxweld.graph.calls import is_tensor, only_user, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.graph.spellings import Reader
 from fxweld.ops import norm
@@ -30,8 +31,10 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             continue
         seen |= found.nodes
         out = value(node)
-        is_beside = _comes_from_an_op(found.source) or any(map(_is_ours, node.users))
+        is_beside = comes_from_an_op(found.source) or any(map(is_ours, node.users))
         is_large = out.is_cuda and known(row_count(out) > SMALL_M)
+        # Elementwise work before it, such as Mamba-2's gate, is still to become an op.
+        is_beside |= settings.joins_pointwise and follows_an_op(found.source)
         if is_large or not (is_beside or settings.is_one_site):
             continue
         order = conditions.memory_order(out)
@@ -39,16 +42,6 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             yield Candidate(node, functools.partial(_rewrite, found, node))
         elif order[-1] == out.dim() - 1 and conditions.is_dense(out, order):
             yield Candidate(node, functools.partial(_rewrite_permuted, found, node, order))
-
-
-def _is_ours(node: Node) -> bool:
-    return read(node).name.startswith("fxweld::")
-
-
-def _comes_from_an_op(node: Node) -> bool:
-    while may_be_view(node):
-        node = read(node).input
-    return _is_ours(node)
 
 
 def _partner(reader: Reader, node: Node, name: str) -> tuple[Node, Node] | None:

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     recompute: bool = True
     batch_invariant: bool = False
     measure: bool = False
+    joins_pointwise: bool = False  # no compiler follows that would fuse elementwise work
     is_nested: bool = False  # the graph is a higher-order op's
     is_one_site: bool = False  # it is a site that was copied out to be measured
 

@@ -20,12 +20,22 @@ def _storages(nodes: Iterable[Node]) -> Iterator[int]:
     return (torch_private.storage_id(t) for t in tensors if t.layout == torch.strided)
 
 
+def _written_by(node: Node) -> list[Node]:
+    """Our own ops' schemas are exact. Any other writer may write to each of its operands."""
+    op = node.target
+    if not isinstance(op, torch_private.OpOverload) or op.namespace != "fxweld" or node.kwargs:
+        return node.all_input_nodes
+    written = torch_private.written_arguments(op, node.args)
+    each = (one for arg in written for one in (arg if isinstance(arg, list) else [arg]))
+    return [one for one in each if isinstance(one, Node)]
+
+
 class _Index:
     def __init__(self, graph: Graph) -> None:
         self.writers: dict[int, list[Node]] = defaultdict(list)
         self.reshapers: set[Node] = set()
         for node in filter(may_write, graph.nodes):
-            for storage in _storages(node.all_input_nodes):
+            for storage in _storages(_written_by(node)):
                 self.writers[storage].append(node)
             if reshapes_in_place(node):
                 self.reshapers.add(node)

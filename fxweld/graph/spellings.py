@@ -19,7 +19,7 @@ from fxweld.graph.calls import (
 )
 from fxweld.torch_private import fixed, known
 
-_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone")
+CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone")
 
 
 class Reader:
@@ -41,7 +41,7 @@ class Reader:
         return node
 
     def is_cast(self, node: object) -> bool:
-        if not is_tensor(node) or (call := read(node)).name not in _CASTS or call.in_place:
+        if not is_tensor(node) or (call := read(node)).name not in CASTS or call.in_place:
             return False
         return is_tensor(call.input) and self.are_precise([node, call.input])
 

@@ -51,7 +51,7 @@ def _launch_one(a: grouped_linear.Arguments, call: Call) -> None:
     from fxweld.kernels.gpu.matmul import gemv
 
     assert call.target
-    gemv.launch_grouped(call.target, a.x, [a.weight], a.offsets, None, call.results[0])
+    gemv.launch_grouped(call.target, a.x, [a.weight], a.offsets, None, call.results[0], a.bias)
 
 
 LOWERING = Lowering(experts.OP, experts.OUT_OP, Arguments, experts.check, _plan, _launch)

@@ -30,13 +30,30 @@ from fxweld.graph.sizes import InputSizes
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.lowerings.lowering import Plan
-from fxweld.ops import attention, causal_conv, gated_delta, matmul, norm, rotary, sequence
+from fxweld.ops import (
+    attention,
+    causal_conv,
+    experts,
+    gated_delta,
+    grouped_linear,
+    matmul,
+    norm,
+    pointwise,
+    quant_grouped_linear,
+    rotary,
+    routing,
+    selective_update,
+    sequence,
+)
 from fxweld.shapes import Buffer, has_even_rows
 from fxweld.torch_private import known
 
 LAUNCHED_OPS = (
     *(each.op for each in matmul.FUSED.values()),
-    *(each.OP for each in (attention, rotary, norm, causal_conv, gated_delta)),
+    *(each.OP for each in (attention, rotary, norm, pointwise)),
+    *(each.OP for each in (causal_conv, gated_delta, selective_update)),
+    *(each.OP for each in (experts, grouped_linear, quant_grouped_linear)),
+    *(routing.ROUTE, routing.DISPATCH, routing.COMBINE),
 )
 
 
@@ -77,7 +94,7 @@ class _Run:
         self.written |= {_memory(each): each for each in _written_by(op)}
         like = value(op.all_input_nodes[0])
         with torch_private.fake_mode_of(like):
-            results = [_Result(b, like.new_empty(b.shape)) for b in plan.results]
+            results = [_Result(b, like.new_empty(b.shape, dtype=b.dtype)) for b in plan.results]
             for each in _written_by(op):
                 shape, dtype = value(each).shape, value(each).dtype
                 if self.sizes.knows(shape) and conditions.is_dense(value(each)):

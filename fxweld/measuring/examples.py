@@ -139,6 +139,10 @@ def _fill(tensor: Tensor, role: str, fill: float, bound: int, generator: torch.G
     elif tensor.itemsize == 1 and tensor.dtype != torch.bool:
         # Small bytes are finite in every encoding, as codes and as scales.
         tensor.view(torch.uint8).random_(16 if role.endswith("zeros") else 64, generator=generator)
+    elif role == "logits":
+        # A tie between experts may be broken either way.
+        ranks = torch.rand(tensor.shape, device=tensor.device, generator=generator).argsort()
+        tensor.copy_((ranks - count // 2) / 32)
     elif tensor.is_floating_point():
         # With larger scores, the original's own rounding would pass for a fault.
         is_matrix = tensor.dim() > 1 and role.endswith(("weight", "query"))

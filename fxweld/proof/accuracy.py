@@ -43,7 +43,8 @@ def expect_close(
     """Pass the operands' dtype as `computed_in` where the result, such as a loss, is wider."""
     found, wanted = ((t.shape, t.dtype, t.device) for t in (actual, eager))
     expect(found == wanted, f"the result is {found}, and eager's is {wanted}")
-    if not actual.numel():
+    if not (actual.numel() and actual.is_floating_point()):
+        expect(torch.equal(actual, eager), "the result is not eager's")
         return
     # A NaN is right just where eager has one, as in a softmax over nothing but -inf.
     undefined = eager.isnan() & oracle.isnan()

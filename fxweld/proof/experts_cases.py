@@ -78,14 +78,14 @@ class _Routed(nn.Module):
 
 def _grouped_linear(size: Routing, make: TensorFactory) -> tuple[object, ...]:
     x, weight, _, _, offsets, *_ = _experts(size, make)
-    return x, weight, offsets
+    return x, weight, offsets, None if size.layout == "plain" else make.matrix(*weight.shape[:2])
 
 
 class _Projected(_Routed):
     def forward(self, x: Tensor) -> Tensor:
         run = grouped_linear.reference if x.dtype == torch.float64 else grouped_linear.OP
         offsets = self.offsets[:, 0]
-        return run(run(x, self.weights[0], offsets), self.weights[2], offsets)
+        return run(run(x, self.weights[0], offsets, None), self.weights[2], offsets, None)
 
 
 EXPERTS = OpInfo(

@@ -1,13 +1,13 @@
 """The ops under proof. An op that is listed here is put through every level."""
 
-from fxweld.proof import fused_cases
+from fxweld.proof import fused_cases, glue_cases
 from fxweld.proof.attention_cases import ATTENTION
 from fxweld.proof.experts_cases import EXPERTS, GROUPED_LINEAR
 from fxweld.proof.matmul_cases import GATED_MLP, LINEAR, PACKED_GATED_MLP, PACKED_LINEAR
 from fxweld.proof.norm_cases import NORM
 from fxweld.proof.quant_cases import QUANT_GATED_MLP, QUANT_LINEAR
 from fxweld.proof.quant_grouped_cases import QUANT_GROUPED_LINEAR
-from fxweld.proof.recurrent_cases import CAUSAL_CONV, GATED_DELTA
+from fxweld.proof.recurrent_cases import CAUSAL_CONV, GATED_DELTA, SELECTIVE_UPDATE
 from fxweld.proof.rotary_cases import ROTARY
 from fxweld.proof.training_cases import (
     LOSS,
@@ -39,6 +39,11 @@ OP_DB = {
     "norm": NORM,
     "causal_conv": CAUSAL_CONV,
     "gated_delta": GATED_DELTA,
+    "selective_update": SELECTIVE_UPDATE,
+    "pointwise": glue_cases.POINTWISE,
+    "route": glue_cases.ROUTE,
+    "dispatch": glue_cases.DISPATCH,
+    "combine": glue_cases.COMBINE,
     "experts": EXPERTS,
     "grouped_linear": GROUPED_LINEAR,
     "quant_grouped_linear": QUANT_GROUPED_LINEAR,

@@ -1,5 +1,6 @@
 """The test cases of a recurrent layer's step."""
 
+import dataclasses
 import functools
 import math
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxweld.ops import causal_conv, gated_delta
+from fxweld.ops import causal_conv, gated_delta, selective_update
 from fxweld.proof.matmul_cases import SPLITTING, across_dtypes
 from fxweld.proof.op_info import Case, OpInfo, TensorFactory
 
@@ -83,6 +84,15 @@ def _delta(size: Heads, make: TensorFactory) -> tuple[object, ...]:
     return tuple(a._replace(eps=1e-6, sigmoid=True, log_rate=log_rate.float(), g_bias=g_bias))
 
 
+def _selective(size: Heads, make: TensorFactory) -> tuple[object, ...]:
+    batch, groups, heads, width, rows = size[:5]
+    x, dt = (_random(make, batch, heads, rows) for _ in range(2))
+    b, c = (_random(make, batch, groups, width) for _ in range(2))
+    dt = dt[..., :1].abs().expand(x.shape) if size.is_raw else dt.float().abs()
+    state = torch.randn(batch, heads, rows, width, device=make.device)
+    return x, dt, -make.matrix(heads, 2).float().abs()[:, 0], b, c, state
+
+
 class _Convolving(nn.Module):
     """Each call starts from the same state. In fp64 it calls the reference."""
 
@@ -113,6 +123,15 @@ class _Recurring(nn.Module):
         )
 
 
+class _Selecting(_Recurring):
+    def forward(self, x: Tensor) -> Tensor:
+        run = selective_update.reference if x.dtype == torch.float64 else selective_update.OP
+        heads = x.view(len(x), -1, 16)
+        state = self.start.repeat(len(x), 1, 1, 1).to(torch.promote_types(x.dtype, torch.float32))
+        dt, b = (self.start[:, i].expand_as(heads) for i in range(2))
+        return run(heads, dt, self.start[:, 0, 0], b, b, state).view(len(x), -1)
+
+
 CAUSAL_CONV = OpInfo(
     causal_conv.OP,
     causal_conv.reference,
@@ -132,4 +151,11 @@ GATED_DELTA = OpInfo(
     SPLITTING,
     _Recurring,
     stock_kernels=6,
+)
+SELECTIVE_UPDATE = dataclasses.replace(
+    GATED_DELTA,
+    op=selective_update.OP,
+    reference=selective_update.reference,
+    arguments=_selective,
+    layer=_Selecting,
 )

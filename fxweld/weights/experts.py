@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from fxweld.operands import Quantized
-from fxweld.ops import library, quant_grouped_linear
+from fxweld.ops import library, quant_grouped_linear, routing
 from fxweld.weights.layers import QuantModule, QuantWeight, dense_class
 
 _DECLARED = "has_gate", "has_bias", "is_transposed", "is_concatenated"
+_PLAIN, _FUSED = (routing.dispatch, routing.combine), (routing.DISPATCH, routing.COMBINE)
 
 
 class QuantStack(QuantWeight):
@@ -38,15 +39,16 @@ class QuantExperts(QuantModule):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         first, last = stack_names(self)
-        ids, order = top_k_index.flatten().sort(stable=True)
-        experts = torch.arange(len(getattr(self, first)), dtype=ids.dtype, device=ids.device)
-        offsets = torch.searchsorted(ids, experts, right=True, out_int32=True)
-        y = self._project(first, hidden_states[order // top_k_index.shape[1]], offsets)
+        # The ops have no gradients.
+        dispatch, combine = _PLAIN if torch.is_grad_enabled() else _FUSED
+        sizes = top_k_index.shape[1], len(getattr(self, first))
+        rows, offsets, ids, order = dispatch(hidden_states, top_k_index.flatten().long(), *sizes)
+        y = self._project(first, rows, offsets)
         y = self._project(last, activate(self, y), offsets)
         if getattr(self, "has_post_expert_norm", False):
             y = getattr(self, "_apply_post_expert_norm")(y, ids)  # noqa: B009
-        y = y[order.argsort()].unflatten(0, top_k_index.shape)
-        return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        weights = top_k_weights if top_k_weights.dtype == y.dtype else top_k_weights.float()
+        return combine(y, order, weights[..., None]).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, offsets: Tensor) -> Tensor:
         stack, bias = getattr(self, name), bias_of(self, name)

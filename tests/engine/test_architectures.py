@@ -1,12 +1,15 @@
 """Each architecture gives eager's logits and runs our ops, by a program or else by the backend."""
 
+import copy
 import warnings
 
 import pytest
 import torch
 
 import fxweld
+from tests import support
 from tests.engine import architectures
+from tests.engine.support import IDS, MASK, generate_alike
 from tests.support import profiled
 
 pytestmark = pytest.mark.slow
@@ -55,3 +58,32 @@ def test_most_causal_architectures_take_the_new_path(request):
                 except UserWarning:
                     taken.append(False)
     assert sum(taken) >= 0.8 * len(taken) > 100
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    ["lfm2", "qwen3_5_text", "mamba2", "gemma4_text", "gpt_oss", "qwen3_moe", "qwen2_moe", "gpt2"],
+)
+def test_a_step_is_one_call(model_type):
+    model = architectures.build(model_type, is_causal=True)
+    compiled = fxweld.compile(copy.deepcopy(model))
+    _, ran = generate_alike(model, compiled, IDS % architectures.VOCABULARY, tokens=5)
+    # The first token is the prompt's, and the second binds the step.
+    assert ran["fxweld::run_plan"] == 3
+
+
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [
+        ("xglm", "it reshapes its scores around a mask"),
+        ("gpt_neox_japanese", "it reshapes its scores around a mask"),
+        ("granite_swa", "is also used by `logsumexp`"),
+        ("openai-gpt", "scales its scores by a tensor"),
+    ],
+)
+def test_attention_that_does_not_fuse_has_a_reason(model_type, reason):
+    model = fxweld.compile(architectures.build(model_type, is_causal=True))
+    ids = IDS % architectures.VOCABULARY
+    found = support.reasons(fxweld.explain(model, ids, attention_mask=MASK), "attention")
+    assert len(found) == architectures.LAYERS
+    assert all(reason in each for each in found)

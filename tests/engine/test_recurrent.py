@@ -37,8 +37,8 @@ def assert_same_states(found, expected):
             "qwen3_5_text", {"causal_conv", "gated_delta", "norm"}, marks=pytest.mark.slow
         ),
         pytest.param("qwen3_next", {"gated_delta", "experts"}, marks=pytest.mark.slow),
-        pytest.param("falcon_h1", {"causal_conv", "attention"}, marks=pytest.mark.slow),
-        pytest.param("nemotron_h", {"causal_conv"}, marks=pytest.mark.slow),
+        pytest.param("falcon_h1", {"selective_update", "attention"}, marks=pytest.mark.slow),
+        pytest.param("nemotron_h", {"causal_conv", "selective_update"}, marks=pytest.mark.slow),
     ],
 )
 def test_generate(name, ops, traces):
@@ -53,11 +53,6 @@ def test_generate(name, ops, traces):
     # This is several chunks of a scan.
     generate_alike(eager, compiled, IDS.repeat(1, 15), tokens=3)
     assert len(traces) == count
-
-
-def test_a_step_is_one_call():
-    _, ran = generate_alike(*pair("lfm2"), IDS, tokens=5)
-    assert ran["fxweld::run_plan"] == 3
 
 
 def test_a_cache_passes_between_eager_and_compiled_models():

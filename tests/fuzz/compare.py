@@ -11,7 +11,7 @@ import fxweld
 from fxweld.proof.accuracy import expect, in_fp64, naming
 from tests.fuzz.graphs import Program
 from tests.fx_passes.test_experts import by_loop
-from tests.support import copies
+from tests.support import Joining, copies
 
 
 class Difference(Exception):
@@ -75,7 +75,8 @@ def _compiled(program, backend):
 def check(seed):
     """The backend's reports, or None if eager or stock torch.compile cannot run this program."""
     program = Program(seed)
-    args, backend = list(program.inputs.values()), fxweld.Backend(program.inner)
+    kind = Joining if program.joins_pointwise else fxweld.Backend
+    args, backend = list(program.inputs.values()), kind(program.inner)
     try:
         eager = _observe(program, program.function(), args)
         with mock.patch.object(F, "grouped_mm", by_loop):

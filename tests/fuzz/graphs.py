@@ -24,9 +24,10 @@ class Program:
         self.inputs, self.lines, self.outputs, self.names = {}, [], [], []
         hidden = self.tensor(self.batch, self.tokens, WIDTH)
         # torch traces a grouped matmul in bf16 alone.
-        blocks = *_BLOCKS, *[experts] * 2 * (self.dtype == torch.bfloat16)
+        blocks = *_BLOCKS, *[experts, routed] * (self.dtype == torch.bfloat16)
         for block in rng.choices(blocks, k=rng.choice([1, 1, 1, 2])):
             hidden = block(self, hidden)
+        self.joins_pointwise = rng.random() < 0.4
         self.outputs.insert(0, loss(self, hidden) if rng.random() < 0.1 else hidden)
 
     @property
@@ -253,6 +254,56 @@ def experts(p, x):
     return p.let(f"{p.result(out)}.view({x}.shape)")
 
 
+def routed(p, x):
+    rows = p.let(f"{x}.reshape(-1, {WIDTH})")
+    # No rounding may change the choice of experts.
+    logits = p.given(torch.rand(p.batch * p.tokens, 3).argsort().to(p.dtype))
+    shares = p.let(f"{logits}.float().softmax({p.nearly(-1, 0)})")
+    p.lines.append(f"weights, ids = {shares}.topk(2)")
+    weights = p.either("weights", p.let(f"weights / weights.sum({p.nearly(-1, 0)}, keepdim=True)"))
+    p.lines.append(
+        f"ids, order = ids.reshape(-1).sort(stable=True, descending={p.nearly(False, True)})"
+    )
+    chosen = p.let(f"{rows}[order // {p.nearly(2, 3)}]")
+    offsets = "ids.float().histc(3, 0, 2).cumsum(0, dtype=torch.int32)"
+    y = p.let(f"F.grouped_mm({chosen}, {p.tensor(3, WIDTH, WIDTH, scale=0.25)}.mT, offs={offsets})")
+    y = p.either(y, p.let(f"{y} + {p.tensor(3, WIDTH)}[{p.nearly('ids', 'order % 3')}]"))
+    y = p.let(f"torch.empty_like({y}).index_copy_(0, order, {y})")
+    y = p.let(f"{y}.view(-1, 2, {WIDTH}) * {weights}[..., None]")
+    return p.let(f"{p.result(p.let(f'{y}.sum(1).to({x}.dtype)'))}.view({x}.shape)")
+
+
+def plain_mlp(p, x):
+    y = project(p, norm(p, x))
+    steps = "F.gelu({})", "{}.relu().square()", "{}.clamp(-1, 0.5)", "{} * " + x, "{}.tanh_()"
+    steps += "{0}[..., :1].sigmoid() * {0}", "{}.mul_(" + p.tensor(WIDTH) + ")", "1 - {}"
+    for step in p.rng.choices(steps, k=p.either(1, 2, 4)):
+        y = p.sometimes_result(p.let(step.format(y)))
+    return epilogue(p, project(p, y), x)
+
+
+def mamba(p, x):
+    shape = p.batch, HEADS, HEAD_DIM
+    token, dt = (p.let(f"{p.tensor(*shape)}.unsqueeze({p.nearly(-1, -2)})") for _ in range(2))
+    state = p.given(torch.randn(*shape, HEAD_DIM))
+    p.names.append(state)
+    own = p.either(state, p.let(f"{state}.clone()"))
+    rate = p.let(f"{p.tensor(HEADS, scale=0.3)}.to({state}.dtype)[:, None, None]")
+    b, c = (p.tensor(p.batch, 1, 1, HEAD_DIM) for _ in range(2))
+    b, c = (
+        p.let(f"{v}.expand(-1, -1, {HEADS}, -1).reshape(-1, {HEADS}, 1, {HEAD_DIM})")
+        for v in (b, c)
+    )
+    decayed = p.let(f"{own} * torch.exp({p.nearly(dt, token)} * {rate})")
+    new = p.let(f"{decayed} {p.nearly('+', '-')} {p.let(f'{dt} * {b}')} * {token}")
+    p.let(f"{own}.copy_({p.nearly(new, decayed)})")
+    rows = p.let(f"{p.nearly(new, decayed)}.to({x}.dtype).view(-1, {HEAD_DIM}, {HEAD_DIM})")
+    y = p.let(f"torch.bmm({p.nearly(rows, rows + '.mT')}, {c}.view(-1, {HEAD_DIM}, 1))")
+    y = p.let(f"{x} + {p.result(y)}.view(-1, 1, {WIDTH})")
+    p.lines += [f"{state}.copy_({own})"] * (own != state)
+    return y
+
+
 def loss(p, x):
     logits = project(p, x, 37)
     targets = torch.randint(37, (p.batch * p.tokens,))
@@ -312,5 +363,5 @@ def delta_rule(p, x):
 
 _BLOCKS = (
     *(projection, mlp, attention) * 2,
-    *(quantized, after_a_projection, short_convolution, delta_rule),
+    *(quantized, after_a_projection, plain_mlp, short_convolution, delta_rule, mamba),
 )

@@ -8,7 +8,7 @@ from tests.fuzz.graphs import Program
 KINDS = {
     *("linear", "gated_mlp", "attention", "quant_linear", "experts", "linear_cross_entropy"),
     *("siblings", "norm", "epilogue", "rotary", "sequence"),
-    *("standalone_norm", "causal_conv", "gated_delta"),
+    *("standalone_norm", "causal_conv", "gated_delta", "selective_update", "pointwise", "routing"),
 }
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import fxweld
-from tests.support import DTYPES, assert_joins, reasons
+from tests.support import DTYPES, assert_joins, profiled, reasons
 
 pytestmark = pytest.mark.usefixtures("without_gradients")
 
@@ -82,3 +82,41 @@ def test_states_change_in_place_under_inductor():
     args = *window_operands(), *head_operands()
     assert_joins(function, *args, inner="inductor", causal_conv=1, gated_delta=1, sequence=1)
     assert_joins(lambda *args: recur(*args), *head_operands(), inner="inductor", gated_delta=1)
+
+
+def select(x, dt, rate, b, c, state, is_cloned=False, is_tiled=False, reads=False):
+    own = state.clone() if is_cloned else state
+    dt = dt[..., None].expand(x.shape)[..., None]
+    b, c = (v.unsqueeze(2 - is_tiled).expand(3, 2, 2, 8).contiguous() for v in (b, c))
+    decay = torch.exp(dt.to(state.dtype) * rate[:, None, None].expand(-1, 5, 8))
+    new = own * decay + dt * b.reshape(3, 4, 1, 8) * x[..., None]
+    own.copy_(new)
+    y = torch.bmm(new.to(x.dtype).view(12, 5, 8), c.reshape(12, 8, 1)).view(x.shape) + x
+    y = y + state[..., 0].to(x.dtype) if reads else y
+    if is_cloned:
+        state.copy_(own)
+    return y
+
+
+def select_operands(dtype=torch.float32):
+    x, dt, b, c = (torch.randn(s).to(dtype) for s in ((3, 4, 5), (3, 4), (3, 2, 8), (3, 2, 8)))
+    return x, dt.abs(), -torch.rand(4), b, c, torch.randn(3, 4, 5, 8)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "change",
+    [{}, {"is_cloned": True}, {"is_cloned": True, "reads": True}, {"is_tiled": True}],
+    ids=str,
+)
+@pytest.mark.sampled
+def test_a_selective_update(change, dtype):
+    args = select_operands(dtype)
+    assert_joins(lambda *args: select(*args, **change), *args, selective_update=1)
+
+
+def test_the_clone_of_a_state_is_skipped():
+    compiled = torch.compile(select, backend=fxweld.Backend("eager"))
+    compiled(*select_operands(), True)
+    _, ran = profiled(compiled, *select_operands(), True)
+    assert (ran["fxweld::selective_update_out"], ran["aten::clone"]) == (1, 0)

@@ -35,6 +35,17 @@ def half_by_half(x, cos, sin, sign=1):
     )
 
 
+def deepseek(x, cos, sin):
+    even, odd = x[..., 0::2], x[..., 1::2]
+    return torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=-1)
+
+
+def as_complex(x, turns):
+    wide = x.to(turns.real.dtype)
+    numbers = torch.view_as_complex(wide.reshape(*x.shape[:-1], -1, 2))
+    return torch.view_as_real(numbers * turns).flatten(3).type_as(x)
+
+
 def partial(rotate):
     def rotated(x, cos, sin):
         width = cos.shape[-1]
@@ -48,6 +59,7 @@ ROTATIONS = {
     "chunked": (chunked, 16),
     "interleaved": (interleaved, 16),
     "half by half": (half_by_half, 8),
+    "DeepSeek": (deepseek, 8),
     "widened": (lambda x, cos, sin: interleaved(x.float(), cos, sin).to(x.dtype), 16),
     "partial": (partial(halves), 8),
     "partial interleaved": (partial(interleaved), 4),
@@ -64,6 +76,26 @@ def both(rotate):
 def test_spellings(name, dtype):
     rotate, width = ROTATIONS[name]
     assert_joins(both(rotate), *operands(dtype, width), rotary=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("conjugates", [False, True])
+def test_complex_numbers(conjugates, dtype):
+    def function(q, k, cos, sin):
+        turns = torch.complex(cos, sin)
+        turns = turns.conj() if conjugates else turns
+        return as_complex(q, turns), as_complex(k, turns)
+
+    assert_joins(function, *operands(dtype)[:2], *operands(width=8)[2:], rotary=int(not conjugates))
+
+
+def test_an_update_that_follows_no_rotation():
+    def function(x, w, keys, values, slots):
+        key, value = F.linear(x, w).view(2, 3, 4, 16).transpose(1, 2).chunk(2, 1)
+        return keys.index_copy_(2, slots, key), values.index_copy_(2, slots, value)
+
+    shapes = (2, 3, 8), (64, 8), (2, 2, 6, 16), (2, 2, 6, 16)
+    assert_joins(function, *map(torch.randn, shapes), torch.tensor([4, 0, 2]), rotary=1)
 
 
 def test_tables_of_two_axes():
@@ -167,16 +199,15 @@ def test_cache_update(inner):
     assert note(report) == "with the cache's update"
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        updating(between=lambda keys, length: keys.sum()),
-        updating(between=lambda keys, length: length * 2),
-        updating(step=2),
-    ],
-)
-def test_an_update_that_cannot_wait_stays(function):
+def test_an_update_that_cannot_wait_stays():
+    function = updating(between=lambda keys, length: keys.sum())
     assert note(assert_joins(function, *operands(), *caches(), rotary=1)) is None
+
+
+@pytest.mark.parametrize("change", [{"between": lambda keys, length: length * 2}, {"step": 2}])
+def test_an_update_after_a_write_is_an_op_of_its_own(change):
+    report = assert_joins(updating(**change), *operands(), *caches(), rotary=2)
+    assert [site.note for site in report.sites] == [None, "only the cache's update"]
 
 
 def test_given_positions():

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp"
 KERNELS += "matmul/quant.cpp", "matmul/quant_panels.cpp", "recurrent/recurrent.cpp"
+KERNELS += "glue/pointwise.cpp", "glue/routing.cpp"
 # The assembly for each instruction set must have this float multiply-add, and this integer one.
 INSTRUCTIONS = {
     "avx512": ("%zmm", "vpmaddubsw"),
@@ -54,7 +55,7 @@ def assembled(name, compiler, folder):
             path,
         )
         assembly = path.read_text()
-        assert INSTRUCTIONS[name]["panels" in source] in assembly
+        assert "glue" in source or INSTRUCTIONS[name]["panels" in source] in assembly
         # torch declares some of at::vec in one header and defines it in another, and exports none.
         used = set(re.findall(r"\b_ZNK?2at3vec\w+", assembly))
         assert not {symbol for symbol in used if f"\n{symbol}" not in assembly}

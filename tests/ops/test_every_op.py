@@ -12,7 +12,10 @@ from fxweld.ops import (
     library,
     linear_cross_entropy,
     norm,
+    pointwise,
     rotary,
+    routing,
+    selective_update,
     snapshot,
 )
 from fxweld.ops.matmul import FUSED, PACKED_GATED_MLP, PACKED_LINEAR, QUANT_GATED_MLP
@@ -22,6 +25,7 @@ CPU = torch.device("cpu")
 WITHOUT_GRADIENT = (
     *(each.op for each in FUSED.values()),
     *(each.OP for each in (rotary, norm, causal_conv, gated_delta, experts, grouped_linear)),
+    *(pointwise.OP, selective_update.OP, routing.ROUTE, routing.DISPATCH, routing.COMBINE),
     PACKED_LINEAR.op,
     PACKED_GATED_MLP.op,
     QUANT_GATED_MLP.op,

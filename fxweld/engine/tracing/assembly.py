@@ -43,7 +43,9 @@ class Assembly:
         self.layer_count = 0
         self._symbols = symbols
         # native.py does the job of this pass, for sizes that are symbolic here.
-        self._settings = settings._replace(disable=(*settings.disable, "sequence"))
+        self._settings = settings._replace(
+            disable=(*settings.disable, "sequence"), joins_pointwise=True
+        )
         inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
         is_captured = is_step and "sequence" not in settings.disable
         # What the passes leave runs as torch's own ops, so those are what a site must beat.

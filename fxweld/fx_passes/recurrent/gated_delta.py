@@ -21,23 +21,18 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.checks import DTYPES
 from fxweld.fx_passes.recurrent import updates
+from fxweld.fx_passes.recurrent.reading import OrderReader, has_shape, keeps_order
 from fxweld.fx_passes.recurrent.updates import Update
 from fxweld.graph import conditions, editing
 from fxweld.graph.calls import (
-    Call,
     constant,
     is_tensor,
-    is_view,
     only_user,
-    permutation,
-    preserves_values,
     read,
     value,
 )
 from fxweld.graph.conditions import Candidate, Settings
-from fxweld.graph.spellings import Reader
 from fxweld.ops import gated_delta
 from fxweld.torch_private import fixed, known
 
@@ -72,59 +67,25 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
                 yield Candidate(update.node, rewrite)
 
 
-def _keeps_order(node: Node, rounds_to: torch.dtype = torch.float32) -> bool:
-    """Whether the node has all its input's elements, in their order."""
-    call = read(node)
-    if call.in_place or not is_tensor(node) or not is_tensor(call.input):
-        return False
-    own, other = value(node), value(call.input)
-    if own.device != other.device or not {own.dtype, other.dtype} <= set(DTYPES):
-        return False
-    is_cast = call.name != "view" and own.dtype in (rounds_to, torch.float32)
-    if not (own.dtype == other.dtype or is_cast) or not known(own.numel() == other.numel()):
-        return False
-    if order := permutation(node):
-        moved = [axis for axis in order if not known(other.shape[axis] == 1)]
-        return moved == sorted(moved)
-    return preserves_values(call) or (call.name == "getitem" and is_view(node))
-
-
-def _has_shape(node: object, *shape: int) -> bool:
-    return is_tensor(node) and conditions.same_shape(value(node).shape, shape)
-
-
-class _Matcher(Reader):
+class _Matcher(OrderReader):
     def __init__(self, update: Update) -> None:
         super().__init__(value(update.state))
         self._update = update
         self._batch, self._heads, self._k, self._v = self.like.shape
 
-    def _source(self, node: Node) -> Node:
-        while _keeps_order(node):
-            node = read(node).input
-        return node
-
-    def call(self, node: object) -> Call:
-        """It looks behind whatever keeps the elements' order, and not only behind casts."""
-        call = read(self._source(node)) if is_tensor(node) else Call("")
-        return Call("") if call.in_place else call
-
-    def _call(self, node: object, name: str) -> Call | None:
-        return call if (call := self.call(node)).name == name else None
-
     def _times(self, node: object, *shape: int) -> Iterator[tuple[Node, Node]]:
         """Yields x and y, if the node is x * y, x is like the state, and y has these last axes."""
         for x, y in self.operands(node, "mul"):
-            is_like_state = _has_shape(x, self._batch, self._heads, self._k, self._v)
-            if is_like_state and _has_shape(y, self._batch, self._heads, *shape):
+            is_like_state = has_shape(x, self._batch, self._heads, self._k, self._v)
+            if is_like_state and has_shape(y, self._batch, self._heads, *shape):
                 yield x, y
 
     def _recalls(self, node: object, state: Node) -> Node | None:
         """Returns k, if the node is (state * k).sum(-2)."""
-        call = self._call(node, "sum")
+        call = self.named(node, "sum")
         if not call or call.argument(1, "dim") not in (-2, 2) or call.kwargs.get("dtype"):
             return None
-        is_whole = _has_shape(call.input, self._batch, self._heads, self._k, self._v)
+        is_whole = has_shape(call.input, self._batch, self._heads, self._k, self._v)
         found = (k for x, k in self._times(call.input, self._k, 1) if x is state and is_whole)
         return next(found, None)
 
@@ -132,18 +93,16 @@ class _Matcher(Reader):
         """Yields k, v and beta, if `outer` is k * ((v - (decayed * k).sum(-2)) * beta)."""
         leading = self._batch, self._heads
         for k, delta in self.operands(outer, "mul"):
-            if not (
-                _has_shape(k, *leading, self._k, 1) and _has_shape(delta, *leading, 1, self._v)
-            ):
+            if not (has_shape(k, *leading, self._k, 1) and has_shape(delta, *leading, 1, self._v)):
                 continue
             for error, beta in self.operands(delta, "mul"):
                 for v, recalled in self.operands(error, "sub"):
                     own = self._recalls(recalled, decayed)
                     if (
-                        all(_has_shape(each, *leading, self._v) for each in (error, v, recalled))
-                        and _has_shape(beta, *leading, 1)
+                        all(has_shape(each, *leading, self._v) for each in (error, v, recalled))
+                        and has_shape(beta, *leading, 1)
                         and own
-                        and self._source(own) is self._source(k)
+                        and self.origin(own) is self.origin(k)
                     ):
                         yield k, v, beta
 
@@ -154,9 +113,9 @@ class _Matcher(Reader):
             return None
         query, result = outputs[0]
         for decayed, outer in self.operands(new, "add"):
-            decays = (y for x, y in self._times(decayed, 1, 1) if self._source(x) is state)
-            decay = self._call(next(decays, None), "exp")
-            if not decay or not all(_has_shape(e, *value(new).shape) for e in (decayed, outer)):
+            decays = (y for x, y in self._times(decayed, 1, 1) if self.origin(x) is state)
+            decay = self.named(next(decays, None), "exp")
+            if not decay or not all(has_shape(e, *value(new).shape) for e in (decayed, outer)):
                 continue
             if found := next(self._corrections(outer, decayed), None):
                 k, v, beta = found
@@ -164,24 +123,24 @@ class _Matcher(Reader):
         return None
 
     def _heads_of(self, node: Node, takes_norm: bool) -> _Heads:
-        found = _Heads(self._source(node))
+        found = _Heads(self.origin(node))
         for x, factor in (*self.operands(node, "mul"), *self.operands(node, "div")):
             if is_tensor(x) and (number := constant(factor)):
-                scale = 1 / number if self._call(node, "div") else number
-                found = _Heads(self._source(x), scale=scale)
+                scale = 1 / number if self.named(node, "div") else number
+                found = _Heads(self.origin(x), scale=scale)
         for x, inverse in self.operands(found.source, "mul") if takes_norm else ():
             if (eps := self._l2_eps(x, inverse)) is not None:
-                found = found._replace(source=self._source(x), eps=eps)
-        if call := self._call(found.source, "repeat_interleave"):
+                found = found._replace(source=self.origin(x), eps=eps)
+        if call := self.named(found.source, "repeat_interleave"):
             shape, group = value(found.source).shape, fixed(value(call.argument(1, "repeats")))
             is_heads = len(shape) > 1 and conditions.same_shape(shape[-2:], (self._heads, self._k))
             if group and is_heads and call.argument(2, "dim") in (-2, len(shape) - 2):
-                found = found._replace(source=self._source(call.input), group=group)
+                found = found._replace(source=self.origin(call.input), group=group)
         return found
 
     def _l2_eps(self, x: Node, inverse: Node) -> float | None:
         """Returns eps, if `inverse` is rsqrt((x * x).sum(-1, keepdim=True) + eps)."""
-        root = self._call(inverse, "rsqrt")
+        root = self.named(inverse, "rsqrt")
         if (
             not root
             or not is_tensor(x)
@@ -189,12 +148,12 @@ class _Matcher(Reader):
         ):
             return None
         for total, eps in self.operands(root.input, "add"):
-            call = self._call(total, "sum")
+            call = self.named(total, "sum")
             is_over_heads = (
                 call
                 and call.argument(1, "dim") == -1
-                and _has_shape(call.input, *value(x).shape)
-                and _has_shape(inverse, *value(x).shape[:-1], 1)
+                and has_shape(call.input, *value(x).shape)
+                and has_shape(inverse, *value(x).shape[:-1], 1)
             )
             if call and is_over_heads and (x, x) in self.operands(call.input, "mul"):
                 return constant(eps)
@@ -203,16 +162,16 @@ class _Matcher(Reader):
     def _decay_of(self, g: Node) -> tuple[Node, Node | None, Node | None]:
         """Returns a, log_rate and bias, if g is -exp(log_rate) * softplus(a + bias)."""
         for rate, softened in self.operands(g, "mul"):
-            negation, softplus = self._call(rate, "neg"), self._call(softened, "softplus")
-            exp = negation and self._call(negation.input, "exp")
+            negation, softplus = self.named(rate, "neg"), self.named(softened, "softplus")
+            exp = negation and self.named(negation.input, "exp")
             if not exp or not softplus or len(softplus.args) + len(softplus.kwargs) > 1:
                 continue
-            shape = value(self._source(g)).shape
+            shape = value(self.origin(g)).shape
             for a, bias in self.operands(softplus.input, "add"):
-                vectors = (_has_shape(each, self._heads) for each in (rate, bias))
-                if all(vectors) and _has_shape(a, *shape) and _has_shape(softened, *shape):
-                    return self._source(a), self._source(exp.input), self._source(bias)
-        return self._source(g), None, None
+                vectors = (has_shape(each, self._heads) for each in (rate, bias))
+                if all(vectors) and has_shape(a, *shape) and has_shape(softened, *shape):
+                    return self.origin(a), self.origin(exp.input), self.origin(bias)
+        return self.origin(g), None, None
 
     def _end(self, y: Node, dtype: torch.dtype) -> tuple[Node, set[Node]] | None:
         """Follows the sum to where it has this dtype. It may fill a tensor that was made for it."""
@@ -225,7 +184,7 @@ class _Matcher(Reader):
                 read(whole).name in ("zeros", "zeros_like", "empty", "empty_like")
                 and all(isinstance(part, int | slice) for part in parts)
                 and known(value(whole).numel() == value(y).numel())
-                and _has_shape(
+                and has_shape(
                     y,
                     *(
                         n
@@ -239,11 +198,11 @@ class _Matcher(Reader):
                 not fills
                 or len(readers) != 1
                 or readers[0] < user
-                or not _keeps_order(readers[0], dtype)
+                or not keeps_order(readers[0], dtype)
             ):
                 return None
             nodes, y = {user, whole, y}, readers[0]
-        while (user := only_user(y)) and _keeps_order(user, dtype):
+        while (user := only_user(y)) and keeps_order(user, dtype):
             if value(y).dtype == dtype and user > self._update.node:
                 break
             nodes.add(y)
@@ -255,9 +214,9 @@ class _Matcher(Reader):
         query, key = (self._heads_of(each, True) for each in found[:2])
         if query.eps != key.eps:
             query, key = (self._heads_of(each, False) for each in found[:2])
-        v, (g, log_rate, g_bias) = self._source(found.value), self._decay_of(found.g)
-        sigmoid = self._call(found.beta, "sigmoid")
-        beta, dtype = self._source(sigmoid.input if sigmoid else found.beta), value(v).dtype
+        v, (g, log_rate, g_bias) = self.origin(found.value), self._decay_of(found.g)
+        sigmoid = self.named(found.beta, "sigmoid")
+        beta, dtype = self.origin(sigmoid.input if sigmoid else found.beta), value(v).dtype
         gates = list(filter(None, (g, beta, log_rate, g_bias)))
         end = self._end(found.result, dtype)
         holds = (
@@ -271,7 +230,7 @@ class _Matcher(Reader):
         update, (result, ending) = self._update, end
         operands = [query.source, key.source, v, *gates]
         made = self.nodes_between([*operands, update.state], found.result)
-        core = {node for node in made if self._reads_state(node, made)}
+        core = updates.reading_state(update, made)
         key_shape = -1, self._heads // key.group, self._k
         shapes = key_shape, key_shape, (-1, self._heads, self._v), *[(-1, self._heads)] * 2
 
@@ -290,10 +249,4 @@ class _Matcher(Reader):
         nodes = core | ending | {update.node}
         return functools.partial(
             updates.rewrite, update, nodes, result, operands, add_op, made - nodes
-        )
-
-    def _reads_state(self, node: Node, made: set[Node]) -> bool:
-        inputs = node.all_input_nodes
-        return any(
-            e is self._update.state or (e in made and self._reads_state(e, made)) for e in inputs
         )

@@ -22,14 +22,26 @@ class Update(NamedTuple):
 
 def each_in(graph: Graph) -> Iterator[Update]:
     for node in list(graph.nodes):
-        call = read(node)
-        if torch_private.is_erased(node) or call.name != "copy" or not call.in_place:
+        if (
+            torch_private.is_erased(node)
+            or (call := read(node)).name != "copy"
+            or not call.in_place
+        ):
             continue
         state, new = call.input, call.argument(1, "src", "other")
         if not (is_tensor(state) and is_tensor(new)) or value(node).requires_grad:
             continue
         if conditions.same_shape(value(state).shape, value(new).shape):
             yield Update(node, state, new)
+
+
+def reading_state(update: Update, nodes: Collection[Node]) -> set[Node]:
+    """Those of these nodes whose values depend on the state."""
+    found = {update.state}
+    for node in sorted(nodes):
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found - {update.state}
 
 
 def _spares(node: Node, tensors: Collection[Node]) -> bool:
@@ -74,4 +86,21 @@ def rewrite(
     op.meta = {**result.meta, **op.meta}
     editing.substitute_each(nodes, {result: new, update.node: state}, operands)
     editing.prune(passed)
+    _skip_clone(op, state)
     return op
+
+
+def _skip_clone(op: Node, clone: Node) -> None:
+    """If the op updates a clone that is then copied back, it updates the original instead."""
+    original, last = read(clone).input, max(clone.users)
+    if read(clone).name != "clone" or clone.users.keys() != {op, last} or last is op:
+        return
+    call = read(last)
+    if call.name != "copy" or not call.in_place or call.input is not original:
+        return
+    others = conditions.between(clone.next, last)
+    inputs = (each for node in others for each in node.all_input_nodes if is_tensor(each))
+    is_alike = conditions.are_plain([original]) and conditions.is_dense(value(original))
+    if is_alike and not any(conditions.shares_memory(each, original) for each in inputs):
+        op.replace_input_with(clone, original)
+        editing.substitute_each([clone, last], {last: original})

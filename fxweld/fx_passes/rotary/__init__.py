@@ -7,7 +7,7 @@
 
 rotations.py recognises the rotation, and cache.py the update. The norms and the update are each
 fused where they can be, and otherwise stay in the graph. A rotation that has no partner runs as a
-query, beside a key of no heads.
+query, beside a key of no heads. An update that follows no rotation runs as one of no columns.
 """
 
 import functools
@@ -16,9 +16,11 @@ import operator
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
-from fxweld.fx_passes import norms
+from fxweld.checks import DTYPES
+from fxweld.fx_passes import neighbours, norms
 from fxweld.fx_passes.rotary import cache, rotations
 from fxweld.fx_passes.rotary.rotations import Rotation
 from fxweld.graph import conditions, editing
@@ -29,13 +31,13 @@ from fxweld.torch_private import is_erased, known
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    waiting: dict[tuple[Node, Node, bool], Node] = {}
+    waiting: dict[tuple[object, ...], Node] = {}
     single: list[Node] = []
     for node in list(module.graph.nodes):
         second = None if is_erased(node) else rotations.find(node)
         if second is None:
             continue
-        tables = second.cos, second.sin, second.interleaved
+        tables = second.cos, second.sin, second.interleaved, second.gathers_pairs
         # It is read again, because an earlier op may since have become its input.
         first = rotations.find(waiting[tables]) if tables in waiting else None
         if first and (tokens_first := _shared_layout(first, second)) is not None:
@@ -52,6 +54,21 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
             and (layout := _layout([alone])) is not None
         ):
             yield Candidate(node, functools.partial(_rewrite_alone, alone, layout))
+    for node in list(module.graph.nodes):
+        if not is_erased(node) and (update := _lone_update(node, settings)):
+            yield Candidate(min(update.writes), functools.partial(_rewrite_update, node, update))
+
+
+def _lone_update(key: Node, settings: Settings) -> cache.Update | None:
+    """The update that stores this key, if the key follows one of our ops."""
+    out = value(key)
+    if not is_tensor(key) or out.dim() != 4 or out.dtype not in DTYPES:
+        return None
+    for update in cache.find(key) if known(out.shape[3] <= rotary.MAX_HEAD_DIM) else ():
+        is_beside = settings.is_one_site or neighbours.follows_an_op(key)
+        if is_beside and _can_write_last(update, update.nodes, [key]):
+            return update
+    return None
 
 
 def _shared_layout(a: Rotation, b: Rotation) -> bool | None:
@@ -88,20 +105,25 @@ def _norm_before(source: Node, reader: Collection[Node]) -> tuple[norms.Found, l
     return None
 
 
-def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Rotation]) -> bool:
+def _can_write_last(update: cache.Update, nodes: Collection[Node], operands: list[Node]) -> bool:
     """The op writes where the match ends, and reads its other operands as it does so."""
     written = list(update.writes.values())
-    read_only = [pair[0].source, pair[1].source, pair[0].cos, pair[0].sin]
-    read_only += filter(None, [update.fields["value"], update.fields["positions"]])
+    read_only = [*operands, *filter(None, [update.fields["value"], update.fields["positions"]])]
     amid = (n for n in conditions.between(min(update.writes), max(nodes)) if n not in nodes)
     read_only += (each for node in amid for each in node.all_input_nodes if is_tensor(each))
     pairs = [*itertools.combinations(written, 2), *itertools.product(written, read_only)]
     return (
         not any(itertools.starmap(conditions.shares_memory, pairs))
         and not conditions.first_write(nodes)
+        and update.fields["value"] not in nodes
+    )
+
+
+def _can_delay(update: cache.Update, nodes: set[Node], pair: list[Rotation]) -> bool:
+    return (
+        _can_write_last(update, nodes, [pair[0].source, pair[1].source, pair[0].cos, pair[0].sin])
         and _can_wait(nodes, [each.result for each in pair])
         and not any(user in update.writes for user in pair[0].result.users)
-        and update.fields["value"] not in nodes
     )
 
 
@@ -118,11 +140,11 @@ def _rewrite(query: Rotation, key: Rotation, tokens_first: bool) -> Node:
             remarks.append("the cache's update")
             break
 
-    sources, last = [each.source for each in pair], max(nodes)
+    last = max(nodes)
     before = [found for each in pair if (found := _norm_before(each.source, each.nodes))]
     normed = {node for found, views in before for node in (*found.nodes, *views)}
     own = [found.norm for found, _ in before]
-    takes_norms = len(own) == 2 and own[0][:3] == own[1][:3]
+    takes_norms = len(own) == 2 and own[0][:3] == own[1][:3] and not query.gathers_pairs
     with last.graph.inserting_before(last):
         if (
             takes_norms
@@ -134,6 +156,8 @@ def _rewrite(query: Rotation, key: Rotation, tokens_first: bool) -> Node:
             fields |= {"eps": own[0].eps, "offset": own[0].offset}
             nodes |= normed
             remarks.insert(0, "the norms")
+        else:
+            sources = list(map(_source, pair))
         cos, sin = _tables(query)
         fields |= {"query": sources[0], "key": sources[1], "cos": cos, "sin": sin}
         args: tuple[Any, ...] = rotary.Arguments(**fields)
@@ -153,8 +177,8 @@ def _rewrite_alone(found: Rotation, tokens_first: bool) -> Node:
         cos, sin = _tables(found)
         # The tables must broadcast to the key too. If they vary along every axis, it is the query.
         empty = [slice(0) if known(size == 1) else slice(None) for size in value(cos).shape[:3]]
-        key = editing.add_call(operator.getitem, found.source, tuple(empty))
-        given: tuple[Any, ...] = found.source, key, cos, sin, found.interleaved, tokens_first
+        key = editing.add_call(operator.getitem, query := _source(found), tuple(empty))
+        given: tuple[Any, ...] = query, key, cos, sin, found.interleaved, tokens_first
         args: tuple[Any, ...] = rotary.Arguments(*given)
         op = editing.add_call(rotary.OP, *args)
         new = editing.add_call(operator.getitem, op, 0)
@@ -164,7 +188,32 @@ def _rewrite_alone(found: Rotation, tokens_first: bool) -> Node:
     return op
 
 
+def _rewrite_update(key: Node, update: cache.Update) -> Node:
+    conditions.require_kernels_for(value(key))
+    last = max(update.nodes)
+    with last.graph.inserting_before(last):
+        table = editing.add_empty(key, (1, 1, 1, 0), value(key).dtype)
+        query = editing.add_call(operator.getitem, key, (slice(None), slice(1)))
+        fields: dict[str, Any] = {"query": query, "key": key, "cos": table, "sin": table}
+        args: tuple[Any, ...] = rotary.Arguments(**fields, **update.fields)
+        op = editing.add_call(rotary.OP, *args)
+    op.meta = {**last.meta, **op.meta, editing.NOTE: "only the cache's update"}
+    editing.substitute_each(update.nodes, update.writes)
+    return op
+
+
+def _source(found: Rotation) -> Node:
+    if not found.gathers_pairs:
+        return found.source
+    pairs = editing.add_call("unflatten", found.source, 3, (-1, 2))
+    halves = editing.add_call("contiguous", editing.add_call("transpose", pairs, 3, 4))
+    return editing.add_call("flatten", halves, 3)
+
+
 def _tables(found: Rotation) -> list[Node]:
+    if found.is_complex:
+        parts = (editing.add_call(f, _with_four_axes(found.cos)) for f in (torch.real, torch.imag))
+        return [editing.add_call("repeat_interleave", part, 2, 3) for part in parts]
     tables = map(_with_four_axes, (found.cos, found.sin))
     return [
         editing.add_call("repeat", t, 1, 1, 1, 2) if found.has_half_tables else t for t in tables

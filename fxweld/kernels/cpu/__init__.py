@@ -1,7 +1,7 @@
 """The C++ kernels: built at first use, once for each instruction set, and cached.
 
-They are three libraries, so that a model waits for the quantized or the recurrent kernels to
-compile only if it has such layers.
+They are several libraries, so that a model waits for the quantized or the recurrent kernels, or
+for the glue between matmuls, to compile only if it needs them.
 """
 
 import contextlib
@@ -39,9 +39,13 @@ _TILE_ROWS, _KEY_BLOCK = 192, 192  # kTileRows and kKeyBlock of attention.h
 # One thread's GEMM needs this many floats of scratch: kProductWorkspace of training.h.
 PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
 GEMM_ROWS = 96  # kGemmRows of matmul/bindings.h
-CORE, QUANT, RECURRENT = "core", "quant", "recurrent"
+CORE, QUANT, RECURRENT, GLUE = "core", "quant", "recurrent", "glue"
 # The starts of the names of each further library's ops and source files.
-_PREFIXES = {QUANT: ("quant",), RECURRENT: ("recurrent", "causal_conv", "gated_delta")}
+_PREFIXES = {
+    QUANT: ("quant",),
+    RECURRENT: ("recurrent", "causal_conv", "gated_delta", "selective_update"),
+    GLUE: ("glue", "pointwise", "rout", "dispatch", "combine"),
+}
 
 
 @dataclass(frozen=True)

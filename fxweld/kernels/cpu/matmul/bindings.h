@@ -242,14 +242,17 @@ inline DenseArguments expert_of(const Tensor& all, int64_t expert) {
 }
 
 inline void grouped_linear_out(const Tensor& x_tensor, const Tensor& weight, const Tensor& offsets,
-                               const Tensor& scratch, const Tensor& out_tensor, int64_t max_rows) {
+                               const MaybeTensor& bias, const Tensor& scratch, const Tensor& out_tensor,
+                               int64_t max_rows) {
   const Context context(x_tensor, scratch, nullptr, max_rows);
   const ScalarType type = x_tensor.scalar_type();
   const Operand x = input_of(x_tensor), ends(offsets, "offsets", ScalarType::Int, 1, kAny, 1);
   require(weight.dim() == 3 && weight.size(0) == ends.columns, "weight", "has the wrong shape");
+  if (bias) require_like(*bias, "bias", type, {ends.columns, weight.size(1)});
   const Operand out = output(out_tensor, "out", type, x.rows, weight.size(1));
   for_each_expert(ends, out, [&](int64_t expert, int64_t first, int64_t end) {
-    const DenseArguments own = expert_of(weight, expert);
+    DenseArguments own = expert_of(weight, expert);
+    if (bias) own.bias = view_of(*bias, expert * bias->stride(0), {{bias->size(1)}}, {{bias->stride(1)}});
     run_layer(context, x.between(first, end), DenseProjection(own, type, kAny, x.columns),
               out.between(first, end));
   });

@@ -165,7 +165,7 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   register_launch<linear_fused_out<QuantProjection>>(m, "fxweld::quant_linear_fused_out");
   register_launch<gated_mlp_fused_out<QuantProjection>>(m, "fxweld::quant_gated_mlp_fused_out");
   m.impl("quant_linear_out", boxed<quant_linear_out>);
-  m.impl("quant_grouped_linear_out", boxed<quant_grouped_linear_out>);
+  register_launch<quant_grouped_linear_out>(m, "fxweld::quant_grouped_linear_out");
   m.impl("quant_gated_mlp_out", boxed<quant_gated_mlp_out>);
 }
 

@@ -32,12 +32,6 @@ void convolve(const CausalConv& c, int64_t batch, int64_t first) {
   narrow(c.gate.data ? sum * channels(c.gate) : sum, c.out.at<T>(batch, first), lanes);
 }
 
-float number(const Strided& s, int64_t i, int64_t j = 0) {
-  float value = 0;
-  with_type(s.dtype, [&]<typename T>(T) { value = float(*s.at<T>(i, j)); });
-  return value;
-}
-
 template <typename T>
 void read_head(const Strided& s, int64_t batch, int64_t head, std::optional<float> eps, float* to) {
   float squares = 0;
@@ -46,11 +40,19 @@ void read_head(const Strided& s, int64_t batch, int64_t head, std::optional<floa
   for (int64_t i = 0; i < s.size[2]; ++i) to[i] *= factor;
 }
 
+// Calls body(index, lanes). Whole vectors have a call of their own, in which their lanes are a constant.
+template <typename Body>
+C10_ALWAYS_INLINE void each_vector(int64_t width, Body body) {
+  int64_t i = 0;
+  for (; (i + 1) * kLanes <= width; ++i) body(i, kLanes);
+  if (i * kLanes < width) body(i, width - i * kLanes);
+}
+
 // Reads the head's state twice: from memory for what it recalls of the key, then from the cache to update it.
 template <typename T>
 void update(const GatedDelta& d, int64_t batch, int64_t head) {
   const int64_t heads = d.value.size[1], rows = d.key.size[2], width = d.value.size[2];
-  alignas(kCacheLine) float query[kMostDeltaWidth], key[kMostDeltaWidth];
+  alignas(kCacheLine) float query[kMostStateWidth], key[kMostStateWidth];
   read_head<T>(d.query, batch, head / (heads / d.key.size[1]), d.eps, query);
   read_head<T>(d.key, batch, head / (heads / d.key.size[1]), d.eps, key);
   float g = number(d.g, batch, head), beta = number(d.beta, batch, head);
@@ -61,35 +63,66 @@ void update(const GatedDelta& d, int64_t batch, int64_t head) {
   if (d.sigmoid) beta = 1 / (1 + std::exp(-beta));
   const Vec decay(std::exp(g));
   float* const state = d.state + (batch * heads + head) * rows * width;
-  const auto each_vector = [&](auto body) {
-    int64_t i = 0;
-    for (; (i + 1) * kLanes <= width; ++i) body(i, kLanes);
-    if (i * kLanes < width) body(i, width - i * kLanes);
-  };
 
-  Vec delta[kMostDeltaWidth / kLanes], sums[kMostDeltaWidth / kLanes];
-  each_vector([&](int64_t i, int64_t) { delta[i] = sums[i] = Vec(0.f); });
+  Vec delta[kMostStateWidth / kLanes], sums[kMostStateWidth / kLanes];
+  each_vector(width, [&](int64_t i, int64_t) { delta[i] = sums[i] = Vec(0.f); });
   for (int64_t k = 0; k < rows; ++k) {
-    each_vector([&](int64_t i, int64_t lanes) {
+    each_vector(width, [&](int64_t i, int64_t lanes) {
       const float* from = state + k * width + i * kLanes;
       prefetch(from, 2048);
       delta[i] = at::vec::fmadd(widen(from, lanes), Vec(key[k]), delta[i]);
     });
   }
-  each_vector([&](int64_t i, int64_t lanes) {
+  each_vector(width, [&](int64_t i, int64_t lanes) {
     const Vec value = widen(d.value.at<T>(batch, head, i * kLanes), lanes, d.value.stride[2]);
     delta[i] = (value - delta[i] * decay) * Vec(beta);
   });
   for (int64_t k = 0; k < rows; ++k) {
-    each_vector([&](int64_t i, int64_t lanes) {
+    each_vector(width, [&](int64_t i, int64_t lanes) {
       float* place = state + k * width + i * kLanes;
       const Vec updated = at::vec::fmadd(delta[i], Vec(key[k]), widen(place, lanes) * decay);
       narrow(updated, place, lanes);
       sums[i] = at::vec::fmadd(updated, Vec(query[k]), sums[i]);
     });
   }
-  each_vector([&](int64_t i, int64_t lanes) {
+  each_vector(width, [&](int64_t i, int64_t lanes) {
     narrow(sums[i] * Vec(d.scale), d.out.at<T>(batch, head, i * kLanes), lanes);
+  });
+}
+
+template <typename T>
+void update(const SelectiveUpdate& s, int64_t batch, int64_t head) {
+  const int64_t heads = s.x.size[1], rows = s.x.size[2], width = s.b.size[2];
+  alignas(kCacheLine) float b[kMostStateWidth], c[kMostStateWidth];
+  read_head<T>(s.b, batch, head / (heads / s.b.size[1]), {}, b);
+  read_head<T>(s.c, batch, head / (heads / s.b.size[1]), {}, c);
+  const float rate = number(s.rate, head);
+  float last_dt = NAN, decay = 0;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float dt = number(s.dt, batch, head, row);
+    // A head's rows usually have one step.
+    if (dt != last_dt) last_dt = dt, decay = std::exp(dt * rate);
+    const Vec input(dt * float(*s.x.at<T>(batch, head, row)));
+    float* const state = s.state + ((batch * heads + head) * rows + row) * width;
+    Floats sum = {};
+    each_vector(width, [&](int64_t i, int64_t lanes) {
+      float* place = state + i * kLanes;
+      prefetch(place, 2048);
+      const Vec updated = at::vec::fmadd(widen(b + i * kLanes, lanes), input, widen(place, lanes) * Vec(decay));
+      narrow(updated, place, lanes);
+      sum += numbered(kEachLane) < int32_t(lanes) ? unwrap(updated * widen(c + i * kLanes, lanes)) : Floats{};
+    });
+    *s.out.at<T>(batch, head, row) = T(fold(sum, std::plus(), kEachLane)[0]);
+  }
+}
+
+template <typename Step>
+void update_each_head(const Step& step) {
+  const int64_t heads = step.out.size[1];
+  with_type(step.out.dtype, [&]<typename T>(T) {
+    parallel_for(step.out.size[0] * heads, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) update<T>(step, i / heads, i % heads);
+    });
   });
 }
 
@@ -104,13 +137,7 @@ void run(const CausalConv& c) {
   });
 }
 
-void run(const GatedDelta& d) {
-  const int64_t heads = d.value.size[1];
-  with_type(d.query.dtype, [&]<typename T>(T) {
-    parallel_for(d.value.size[0] * heads, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) update<T>(d, i / heads, i % heads);
-    });
-  });
-}
+void run(const GatedDelta& d) { update_each_head(d); }
+void run(const SelectiveUpdate& s) { update_each_head(s); }
 
 }  // namespace fxweld

@@ -87,13 +87,13 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   register_launch<attention_out<Tensor>>(m, "fxweld::attention_out");
   register_launch<rotary_out>(m, "fxweld::rotary_out");
   register_launch<norm_out>(m, "fxweld::norm_out");
+  register_launch<experts_out>(m, "fxweld::experts_out");
+  register_launch<grouped_linear_out>(m, "fxweld::grouped_linear_out");
   m.impl("sequence_out", boxed<sequence_out>);
   m.impl("linear_out", boxed<linear_out>);
   m.impl("packed_linear_out", boxed<packed_linear_out>);
   m.impl("gated_mlp_out", boxed<gated_mlp_out>);
   m.impl("packed_gated_mlp_out", boxed<packed_gated_mlp_out>);
-  m.impl("experts_out", boxed<experts_out>);
-  m.impl("grouped_linear_out", boxed<grouped_linear_out>);
   m.impl("attention_out.Tensor", boxed<attention_tensor_out>);
   m.impl("attention_forward_out", boxed<attention_out<std::vector<Tensor>>>);
   m.impl("multiply_step", boxed<multiply_step>);

@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <limits>
 #include <span>
 
@@ -94,6 +95,35 @@ inline Operand output(const Tensor& tensor, const char* name, ScalarType type, i
   require(tensor.is_contiguous(), name, "must be contiguous");
   operand.data = tensor.mutable_data_ptr();
   return operand;
+}
+
+using Sizes = std::initializer_list<int64_t>;
+
+inline void require_like(const Tensor& tensor, const char* name, ScalarType type, Sizes expected) {
+  require(tensor.is_cpu() && tensor.scalar_type() == type, name, "has the wrong device or dtype");
+  const auto fits = [](int64_t size, int64_t wanted) { return wanted == kAny || size == wanted; };
+  require(std::ranges::equal(tensor.sizes(), expected, fits), name, "has the wrong shape");
+}
+
+inline Strided strided(const MaybeTensor& tensor, const char* name, ScalarType type, Sizes expected) {
+  if (!tensor) return {};
+  require_like(*tensor, name, type, expected);
+  Strided found{const_cast<void*>(tensor->const_data_ptr())};
+  if (type != ScalarType::Long && type != ScalarType::Int) found.dtype = dtype_of(*tensor, name);
+  std::ranges::copy(tensor->sizes(), found.size.begin());
+  std::ranges::copy(tensor->strides(), found.stride.begin());
+  return found;
+}
+
+inline Strided written(const Tensor& tensor, const char* name, ScalarType type, Sizes expected) {
+  Strided found = strided(tensor, name, type, expected);
+  found.data = tensor.mutable_data_ptr();
+  return found;
+}
+
+// The type to expect of an operand that may be float32 beside another type.
+inline ScalarType or_float(const MaybeTensor& tensor, ScalarType type) {
+  return tensor && tensor->scalar_type() == ScalarType::Float ? ScalarType::Float : type;
 }
 
 inline const Activation* activation_of(const std::string& name) {

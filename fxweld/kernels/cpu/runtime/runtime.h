@@ -1,6 +1,7 @@
 // What all kernels share. Nothing here knows of tensors or of graphs.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 
@@ -24,6 +25,19 @@ struct Matrix {
   }
   bool row_major() const { return column_stride == 1 || columns <= 1; }
   bool column_major() const { return row_stride == 1 || rows <= 1; }
+};
+
+// A tensor of any strides, which are in elements. An absent one has no data.
+struct Strided {
+  static constexpr int kMostAxes = 5;
+  void* data = nullptr;
+  Dtype dtype = Dtype::Float32;  // means nothing for integers
+  std::array<int64_t, kMostAxes> size = {}, stride = {};
+
+  template <typename T>
+  T* at(int64_t i, int64_t j = 0, int64_t k = 0) const {
+    return static_cast<T*>(data) + i * stride[0] + j * stride[1] + k * stride[2];
+  }
 };
 
 inline int64_t padded_size(int64_t size) {

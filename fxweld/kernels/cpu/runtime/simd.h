@@ -36,6 +36,12 @@ void with_type(Dtype dtype, Body body) {
   }
 }
 
+inline float number(const Strided& s, int64_t i, int64_t j = 0, int64_t k = 0) {
+  float value = 0;
+  with_type(s.dtype, [&]<typename T>(T) { value = float(*s.at<T>(i, j, k)); });
+  return value;
+}
+
 // The compiler's own vector types serve the inner loops: GCC spills arrays of at::vec's classes.
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));

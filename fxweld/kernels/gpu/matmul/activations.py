@@ -23,3 +23,12 @@ def activate(v: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tens
     else:
         tl.static_assert(False, "there is no kernel for this activation")
     return value, derivative
+
+
+@triton.jit
+def softplus(x: tl.tensor) -> tl.tensor:
+    """The quotient makes up for what 1 + e loses of a small e."""
+    e = tl.exp(tl.minimum(x, 20.0))
+    kept = (1.0 + e) - 1.0
+    logarithm = tl.where(kept == 0.0, e, tl.log(1.0 + e) * e / tl.where(kept == 0.0, 1.0, kept))
+    return tl.where(x <= 20.0, logarithm, x)

@@ -66,6 +66,7 @@ def launch_grouped(
     offsets: Tensor,
     gating: Gating | None,
     out: Tensor,
+    bias: Tensor | None = None,
 ) -> None:
     """Multiplies each row by the weights of its own expert. The weights are [experts, N, K]."""
     (rows, k), n = x.shape, out.shape[1]
@@ -74,7 +75,7 @@ def launch_grouped(
     shape = tiles.Shape("gated experts" if gating else "experts", x.dtype, 16, n, k)
     tile = tiles.choose(target, shape).tile
     gemv_templates.grouped_gemv[cdiv(n, tile.block_n), 1, rows](
-        *map(strided, (x, weights[0], weights[1] if gating else None, offsets)),
+        *map(strided, (x, weights[0], weights[1] if gating else None, bias, offsets)),
         *(out, rows, len(offsets), n, k),
         **gating_arguments(gating),
         BLOCK_E=next_power_of_2(max(len(offsets), 1)),

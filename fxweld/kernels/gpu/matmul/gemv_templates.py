@@ -305,6 +305,7 @@ def grouped_gemv(
     x: tl.tuple,
     weights: tl.tuple,
     up_weights: tl.tuple,
+    bias: tl.tuple,
     offsets: tl.tuple,
     out: tl.tensor,
     rows: tl.tensor,
@@ -343,6 +344,8 @@ def grouped_gemv(
     if ACTIVATION is not None:
         sums = gated(sums, up_sums, gate_clamp, up_clamp, ACTIVATION)
     n, m = (first + tl.arange(0, BLOCK_N))[:, None], tl.arange(0, BLOCK_M)[None, :]
+    if bias is not None:
+        sums = _biased(sums, (bias[0] + expert * bias[1], bias[2]), n, present)
     result = tl.where(expert < E, sums, 0.0).to(out.dtype.element_ty)
     tl.store(out + (row + m) * N + n, result, mask=(n < N) & (m < M))
 

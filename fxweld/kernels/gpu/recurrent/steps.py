@@ -6,7 +6,7 @@ from triton import cdiv, next_power_of_2
 from fxweld.kernels.gpu.recurrent import templates
 from fxweld.kernels.gpu.runtime.launching import strided
 
-# A program has so many channels of a convolution, or columns of a state.
+# A program has so many channels of a convolution, or columns or rows of a state.
 _CHANNELS, _COLUMNS = 256, 16
 
 
@@ -48,4 +48,16 @@ def gated_delta(
             *map(strided, (query, key, value, g, beta, log_rate, g_bias)),
             *(state, out, float(scale), None if eps is None else float(eps), sigmoid),
             *(heads, heads // key.shape[1], k, v, next_power_of_2(k), _COLUMNS),
+        )
+
+
+def selective_update(
+    out: Tensor, x: Tensor, dt: Tensor, rate: Tensor, b: Tensor, c: Tensor, state: Tensor
+) -> None:
+    batch, heads, rows, width = state.shape
+    if out.numel():
+        templates.selective_update[batch * heads, cdiv(rows, _COLUMNS)](
+            *map(strided, (x, dt, rate, b, c)),
+            *(state, out, heads, heads // b.shape[1], rows, width),
+            *(_COLUMNS, next_power_of_2(width)),
         )

@@ -1,4 +1,4 @@
-"""One token of a short convolution and of Gated DeltaNet. Their files in ops/ define the results.
+"""One token of a short convolution, Gated DeltaNet or Mamba-2. ops/ defines the results.
 
 A strided tensor arrives as (tensor, a stride for each axis), and an absent one as None.
 """
@@ -6,7 +6,7 @@ A strided tensor arrives as (tensor, a stride for each axis), and an absent one 
 import triton
 import triton.language as tl
 
-from fxweld.kernels.gpu.matmul.activations import activate
+from fxweld.kernels.gpu.matmul.activations import activate, softplus
 from fxweld.kernels.gpu.runtime.recording import Kernel
 
 
@@ -74,15 +74,6 @@ def _head(
     return values
 
 
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    """The quotient makes up for what 1 + e loses of a small e."""
-    e = tl.exp(tl.minimum(x, 20.0))
-    kept = (1.0 + e) - 1.0
-    logarithm = tl.where(kept == 0.0, e, tl.log(1.0 + e) * e / tl.where(kept == 0.0, 1.0, kept))
-    return tl.where(x <= 20.0, logarithm, x)
-
-
 @Kernel
 @triton.jit
 def gated_delta(
@@ -113,7 +104,7 @@ def gated_delta(
     if log_rate is not None:
         log_decay += tl.load(g_bias[0] + head * g_bias[1]).to(tl.float32)
         rate = tl.exp(tl.load(log_rate[0] + head * log_rate[1]).to(tl.float32))
-        log_decay = -rate * _softplus(log_decay)
+        log_decay = -rate * softplus(log_decay)
     step = tl.load(beta[0] + batch * beta[1] + head * beta[2]).to(tl.float32)
     if SIGMOID:
         step = tl.sigmoid(step)
@@ -125,3 +116,36 @@ def gated_delta(
     tl.store(places, tile, mask=inside)
     result = scale * tl.sum(tile * _head(query, batch, head // GROUP, k, K, eps)[:, None], 0)
     tl.store(out + row * V + v, result.to(out.dtype.element_ty), mask=v < V)
+
+
+@Kernel
+@triton.jit
+def selective_update(
+    x: tl.tuple,
+    dt: tl.tuple,
+    rate: tl.tuple,
+    b: tl.tuple,
+    c: tl.tuple,
+    state: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_WIDTH: tl.constexpr,
+) -> None:
+    """A program has some rows of one head's state, which depend on no others."""
+    own = tl.program_id(0).to(tl.int64)
+    batch, head = own // HEADS, own % HEADS
+    r, n = tl.program_id(1) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), tl.arange(0, BLOCK_WIDTH)
+    steps = _head(dt, batch, head, r, ROWS, None)
+    decays = tl.exp(steps * tl.load(rate[0] + head * rate[1]).to(tl.float32))
+    inputs = steps * _head(x, batch, head, r, ROWS, None)
+    places = state + (own * ROWS + r[:, None]) * WIDTH + n
+    inside = (r[:, None] < ROWS) & (n < WIDTH)
+    tile = tl.load(places, mask=inside, other=0.0) * decays[:, None]
+    tile += inputs[:, None] * _head(b, batch, head // GROUP, n, WIDTH, None)
+    tl.store(places, tile, mask=inside)
+    products = tl.where(inside, tile * _head(c, batch, head // GROUP, n, WIDTH, None), 0.0)
+    tl.store(out + own * ROWS + r, tl.sum(products, 1).to(out.dtype.element_ty), mask=r < ROWS)

@@ -1,0 +1,50 @@
+// What the kernels between a layer's matmuls offer to the bindings. ops/pointwise.py and
+// ops/routing.py define the results.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "runtime/runtime.h"
+
+namespace fxweld {
+
+constexpr int64_t kMostOperands = 4, kMostSteps = 48;
+
+// Returns the row of this name in the table of pointwise.cpp, or null if there is none.
+struct Function;
+const Function* find_function(std::string_view name);
+
+// With no function, it is a constant.
+struct Step {
+  const Function* function;
+  int64_t first, second;
+  float constant;
+};
+
+// Each tensor has all of Strided's axes, and an operand has a stride of 0 where it is broadcast.
+struct Pointwise {
+  Strided operands[kMostOperands], out;
+  std::span<const Step> steps;
+};
+
+struct Route {
+  Strided logits, weights, ids;
+  bool normalize;
+};
+
+struct Dispatch {
+  Strided x, ids, rows, offsets, sorted, order;
+};
+
+struct Combine {
+  Strided rows, weights, out;
+  std::span<const int64_t> places;  // each choice's row, or -1
+};
+
+void run(const Pointwise&);
+void run(const Route&);
+void run(const Dispatch&);
+void run(const Combine&);
+
+}  // namespace fxweld

@@ -1,0 +1,1 @@
+"""The Triton kernels between a layer's matmuls."""
