@@ -52,7 +52,9 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     ),
 }
-_TOKENS, _CONTEXT = 32, 8000
+# A shared machine's bandwidth changes within seconds, so the rounds are many and short.
+_TOKENS, _ROUNDS = 6, 21
+_PROMPT, _CONTEXT = 4, 8000
 
 
 def build(name: str) -> "PreTrainedModel":
@@ -74,11 +76,15 @@ def build(name: str) -> "PreTrainedModel":
 def steps(device: torch.device) -> Iterator[Row]:
     for name in MODELS:
         model = build(name)
-        ids, ours = generate.prompt(model), generate.with_programs(model, strict=False)
+        ids, ours = (
+            generate.prompt(model, tokens=_PROMPT),
+            generate.with_programs(model, strict=False),
+        )
         clocks = {"fxweld": generate.clock(ours, ids, _TOKENS)}
-        clocks["eager"] = generate.clock(model, ids, 4)
         with generate.as_gguf(model) as path, generate.in_llama_cpp(path, ids, _TOKENS) as theirs:
-            ms = timing.medians(clocks | {"floor": generate.floor(model)} | theirs, 5)
+            ms = timing.medians(
+                clocks | {"floor": generate.floor(model, reads=_TOKENS)} | theirs, _ROUNDS
+            )
         yield Row(
             f"{name}, {model.config.num_hidden_layers} layers",
             ms,
@@ -109,6 +115,6 @@ def _long_context(name: str, model: "PreTrainedModel") -> Row:
     clock()
     held = [each for layer in cache.layers for each in leaves(vars(layer))]
     cached = sum(each.nbytes for each in held if isinstance(each, torch.Tensor))
-    ms = timing.medians({"fxweld": clock, "floor": generate.floor(model, cached)}, 5)
+    ms = timing.medians({"fxweld": clock, "floor": generate.floor(model, cached, _TOKENS)}, _ROUNDS)
     note = f"{cached / 1e6:.0f} MB of cache; the prompt took {seconds[0]:.0f} s"
     return Row(f"{name}, {_CONTEXT:,} tokens", ms, [generate.share_of_floor(ms, 0.75)], note=note)

@@ -90,11 +90,11 @@ def _peers(model: "PreTrainedModel", *stock: str) -> dict[str, "PreTrainedModel"
     return {"eager": model, **theirs, "fxweld": compiled(model, Backend(strict=True))}
 
 
-def floor(model: "PreTrainedModel", cached_bytes: int = 0) -> timing.Clock:
+def floor(model: "PreTrainedModel", cached_bytes: int = 0, reads: int = 15) -> timing.Clock:
     read = timing.reading(
         [torch.ones((bytes_a_token(model) + cached_bytes) // 8, dtype=torch.int64)]
     )
-    return lambda: timing.wall_clock({"floor": read}, 15, model.device)["floor"]
+    return lambda: timing.wall_clock({"floor": read}, reads, model.device)["floor"]
 
 
 @contextlib.contextmanager

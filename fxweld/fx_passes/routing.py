@@ -78,7 +78,7 @@ def _replace(
     place = min([max(nodes), *(u for each in results for u in each.users if u not in nodes)])
     require(max(operands) < place, "one of its results is read before an operand is made")
     with place.graph.inserting_before(place):
-        call = editing.add_call(op, *args)
+        call = editing.add_call(op, operands[0], *args[1:])
         several = range(len(results) * (len(results) > 1))
         new = [editing.add_call(operator.getitem, call, i) for i in several] or [call]
     call.meta = {**results[0].meta, **call.meta}

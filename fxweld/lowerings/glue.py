@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable
 
+from torch import Tensor
+
 from fxweld.lowerings.lowering import Call, Lowering, Plan
 from fxweld.ops import pointwise, routing
 from fxweld.ops.routing import Combine, Dispatch, Route
@@ -16,7 +18,9 @@ def _compute(a: pointwise.Arguments, call: Call) -> None:
     launches.pointwise(call.results[0], operands, a.steps, a.constants)
 
 
-def _launch(reference: Callable[..., object], a: Route | Dispatch | Combine, call: Call) -> None:
+def _launch(
+    reference: Callable[..., Tensor | list[Tensor]], a: Route | Dispatch | Combine, call: Call
+) -> None:
     from fxweld.kernels.gpu.glue import launches
 
     if isinstance(a, Route) or len(a[1]) <= launches.MOST_CHOICES:

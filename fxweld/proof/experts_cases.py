@@ -78,7 +78,12 @@ class _Routed(nn.Module):
 
 def _grouped_linear(size: Routing, make: TensorFactory) -> tuple[object, ...]:
     x, weight, _, _, offsets, *_ = _experts(size, make)
-    return x, weight, offsets, None if size.layout == "plain" else make.matrix(*weight.shape[:2])
+    return (
+        x,
+        weight,
+        offsets,
+        None if size.layout == "plain" else make.matrix(len(size.counts), size.out_features),
+    )
 
 
 class _Projected(_Routed):

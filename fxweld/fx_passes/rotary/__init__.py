@@ -195,7 +195,7 @@ def _rewrite_update(key: Node, update: cache.Update) -> Node:
         table = editing.add_empty(key, (1, 1, 1, 0), value(key).dtype)
         query = editing.add_call(operator.getitem, key, (slice(None), slice(1)))
         fields: dict[str, Any] = {"query": query, "key": key, "cos": table, "sin": table}
-        args: tuple[Any, ...] = rotary.Arguments(**fields, **update.fields)
+        args: tuple[Any, ...] = rotary.Arguments(**fields | dict(update.fields))
         op = editing.add_call(rotary.OP, *args)
     op.meta = {**last.meta, **op.meta, editing.NOTE: "only the cache's update"}
     editing.substitute_each(update.nodes, update.writes)

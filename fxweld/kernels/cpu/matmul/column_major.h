@@ -23,28 +23,32 @@ void stage(const Matrix& x, float* staged) {
   }
 }
 
-template <typename T, int kSteps>
-void accumulate(const T* w, int64_t w_stride, const float* x, int64_t rows, int64_t count,
-                float* sums, int64_t width) {
+// With kOneRow, the loop over x's rows is gone, and its values stay in registers.
+template <typename T, int kSteps, bool kOneRow>
+C10_NOINLINE void accumulate(const T* w, int64_t w_stride, const float* __restrict x, int64_t rows, int64_t count,
+                             float* __restrict sums, int64_t width) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  rows = kOneRow ? 1 : rows;
   const auto add = [&](int64_t n, int64_t lanes) __attribute__((always_inline)) {
     Floats weights[kSteps];
     FXWELD_UNROLL
-    for (int k = 0; k < kSteps; ++k) {
-      const T* from = w + k * w_stride + n;
-      prefetch(from, kSteps * w_stride * sizeof(T));
-      weights[k] = unwrap(widen(from, lanes));
-    }
+    for (int k = 0; k < kSteps; ++k) weights[k] = unwrap(widen(w + k * w_stride + n, lanes));
     for (int64_t m = 0; m < rows; ++m) {
       // Summing the steps apart from the running sum shortens both chain and rounding error.
-      Floats sum = weights[0] * x[m];
+      Floats sum = in_register(weights[0] * x[m]);
       FXWELD_UNROLL
       for (int k = 1; k < kSteps; ++k) sum += weights[k] * x[k * rows + m];
-      store(sum + load_as<Floats>(sums + m * width + n), sums + m * width + n);
+      store(in_register(sum) + load_as<Floats>(sums + m * width + n), sums + m * width + n);
     }
   };
   int64_t n = 0;
-  for (; n + kLanes <= count; n += kLanes) add(n, kLanes);
-  if (n < count) add(n, count - n);
+  for (; n + kLine <= count; n += kLine) {
+    FXWELD_UNROLL
+    for (int k = 0; k < kSteps; ++k) prefetch(w + k * w_stride + n, kSteps * w_stride * sizeof(T));
+    FXWELD_UNROLL
+    for (int i = 0; i < kLine; i += kLanes) add(n + i, kLanes);
+  }
+  for (; n < count; n += kLanes) add(n, std::min<int64_t>(kLanes, count - n));
 }
 
 // Computes the output columns [begin, end).
@@ -64,8 +68,10 @@ void gemv(const Pass& pass, const float* staged, int64_t begin, int64_t end) {
       };
       std::fill_n(sums[i], rows * width, 0.f);
       int64_t k = 0;
-      for (; k + kUnroll <= in_features; k += kUnroll) add(accumulate<T, kUnroll>, k);
-      for (; k < in_features; ++k) add(accumulate<T, 1>, k);
+      for (; k + kUnroll <= in_features; k += kUnroll) {
+        add(rows == 1 ? accumulate<T, kUnroll, true> : accumulate<T, kUnroll, false>, k);
+      }
+      for (; k < in_features; ++k) add(accumulate<T, 1, false>, k);
     }
     const float* const panel[2] = {sums[0], sums[1]};
     finish<T>(pass, panel, width, first, count);

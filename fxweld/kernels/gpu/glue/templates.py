@@ -75,8 +75,12 @@ def pointwise(
 ) -> None:
     """The loop over the steps is unrolled, so each program becomes a kernel of its own."""
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    values = _elements(x, shape, i, i < count), _elements(second, shape, i, i < count)
-    values += _elements(third, shape, i, i < count), _elements(fourth, shape, i, i < count)
+    values: tl.tuple = (
+        _elements(x, shape, i, i < count),
+        _elements(second, shape, i, i < count),
+        _elements(third, shape, i, i < count),
+        _elements(fourth, shape, i, i < count),
+    )
     for step in tl.static_range(len(NAMES)):
         if NAMES[step] == "constant":
             result = tl.full((BLOCK,), constants[FIRSTS[step]], tl.float32)
