@@ -55,6 +55,7 @@ _WORK: dict[str, tuple[float, dict[str, object], list[str]]] = {
         ],
     ),
     "sampling at temperature 3": (0.95, _HOT, ["Write a list of unrelated words."]),
+    "a short answer": (0.95, {}, ["Name the capital of Peru, in one sentence."]),
     "random digits": (
         0.95,
         {"do_sample": True},
@@ -131,7 +132,11 @@ def _llama_cpp_clocks(
         guesses, match = lookup.guess(15)
         return guesses[: 2 * match - 1]
 
-    ways = {"llama.cpp, Q4_0 draft": drafted, "llama.cpp, lookup": looked_up}
+    ways = {
+        "llama.cpp": lambda tokens, lookup: [],
+        "llama.cpp, Q4_0 draft": drafted,
+        "llama.cpp, lookup": looked_up,
+    }
     return lambda prompts, end: {
         n: _in_llama_cpp(engine, prompts, end, way) for n, way in ways.items()
     }
@@ -158,6 +163,8 @@ def speeds(device: torch.device) -> Iterator[Row]:
             ]
             clocks = {name: _clock(each, prompts, settings) for name, each in ours.items()}
             clocks |= theirs(prompts, tokenizer.eos_token_id) if theirs and not settings else {}
+            if work == next(iter(_WORK)):
+                clocks["eager"] = generate.clock(model, torch.tensor(prompts[:1]), 16)
             # Only the first call of all compiles, and its wait comes before its first token.
             ms = {
                 name: clock() for name, clock in (clocks | {"floor": generate.floor(model)}).items()

@@ -4,7 +4,6 @@ A program takes them as inputs, and writes to them as eager does. A state that t
 starts as zeros, and joins its layer once the call has run.
 """
 
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,6 @@ from fxweld.engine.program import (
     StateEntry,
     States,
     UntraceableError,
-    mapped,
 )
 
 if TYPE_CHECKING:
@@ -26,12 +24,6 @@ if TYPE_CHECKING:
 
 # transformers 5.17 has no such count of a layer's tokens.
 COUNT = "cumulative_length_linear"
-
-
-def call_scan(module: str, name: str, /, *args: object, **kwargs: object) -> object:
-    """A step that runs a model's own scan over a prompt. tracing/scans.py records it."""
-    result = getattr(sys.modules[module], name)(*args, **kwargs)
-    return mapped(lambda each: each.contiguous() if isinstance(each, Tensor) else each, result)
 
 
 def entry_of(state: Tensor) -> StateEntry:

@@ -27,6 +27,12 @@ OP, OUT_OP = library.define(
     scratch=(),
     settings=(),
 )
+# On a CPU, this takes a prompt. Its operands and its result have their tokens as a second axis.
+library.LIBRARY.define(
+    "gated_delta_scan_out(Tensor query, Tensor key, Tensor value, Tensor g, Tensor beta, "
+    "Tensor(s!) state, float scale, float? eps, Tensor(z!) out) -> ()"
+)
+SCAN_OUT_OP = torch.ops.fxweld.gated_delta_scan_out.default
 # The GPU's tile holds all of a state's rows.
 MAX_HEAD_DIM = 256
 

@@ -1,6 +1,7 @@
 """Models with recurrent layers run as programs, and leave their states as eager does."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -34,7 +35,9 @@ def assert_same_states(found, expected):
     [
         ("lfm2", {"causal_conv"}),
         pytest.param(
-            "qwen3_5_text", {"causal_conv", "gated_delta", "norm"}, marks=pytest.mark.slow
+            "qwen3_5_text",
+            {"causal_conv", "gated_delta", "gated_delta_scan"},
+            marks=pytest.mark.slow,
         ),
         pytest.param("qwen3_next", {"gated_delta", "experts"}, marks=pytest.mark.slow),
         pytest.param("falcon_h1", {"selective_update", "attention"}, marks=pytest.mark.slow),
@@ -87,3 +90,18 @@ def test_a_state_that_is_set_directly_is_a_reason():
     layer.forward = replacing
     with pytest.raises(UserWarning, match="sets a recurrent layer's state"):
         compiled(IDS)
+
+
+@pytest.mark.slow
+def test_a_patched_scan_runs_itself(monkeypatch):
+    eager, compiled = pair("qwen3_5_text")
+    module = sys.modules[type(eager).__module__]
+    scan = module.torch_chunk_gated_delta_rule
+    assert generate_alike(eager, compiled, IDS)[1]["fxweld::gated_delta_scan_out"] >= 3
+
+    def patched(*args, g, **kwargs):
+        return scan(*args, g=g * 2, **kwargs)
+
+    monkeypatch.setattr(module, "torch_chunk_gated_delta_rule", patched)
+    compiled.generate(IDS, max_new_tokens=1)
+    assert not generate_alike(eager, compiled, IDS)[1]["fxweld::gated_delta_scan_out"]

@@ -1,4 +1,4 @@
-"""Records a recurrent layer's scan over a prompt as one step, which calls the model's own function.
+"""Records a recurrent layer's scan over a prompt as one step. engine/scans.py runs it.
 
 Such a function loops over chunks or tokens in Python. Traced through, it would tie the program to
 one length. transformers keeps each behind a name, so that a package's kernel can take its place.
@@ -7,7 +7,7 @@ one length. transformers keeps each behind a name, so that a package's kernel ca
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 from typing import cast
 
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx.node import Argument
 
-from fxweld.engine import codegen, recurrent
+from fxweld.engine import codegen, scans
 from fxweld.engine.program import Sizes, UntraceableError, leaves, mapped
 from fxweld.engine.tracing.recorder import Recorder
 from fxweld.engine.tracing.torch_private import untraced
 
 _NAMES = (
-    *("torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"),
+    *(scans.DELTA_RULE, "chunk_kimi_delta_attention"),
     *("mamba2_chunk_scan", "mamba_selective_scan"),
 )
 # The function runs on fake tensors of these sizes, to show which axes of its results follow them.
@@ -30,7 +30,7 @@ _recorder: ContextVar[Recorder | None] = ContextVar("fxweld_recorder", default=N
 
 
 @contextlib.contextmanager
-def as_steps(model: nn.Module, recorder: Recorder) -> Iterator[None]:
+def as_steps(model: nn.Module, recorder: Recorder, disable: Collection[str]) -> Iterator[None]:
     """Other threads' calls go straight through the stand-ins."""
     modules = {type(each).__module__ for each in model.modules()}
     with contextlib.ExitStack() as stack:
@@ -39,12 +39,20 @@ def as_steps(model: nn.Module, recorder: Recorder) -> Iterator[None]:
             table = vars(sys.modules[module])
             for name in table.keys() & _NAMES:
                 stack.callback(table.__setitem__, name, table[name])
-                table[name] = functools.partial(_stand_in, module, name, table[name])
+                is_ours = name == scans.DELTA_RULE and "gated_delta" not in disable
+                step = scans.call_delta_rule if is_ours else scans.call_scan
+                table[name] = functools.partial(_stand_in, step, module, name, table[name])
         yield
 
 
 def _stand_in(
-    module: str, name: str, function: Callable[..., object], /, *args: object, **kwargs: object
+    step: Callable[..., object],
+    module: str,
+    name: str,
+    function: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> object:
     if (recorder := _recorder.get()) is None:
         return function(*args, **kwargs)
@@ -53,7 +61,7 @@ def _stand_in(
         result = _example(recorder, function, args, kwargs)
         given = mapped(recorder.node_of, ((module, name, *args), kwargs))
         arguments = cast(tuple[tuple[Argument, ...], dict[str, Argument]], given)
-        recorder.bind(result, recorder.graph.call_function(recurrent.call_scan, *arguments))
+        recorder.bind(result, recorder.graph.call_function(step, *arguments))
     return result
 
 

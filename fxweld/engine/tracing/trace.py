@@ -103,7 +103,7 @@ def _attempt(
     symbols, reads = Symbols(sizes, fixed), Reads()
     with torch.no_grad():
         try:
-            recorder, result, cache = _record(state, signature, symbols, reads)
+            recorder, result, cache = _record(state, signature, symbols, reads, settings)
             entries = cache.entries() if cache else {}
             states, counted = cache.states() if cache else ({}, frozenset[int]())
         except UntraceableError as error:
@@ -151,7 +151,7 @@ def _specs_in(named: tuple[tuple[str, object], ...]) -> Iterator[TensorSpec]:
 
 
 def _record(
-    state: ModelState, signature: Signature, symbols: Symbols, reads: Reads
+    state: ModelState, signature: Signature, symbols: Symbols, reads: Reads, settings: Settings
 ) -> tuple[Recorder, object, TracedCache | None]:
     model = _explained(state.copy)
     if any(name.startswith("output_") for name, _ in signature.arguments):
@@ -180,7 +180,7 @@ def _record(
         with recorder, reads.watching():
             return model.forward(**arguments)
 
-    with scans.as_steps(model, recorder):
+    with scans.as_steps(model, recorder, settings.disable):
         try:
             with torch_private.faking(symbols.mode):
                 result = _explained(run)

@@ -34,10 +34,15 @@ void convolve(const CausalConv& c, int64_t batch, int64_t first) {
 
 template <typename T>
 void read_head(const Strided& s, int64_t batch, int64_t head, std::optional<float> eps, float* to) {
-  float squares = 0;
-  for (int64_t i = 0; i < s.size[2]; ++i) to[i] = float(*s.at<T>(batch, head, i)), squares += to[i] * to[i];
-  const float factor = eps ? 1 / std::sqrt(squares + *eps) : 1;
-  for (int64_t i = 0; i < s.size[2]; ++i) to[i] *= factor;
+  const int64_t size = s.size[2];
+  Floats squares = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    const Floats own = unwrap(widen(s.at<T>(batch, head, i), std::min<int64_t>(kLanes, size - i), s.stride[2]));
+    store(own, to + i), squares += own * own;
+  }
+  if (!eps) return;
+  const float factor = 1 / std::sqrt(fold(squares, std::plus(), kEachLane)[0] + *eps);
+  for (int64_t i = 0; i < size; i += kLanes) store(load_as<Floats>(to + i) * factor, to + i);
 }
 
 // Calls body(index, lanes). Whole vectors have a call of their own, in which their lanes are a constant.
@@ -116,12 +121,11 @@ void update(const SelectiveUpdate& s, int64_t batch, int64_t head) {
   }
 }
 
-template <typename Step>
-void update_each_head(const Step& step) {
-  const int64_t heads = step.out.size[1];
-  with_type(step.out.dtype, [&]<typename T>(T) {
-    parallel_for(step.out.size[0] * heads, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) update<T>(step, i / heads, i % heads);
+template <typename Body>
+void for_each_head(const Strided& out, Body body) {
+  with_type(out.dtype, [&](auto type) {
+    parallel_for(out.size[0] * out.size[1], 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) body(type, i / out.size[1], i % out.size[1]);
     });
   });
 }
@@ -137,7 +141,24 @@ void run(const CausalConv& c) {
   });
 }
 
-void run(const GatedDelta& d) { update_each_head(d); }
-void run(const SelectiveUpdate& s) { update_each_head(s); }
+void run(const GatedDelta& d) {
+  for_each_head(d.out, [&]<typename T>(T, int64_t batch, int64_t head) { update<T>(d, batch, head); });
+}
+
+void run(const SelectiveUpdate& s) {
+  for_each_head(s.out, [&]<typename T>(T, int64_t batch, int64_t head) { update<T>(s, batch, head); });
+}
+
+// A head takes all its tokens at once, so its state stays in the core's cache.
+void scan(const GatedDelta& first, int64_t tokens, const std::array<int64_t, 6>& bytes) {
+  for_each_head(first.out, [&]<typename T>(T, int64_t batch, int64_t head) {
+    GatedDelta d = first;
+    Strided* const moving[] = {&d.query, &d.key, &d.value, &d.g, &d.beta, &d.out};
+    for (int64_t token = 0; token < tokens; ++token) {
+      update<T>(d, batch, head);
+      for (int i = 0; i < 6; ++i) moving[i]->data = static_cast<char*>(moving[i]->data) + bytes[i];
+    }
+  });
+}
 
 }  // namespace fxweld

@@ -30,5 +30,7 @@ struct SelectiveUpdate {
 void run(const CausalConv&);
 void run(const GatedDelta&);
 void run(const SelectiveUpdate&);
+// Runs `tokens` steps. A token's query, key, value, g, beta and out lie `bytes` after those of the one before.
+void scan(const GatedDelta& first, int64_t tokens, const std::array<int64_t, 6>& bytes);
 
 }  // namespace fxweld

@@ -23,9 +23,9 @@ void causal_conv_out(const Tensor& x, const MaybeTensor& x_gate, const Tensor& s
   run(c);
 }
 
-void gated_delta_out(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& g,
-                     const Tensor& beta, const Tensor& state, double scale, std::optional<double> eps,
-                     bool sigmoid, const MaybeTensor& log_rate, const MaybeTensor& g_bias, const Tensor& out) {
+GatedDelta checked_delta(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& g,
+                         const Tensor& beta, const Tensor& state, double scale, std::optional<double> eps,
+                         bool sigmoid, const MaybeTensor& log_rate, const MaybeTensor& g_bias, const Tensor& out) {
   const ScalarType type = query.scalar_type();
   GatedDelta d{.query = strided(query, "query", type, {kAny, kAny, kAny}), .scale = float(scale), .eps = eps,
                .sigmoid = sigmoid};
@@ -43,9 +43,33 @@ void gated_delta_out(const Tensor& query, const Tensor& key, const Tensor& value
   d.log_rate = gate(log_rate, "log_rate", {heads}), d.g_bias = gate(g_bias, "g_bias", {heads});
   require_like(state, "state", ScalarType::Float, {batch, heads, rows, width});
   d.out = written(out, "out", type, {batch, heads, width});
-  require(state.is_contiguous() && out.is_contiguous(), "state", "and out must be contiguous");
+  require(state.is_contiguous() && (width < 2 || out.stride(2) == 1), "state", "and out's rows must be contiguous");
   d.state = static_cast<float*>(state.mutable_data_ptr());
-  run(d);
+  return d;
+}
+
+void gated_delta_out(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& g,
+                     const Tensor& beta, const Tensor& state, double scale, std::optional<double> eps,
+                     bool sigmoid, const MaybeTensor& log_rate, const MaybeTensor& g_bias, const Tensor& out) {
+  run(checked_delta(query, key, value, g, beta, state, scale, eps, sigmoid, log_rate, g_bias, out));
+}
+
+void gated_delta_scan_out(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& g,
+                          const Tensor& beta, const Tensor& state, double scale, std::optional<double> eps,
+                          const Tensor& out) {
+  std::vector<Tensor> first;
+  std::array<int64_t, 6> bytes;
+  for (const Tensor* each : {&query, &key, &value, &g, &beta, &out}) {
+    require(each->dim() > 1 && each->size(1) > 0 && each->size(1) == query.size(1), "query",
+            "and the other operands must have the same tokens, and at least one");
+    const auto all_sizes = each->sizes(), all_strides = each->strides();
+    std::vector<int64_t> sizes(all_sizes.begin(), all_sizes.end()), strides(all_strides.begin(), all_strides.end());
+    bytes[first.size()] = strides[1] * each->element_size();
+    sizes.erase(sizes.begin() + 1), strides.erase(strides.begin() + 1);
+    first.push_back(view_of(*each, 0, sizes, strides));
+  }
+  scan(checked_delta(first[0], first[1], first[2], first[3], first[4], state, scale, eps, false, {}, {}, first[5]),
+       query.size(1), bytes);
 }
 
 void selective_update_out(const Tensor& x, const Tensor& dt, const Tensor& rate, const Tensor& b, const Tensor& c,
@@ -72,6 +96,7 @@ void selective_update_out(const Tensor& x, const Tensor& dt, const Tensor& rate,
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   register_launch<causal_conv_out>(m, "fxweld::causal_conv_out");
   register_launch<gated_delta_out>(m, "fxweld::gated_delta_out");
+  m.impl("gated_delta_scan_out", boxed<gated_delta_scan_out>);
   register_launch<selective_update_out>(m, "fxweld::selective_update_out");
 }
 
