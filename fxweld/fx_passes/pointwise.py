@@ -10,7 +10,9 @@ import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
+import torch
 from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
@@ -83,10 +85,16 @@ def _chain(node: Node) -> _Chain | None:
     holds = (
         all(is_tensor(each) or constant(each) is not None for each in operands)
         and all(value(t).dtype in DTYPES and value(t).device == value(node).device for t in tensors)
+        # Eager may round a wider tensor of no axes before it computes.
+        and (len(tensors) < 3 or all(value(t).dim() or _fits(t, node) for t in tensors))
         and conditions.are_plain(tensors)
         and (not call.in_place or _is_spent(call.input, node))
     )
     return chain if holds else None
+
+
+def _fits(operand: Node, result: Node) -> bool:
+    return value(result).dtype in (value(operand).dtype, torch.float32)
 
 
 def _is_spent(target: object, writer: Node) -> bool:
@@ -169,7 +177,7 @@ class _Program:
     def place(self, operand: object) -> int:
         if is_tensor(operand):
             return self.places[operand]
-        self.constants.append(constant(operand) or 0.0)
+        self.constants.append(cast(float, constant(operand)))
         return self.step(pointwise.CONSTANT, len(self.constants) - 1)
 
     def add(self, node: Node, chain: _Chain) -> None:

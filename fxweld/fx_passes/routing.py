@@ -89,6 +89,7 @@ def _replace(
 def _route(node: Node, call: Call) -> _Rewrite | None:
     count, weights, ids = call.argument(1, "k"), _item(node, 0), _item(node, 1)
     is_plain = value(call.input).dim() == 2 and call.argument(3, "largest", default=True) is True
+    is_plain = is_plain and call.argument(4, "sorted", default=True) is True
     if not (weights and ids and is_plain and type(count) is int and _is_along(node, 1, 2, -1)):
         return None
     logits, nodes, normalize = call.input, {node, weights, ids}, True

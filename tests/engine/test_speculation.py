@@ -13,6 +13,7 @@ from fxweld.engine.speculation import drafts
 from fxweld.engine.speculation.estimates import Costs
 from fxweld.engine.speculation.lookup import Lookup
 from fxweld.ops.attention import attention
+from tests.engine import architectures
 from tests.engine.support import build
 
 PROMPT = torch.tensor([[5, 6, 7, 8, 9, 5, 6, 7, 8, 9, 5, 6]])
@@ -154,6 +155,27 @@ def test_it_stops_with_a_reason_when_a_window_is_full():
     with pytest.warns(UserWarning, match="sliding window is full"):
         tally = assert_same(*pair(build("mistral", sliding_window=40)))
     assert tally.accepted
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("deepseek_v3", "its whole cache"), ("llama4_text", "torch runs a bmm")]
+)
+def test_a_matmul_whose_bits_depend_on_its_rows_is_a_reason(name, reason):
+    config = architectures._shrunk(transformers.AutoConfig.for_model(name))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with pytest.warns(UserWarning, match=reason):
+        assert not assert_same(*pair(model), count=4).passes
+
+
+@pytest.mark.parametrize("positions", [8, 16])
+def test_a_draft_whose_positions_run_out_is_dropped(positions):
+    plain, speculating = pair(build("gpt2"), build("gpt2", max_position_embeddings=positions))
+    assert assert_same(plain, speculating, count=40).passes
+
+
+def test_a_draft_in_training_mode_draws_no_random_numbers():
+    plain, speculating = pair(build("gpt2"), build("gpt2").train())
+    assert not assert_same(plain, speculating, count=12, do_sample=True).added_bytes
 
 
 def test_a_batch_is_declined_with_a_reason():

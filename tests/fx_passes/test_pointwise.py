@@ -50,6 +50,7 @@ SPELLINGS = {
     "transposed": lambda y, other: y.transpose(0, 1).neg().exp() / other[:, None],
     "a copy": lambda y, other: y.unflatten(2, (-1, 2)).mT.contiguous(),
     "a reshape that copies": lambda y, other: y[..., :7].reshape(2, -1),
+    "a signed zero": lambda y, other: y / -0.0,
     "NaN": lambda y, other: ((y - y) / 0).clamp(-1, 1).relu(),
 }
 
@@ -59,6 +60,11 @@ SPELLINGS = {
 @pytest.mark.sampled
 def test_spellings(name, dtype):
     assert run(SPELLINGS[name], dtype) == 1
+
+
+def test_a_wider_tensor_of_no_axes_stays_with_eager():
+    large = torch.tensor(7e4)
+    assert run(lambda y, other: large * y, torch.float16) == 0
 
 
 def read_before_a_write(y, other):

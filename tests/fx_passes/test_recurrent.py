@@ -115,6 +115,19 @@ def test_a_selective_update(change, dtype):
     assert_joins(lambda *args: select(*args, **change), *args, selective_update=1)
 
 
+def test_groups_that_a_new_axis_tiles():
+    def function(x, dt, rate, b, c, state):
+        b, c = (v.expand(2, -1, -1, -1, -1).reshape(1, 4, 1, 8) for v in (b, c))
+        dt = dt[..., None]
+        new = state * torch.exp(dt * rate[:, None, None].expand(4, 5, 8)) + dt * b * x[..., None]
+        state.copy_(new)
+        return torch.bmm(new.view(4, 5, 8), c.reshape(4, 8, 1))
+
+    x, dt, b, c = map(torch.randn, ((1, 4, 5), (1, 4, 5), (1, 2, 1, 8), (1, 2, 1, 8)))
+    args = x, dt.abs(), -torch.rand(4), b, c, torch.randn(1, 4, 5, 8)
+    assert_joins(function, *args, selective_update=1)
+
+
 def test_the_clone_of_a_state_is_skipped():
     compiled = torch.compile(select, backend=fxweld.Backend("eager"))
     compiled(*select_operands(), True)

@@ -98,6 +98,13 @@ def test_an_update_that_follows_no_rotation():
     assert_joins(function, *map(torch.randn, shapes), torch.tensor([4, 0, 2]), rotary=1)
 
 
+def test_two_spellings_that_read_the_same_tables_stay_apart():
+    def function(q, k, cos, sin):
+        return partial(halves)(q, cos, sin), half_by_half(k, cos, sin)
+
+    assert_joins(function, *operands(width=8), rotary=2, sequence=1)
+
+
 def test_tables_of_two_axes():
     q, k, cos, sin = operands()
     assert_joins(both(halves), q.contiguous(), k.contiguous(), cos[0, 0], sin[0, 0], rotary=1)

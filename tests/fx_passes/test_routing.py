@@ -67,6 +67,7 @@ def test_spellings(choose, inner):
         ({"choose": lambda logits: logits.softmax(0, torch.float32).topk(COUNT)}, {"route"}),
         ({"choose": lambda logits: logits.sigmoid().topk(COUNT)}, {"route"}),
         ({"choose": lambda v: v.float().softmax(1).topk(COUNT, largest=False)}, {"route"}),
+        ({"choose": lambda v: v.float().softmax(1).topk(COUNT, sorted=False)}, {"route"}),
         ({"high": EXPERTS}, {"dispatch", "bias"}),
         ({"axis": 0}, {"combine"}),
         ({"shift": 1}, {"bias"}),

@@ -9,10 +9,28 @@ from torch import Tensor
 
 from fxweld.engine.forward import CompiledForward
 from fxweld.engine.kv_cache import OpenCache
-from fxweld.engine.program import Built, Name, UntraceableError
+from fxweld.engine.program import KEYS_AND_VALUES, Built, Name, Program, Source, UntraceableError
 from fxweld.engine.runner import Session
 
 _IDS, _MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
+_MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "grouped_mm"}
+
+
+def _varying_matmul(program: Program, ids: Source) -> str | None:
+    """Names a matmul whose bits for one token could depend on how many tokens a pass has."""
+    from_tokens = {name for name, source in program.inputs.items() if source == ids}
+    from_tokens |= {n for n, source in program.inputs.items() if source.kind in KEYS_AND_VALUES}
+    for step in program.steps:
+        if from_tokens.isdisjoint(step.reads):
+            continue
+        from_tokens.add(step.name)
+        name = getattr(step.target, "__name__", str(step.target)).partition(".")[0].strip("_")
+        is_ours = getattr(step.target, "namespace", None) == "fxweld"
+        if is_ours and step.grows and "linear" in name:
+            return "it projects its whole cache at each step"
+        if not is_ours and name in _MATMULS:
+            return f"torch runs a {name} of it"
+    return None
 
 
 class Decoder:
@@ -40,6 +58,13 @@ class Decoder:
             every = {"logits_to_keep": 0} if "logits_to_keep" in inputs else {}
             self._found.append(forward.find((), {**inputs, **self._arguments([0, 0]), **every}))
         self._sessions: dict[int, Session] = {}
+
+    def require_exact(self) -> None:
+        """On a CPU, a pass of several tokens must give each the bits that a step would."""
+        for call, found in self._found if self._first[_IDS].is_cpu else ():
+            ids = Source("argument", call.signature.places[_IDS])
+            if cause := _varying_matmul(found.runner.program, ids):
+                raise UntraceableError(f"{cause}, so a guess could change its logits")
 
     def open(self, shared: OpenCache | None = None) -> None:
         """With another decoder's cache, it reads and writes that one's keys and values."""

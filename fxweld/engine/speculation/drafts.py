@@ -108,7 +108,11 @@ class Drafter:
     """A draft, during one call of `generate`."""
 
     def __init__(self, draft: Draft, search: Search, inputs: Mapping[str, object]) -> None:
+        if any(each.training for each in draft.forward.model.modules()):
+            # Its dropout would draw the random numbers that sampling is owed.
+            raise UntraceableError("it is in training mode")
         self._draft, self._search = draft, search
+        self._longest = context_length(draft.forward.model) or sys.maxsize
         self._processors = [
             each
             for each in search.processors
@@ -128,6 +132,8 @@ class Drafter:
             isinstance(mask, Tensor) and not (mask.shape == ids.shape and mask.all())
         ):
             raise UntraceableError("the prompt is padded, or is not all tokens")
+        if ids.shape[1] >= self._longest:
+            raise UntraceableError("the prompt is longer than its positions")
         keyword = next(name for name, each in inputs.items() if kv_cache.is_cache(each))
         own = {keyword: kv_cache.new_cache(model.config.get_text_config(decoder=True), False)}
         own |= {"return_dict": True} | (
@@ -146,6 +152,8 @@ class Drafter:
 
     def begin(self, tokens: list[int]) -> int:
         """Reads the text up to its last token. Returns how many tokens it may guess."""
+        if len(tokens) > self._longest:
+            return 0
         cache, device = self._decoder.cache, self._search.ids.device
         self._ids = self._search.ids
         if self._search.config.do_sample:
@@ -157,8 +165,7 @@ class Drafter:
             count = max(each for each in COUNTS if each <= behind)
             if self._decoder.run(tokens[cache.past :][:count]) is None:
                 return 0
-        model = self._draft.forward.model
-        return min(cache.reversible_tokens, (context_length(model) or sys.maxsize) - cache.past)
+        return min(cache.reversible_tokens, self._longest - cache.past)
 
     def guess(self, token: int) -> tuple[int, float] | None:
         """Returns the token after this one, and the probability that the draft gives it.

@@ -101,6 +101,7 @@ class Speculator:
         if forward.model.config.is_encoder_decoder:
             raise UntraceableError("it is an encoder-decoder")
         decoder = Decoder(forward, inputs, takes_several=True)
+        decoder.require_exact()
         self._prepare(forward)
         drafter, note = None, "looks up the context"
         try:

@@ -102,7 +102,9 @@ class _Matcher(OrderReader):
         """Returns b or c before each group was repeated for its heads, and the number of groups."""
         if call := self.named(node, "expand"):
             groups = value(call.input).shape[1] if value(call.input).dim() == 4 else 0
-            if has_shape(call.input, self._batch, groups, 1, self._width):
+            # One that adds an axis tiles the groups, where the op repeats each in turn.
+            repeats = value(self.origin(node)).dim() == 4
+            if repeats and has_shape(call.input, self._batch, groups, 1, self._width):
                 return self.origin(call.input), groups
         return self.origin(node), self._heads
 

@@ -37,7 +37,8 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
         second = None if is_erased(node) else rotations.find(node)
         if second is None:
             continue
-        tables = second.cos, second.sin, second.interleaved, second.gathers_pairs
+        spelling = second.interleaved, second.gathers_pairs, second.has_half_tables
+        tables = second.cos, second.sin, *spelling
         # It is read again, because an earlier op may since have become its input.
         first = rotations.find(waiting[tables]) if tables in waiting else None
         if first and (tokens_first := _shared_layout(first, second)) is not None:
