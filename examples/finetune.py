@@ -1,66 +1,55 @@
-"""Fine-tune with transformers' Trainer, in full or with LoRA, and compare the loss with eager's."""
+"""Load 4-bit weights, tune a LoRA over them with Trainer, save the adapter, and chat with it."""
 
 import argparse
-import functools
-import random
 import tempfile
 
 import peft
 import torch
 import transformers
 
-import fxweld  # Trainer accepts the backend's name once this is imported
+import fxweld
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--lora", action="store_true")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("--adapter", help="a folder in which to keep it")
 args = parser.parse_args()
+tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+device = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def sums_in_words(count, length=32):
-    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(args.model), random.Random(0)
-    for _ in range(count):
-        pairs = [(rng.randrange(50), rng.randrange(50)) for _ in range(length)]
-        ids = tokenizer(" ".join(f"{a} and {b} make {a + b}." for a, b in pairs)).input_ids[:length]
-        yield {"input_ids": ids, "labels": ids}
+def load():
+    """A GGUF, GPTQ or AWQ checkpoint needs only the first line."""
+    model = fxweld.load(args.model, dtype="bfloat16")
+    fxweld.quantize(model, "int4", group_size=32)
+    return model.to(device)
 
 
-def losses(backend):
-    transformers.set_seed(0)
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    if args.lora:
-        config = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-        model = peft.get_peft_model(model, config)
-
-    # Only the loss leaves the graph, so the head fuses and the logits are never held.
-    forward = model.forward
-    model.forward = functools.wraps(forward)(lambda **batch: {"loss": forward(**batch).loss})
-
-    with tempfile.TemporaryDirectory() as folder:
-        settings = transformers.TrainingArguments(
-            folder,
-            torch_compile_backend=backend,
-            max_steps=args.steps,
-            per_device_train_batch_size=2,
-            learning_rate=5e-4 if args.lora else 5e-5,
-            logging_steps=1,
-            save_strategy="no",
-            use_cpu=not torch.cuda.is_available(),
-        )
-        trainer = transformers.Trainer(
-            model, settings, train_dataset=list(sums_in_words(2 * args.steps))
-        )
-        trainer.remove_callback(transformers.ProgressCallback)
-        trainer.train()
-    return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+def example(number):
+    turns = [("user", f"What is {number} plus 1?"), ("assistant", f"Arr, that be {number + 1}!")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    ids = tokenizer.apply_chat_template(messages, return_dict=True)["input_ids"]
+    return {"input_ids": ids, "labels": ids}
 
 
-eager, fused = losses(None), losses("fxweld")
-torch.testing.assert_close(fused, eager, rtol=2e-3, atol=2e-3)
+config = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+model = fxweld.compile(peft.get_peft_model(load(), config))
 
-report = fxweld.default_backend.reports[-1]
-layers = transformers.AutoConfig.from_pretrained(args.model).num_hidden_layers
-assert (report.count("gated_mlp"), report.count("linear_cross_entropy")) == (layers, 1), report
-print(report)
-print(f"The loss went from {fused[0]:.3f} to {fused[-1]:.3f}, as eager's: {eager[-1]:.3f}.")
+with tempfile.TemporaryDirectory() as folder:
+    settings = transformers.TrainingArguments(
+        folder,
+        max_steps=args.steps,
+        per_device_train_batch_size=2,
+        learning_rate=2e-3,
+        use_cpu=device == "cpu",
+    )
+    transformers.Trainer(model, settings, train_dataset=[example(n) for n in range(10, 90)]).train()
+    model.save_pretrained(args.adapter or folder)
+    tuned = fxweld.compile(peft.PeftModel.from_pretrained(load(), args.adapter or folder))
+
+question = [{"role": "user", "content": "What is 41 plus 1?"}]
+prompt = tokenizer.apply_chat_template(
+    question, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+).to(device)
+answer = tuned.generate(**prompt, max_new_tokens=12)[0, prompt["input_ids"].shape[1] :]
+print("The tuned model says:", tokenizer.decode(answer, skip_special_tokens=True))

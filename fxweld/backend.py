@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 INNER_COMPILERS = ("inductor", "aot_eager", "eager")
 # `strict` does not raise for these. A later kind must not fail a model that passed without it.
 _LENIENT = (
-    *(unfused.KIND, "standalone_norm", "pointwise", "routing"),
+    *(unfused.KIND, "standalone_norm", "pointwise", "routing", "narrow_lora", "lora"),
     *("causal_conv", "gated_delta", "selective_update"),
 )
 

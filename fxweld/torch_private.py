@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from torch._inductor.ir import TensorBox as IRNode
 
 _Model = TypeVar("_Model")
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 # Graphs
 
@@ -480,6 +481,24 @@ def allocation_changes(profile: Any) -> list[int]:
 
 def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def backward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
+    return [*module._backward_pre_hooks.values(), *module._backward_hooks.values()]
+
+
+def without_values(kind: type[_Tensor], like: Tensor, device: torch.device) -> _Tensor:
+    """It has no memory. The subclass's `__torch_dispatch__` supplies the values."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(kind, *geometry, dtype=like.dtype, device=device)
+
+
+def as_plain_tensors() -> contextlib.AbstractContextManager[None]:
+    """Within this, no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
 
 
 def has_global_hooks() -> bool:

@@ -57,7 +57,7 @@ class Joining(fxweld.Backend):
 
     @property
     def settings(self):
-        return super().settings._replace(joins_pointwise=True)
+        return super().settings._replace(runs_eagerly=True)
 
 
 def _run_like_eager(function, args, backend, dynamic):

@@ -1,5 +1,4 @@
 import pytest
-import transformers
 
 from tests.support import ROOT, python, torchrun
 
@@ -12,8 +11,7 @@ SHOWS = {
     "distributed.py": "Tensor parallelism: as on one device",
     "generate.py": "The sky",
     "quantize.py": "Paris",
-    "finetune.py": "as eager's",
-    "finetune.py --lora": "fused (with LoRA",
+    "finetune.py": "says: Arr, that be",
 }
 DOWNLOADS = ("generate.py", "finetune.py", "quantize.py")
 
@@ -30,11 +28,5 @@ def test_every_example_is_listed():
 @pytest.mark.sampled(count=2)
 def test_example(command, tmp_path):
     name, *options = command.split()
-    if name == "finetune.py":
-        # Compiling the backward of all 30 layers takes ten minutes on two slow cores.
-        source, load = "HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM
-        load.from_pretrained(source, num_hidden_layers=2).save_pretrained(tmp_path)
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path)
-        options += "--model", tmp_path
     run = torchrun if name == "distributed.py" else python
     assert SHOWS[command] in run(ROOT / "examples" / name, *options).stdout

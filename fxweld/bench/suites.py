@@ -45,6 +45,8 @@ SUITES = {
     "attention-memory": Suite("attention:peak_memory"),
     "train-mlp": Suite("training:mlp"),
     "train-step": Suite("training:steps", _MODEL),
+    "trainers": Suite("trainers:steps", (*_MODEL, "peft", "trl")),
+    "generate-lora": Suite("trainers:decoding", (*_MODEL, "peft")),
     "train-lora": Suite("training:lora_steps", (*_MODEL, "peft")),
     "quant-matmul": Suite("quant:matmul"),
     "quant-decode": Suite("quant:steps", _MODEL),

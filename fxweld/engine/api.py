@@ -10,6 +10,7 @@ from fxweld import torch_private
 from fxweld.backend import Backend
 from fxweld.engine.forward import CompiledForward, Role
 from fxweld.engine.loop import CompiledGenerate
+from fxweld.engine.training import layers
 from fxweld.tracing import Wrapper
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ def compile(
     It takes `Backend`'s arguments. The model may lie inside another module, as in a `PeftModel`.
     Each distinct layer is traced at the first call, and the result is kept on disk. A call that
     cannot be traced goes to `torch.compile` with that backend, and a warning says why, once.
+    In training, the layers run as programs under autograd, and the head fuses with its loss.
 
     With `speculate`, `generate` guesses several tokens and checks them in one pass. The tokens stay
     the same. True guesses from the context and with a 4-bit copy; a smaller model guesses itself.
@@ -50,6 +52,7 @@ def compile(
     for root in roots:
         for part, role in _roles(root).items():
             vars(part)["forward"] = CompiledForward(part, backend, vars(part).get("forward"), role)
+        layers.install(root, backend)
         if root.can_generate():
             vars(root)["generate"] = CompiledGenerate(root, vars(root).get("generate"), speculate)
     return model

@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import itertools
 import types
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,15 +12,16 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from fxweld import torch_private, tracing
 from fxweld.backend import Backend
 from fxweld.engine import kv_cache, signature
 from fxweld.engine.model_state import ModelState
-from fxweld.engine.program import CHANGES, UntraceableError
+from fxweld.engine.program import CHANGES, UntraceableError, leaves
 from fxweld.engine.programs import Found, Programs
 from fxweld.engine.signature import Call, Form
+from fxweld.engine.training.head import Head
 from fxweld.report import Report, Site
 from fxweld.tracing import Wrapper
 
@@ -39,7 +41,38 @@ class Role(enum.Enum):
     MULTIMODAL = enum.auto()
 
 
-class CompiledForward(Wrapper):
+class Forward(Wrapper):
+    """What the forward of a model and that of one of its layers share."""
+
+    def __init__(
+        self, model: nn.Module, backend: Backend, own: Callable[..., object] | None
+    ) -> None:
+        self.model, self.backend, self.own = model, backend, own
+
+    @property
+    def __wrapped__(self) -> Callable[..., object]:
+        """transformers reads the forward's signature, and `inspect` finds it here."""
+        return self.own or types.MethodType(type(self.model).forward, self.model)
+
+    @functools.cached_property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.__wrapped__).parameters
+
+    def _under_dynamo(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> object:
+        own = self.own or functools.partial(type(self.model).forward, self.model)
+        return own(*args, **kwargs)
+
+
+def require_no_modes() -> None:
+    if torch_private.has_modes() or torch_private.in_transform():
+        raise UntraceableError("it runs under a torch mode or a transform")
+    if torch_private.has_global_hooks():
+        raise UntraceableError("a hook is registered for all modules")
+
+
+class CompiledForward(Forward):
+    model: "PreTrainedModel"
+
     def __init__(
         self,
         model: "PreTrainedModel",
@@ -47,8 +80,10 @@ class CompiledForward(Wrapper):
         own: Callable[..., object] | None,
         role: Role,
     ) -> None:
-        self.model, self.backend, self.own, self.role = model, backend, own, role
-        self.programs = Programs(model, backend)
+        super().__init__(model, backend, own)
+        self.role = role
+        self.programs = Programs(functools.partial(ModelState, model, own), backend)
+        self._head = Head(model, backend)
         self._said: set[str] = set()
         self._lasting_reason: str | None = None
         self._has_settled = False
@@ -58,23 +93,17 @@ class CompiledForward(Wrapper):
         return type(self), (self.model, self.backend, self.own, self.role)
 
     @property
-    def __wrapped__(self) -> Callable[..., object]:
-        """transformers reads the forward's signature, and `inspect` finds it here."""
-        return self.own or types.MethodType(type(self.model).forward, self.model)
-
-    @property
     def __func__(self) -> Callable[..., object]:
         """accelerate asks whether a forward is a method, and then calls this with the model."""
         return functools.wraps(type(self.model).forward)(lambda _, *a, **k: self(*a, **k))
 
-    @functools.cached_property
-    def _parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.__wrapped__).parameters
-
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
-            own = self.own or functools.partial(type(self.model).forward, self.model)
-            return own(*args, **kwargs)
+            return self._under_dynamo(args, kwargs)
+        if self._needs_gradients([*args, *kwargs.values()]):
+            # The model's own Python runs, and each layer runs a program of its own.
+            with self._head.deferring(self.model.training or kwargs.get("labels") is not None):
+                return self.__wrapped__(*args, **kwargs)
         with contextlib.ExitStack() as stack:
             try:
                 call, found = self.find(args, kwargs)
@@ -98,22 +127,19 @@ class CompiledForward(Wrapper):
             self._lasting_reason = reason
         return result
 
+    def _needs_gradients(self, arguments: list[object]) -> bool:
+        tensors = itertools.chain(leaves(arguments), self.model.parameters())
+        return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors)
+
     def find(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> tuple[Call, Found]:
         """Raises UntraceableError if this call has no program."""
         if self._lasting_reason:
             raise UntraceableError(self._lasting_reason)
-        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
-            raise UntraceableError("it runs under autocast")
-        if torch_private.has_modes() or torch_private.in_transform():
-            raise UntraceableError("it runs under a torch mode or a transform")
-        if torch_private.has_global_hooks():
-            raise UntraceableError("a hook is registered for all modules")
-        state, arguments = self.state(), self._named(args, kwargs)
-        inputs = (each for each in arguments.values() if isinstance(each, Tensor))
-        if state.needs_gradients() or (
-            torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
-        ):
-            raise UntraceableError("it needs gradients; for inference, use `torch.no_grad()`")
+        require_no_modes()
+        state, arguments = self.state(), signature.named(self._parameters, args, kwargs)
+        if "tokenizer" not in self._parameters:
+            # `generate` passes on the one that it was given for stop strings.
+            arguments.pop("tokenizer", None)
         call = signature.read(self._with_cache(arguments), self._form)
         found = self.programs.find(state, call)
         tracing.note(found.runner.program.report)
@@ -143,19 +169,6 @@ class CompiledForward(Wrapper):
         masks = {"decoder_attention_mask", *["attention_mask"] * is_text} & self._parameters.keys()
         has_decoder = "decoder_input_ids" in self._parameters
         return Form(has_decoder, frozenset(masks), self.role is Role.ENCODER)
-
-    def _named(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, object]:
-        names = [n for n, p in self._parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-        named = dict(zip(names, args, strict=False))
-        if len(args) > len(names) or named.keys() & kwargs.keys():
-            raise UntraceableError("its arguments do not fit its forward")
-        named |= kwargs
-        known = self._parameters
-        if "tokenizer" not in known:
-            # `generate` passes on the one that it was given for stop strings.
-            named.pop("tokenizer", None)
-        # An argument that is given its default is as good as absent.
-        return {k: v for k, v in named.items() if k not in known or v is not known[k].default}
 
     def _with_cache(self, arguments: dict[str, object]) -> dict[str, object]:
         """Adds the cache that the forward would make, and the layers that it would add to one."""

@@ -95,6 +95,12 @@ def _window(layer: "DynamicLayer") -> int:
     return layer.sliding_window
 
 
+def is_empty_from(cache: "Cache", index: int) -> bool:
+    """Whether an update of this layer, or of a later one, would return just what it is given."""
+    _require_dynamic(cache)
+    return all(_window(e) != UNUSED and not e.get_seq_length() for e in cache.layers[index:])
+
+
 def _require_dynamic(cache: "Cache") -> None:
     from transformers import DynamicCache
 

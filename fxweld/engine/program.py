@@ -20,6 +20,9 @@ Sizes = Mapping[str, int]  # each symbol's value in one call
 Function = Callable[[Sequence[object], Sizes], list[object]]
 # A step is bound for one value of each of these.
 FIXED_SIZES = {"batch", "tokens"}
+# The start of the name of a `Number` among a call's sizes, and the name of a layer's own index.
+NUMBER = "number_"
+INDEX = f"{NUMBER}index"
 
 # The start of the reason for a forward that sets an attribute or a global.
 CHANGES = "its forward changes"

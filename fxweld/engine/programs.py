@@ -4,21 +4,21 @@ import logging
 import threading
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
-
-from torch import nn
 
 from fxweld import pipeline
 from fxweld.backend import Backend
 from fxweld.engine import codegen, store
 from fxweld.engine.model_state import ModelState
-from fxweld.engine.program import Sizes, UntraceableError
+from fxweld.engine.program import INDEX, Program, Sizes, UntraceableError
 from fxweld.engine.runner import Runner
-from fxweld.engine.signature import Call
+from fxweld.engine.signature import Call, Signature
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.store import Trace
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.runtime import targets
+from fxweld.report import Report
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +32,27 @@ class Found(NamedTuple):
 
 
 class Programs:
-    def __init__(self, model: nn.Module, backend: Backend) -> None:
-        self._model, self._backend = model, backend
+    def __init__(
+        self,
+        read: Callable[[], ModelState],
+        backend: Backend,
+        sibling: "Programs | None" = None,
+        path: str = "",
+    ) -> None:
+        """A layer has a path in its model, and shares its traces with a sibling."""
+        self._read, self._backend, self._path = read, backend, path
         self._state: ModelState | None = None
-        self._traces: dict[object, list[Trace]] = defaultdict(list)
+        self._traces: dict[tuple[object, ...], list[Trace]] = (
+            sibling._traces if sibling else defaultdict(list)
+        )
         self._runners: dict[int, Runner] = {}  # by the program's id, for the present state
-        self._lock = threading.RLock()
+        self._lock: threading.RLock = sibling._lock if sibling else threading.RLock()
 
     def state(self) -> ModelState:
         """Checks that the model is as it was, or else reads it anew."""
         with self._lock:
             if self._state is None or not self._state.snapshot.is_current():
-                self._state, self._runners = ModelState(self._model), {}
+                self._state, self._runners = self._read(), {}
             return self._state
 
     def changes_itself(self, reason: str) -> bool:
@@ -52,6 +61,14 @@ class Programs:
             traces = (trace for own in self._traces.values() for trace in own)
             has_failed = any(trace.reason == reason for trace in traces)
             return has_failed and bool(self._state and not self._state.snapshot.is_current())
+
+    def has_traced(self, state: ModelState, signature: Signature) -> bool:
+        return any(key[:2] == (state.digest, signature) for key in list(self._traces))
+
+    def report_of(self, program: Program) -> Report:
+        paths = (".".join(filter(None, (self._path, s.module))) for s in program.report.sites)
+        sites = [replace(s, module=p) for s, p in zip(program.report.sites, paths, strict=True)]
+        return replace(program.report, sites=sites)
 
     def find(self, state: ModelState, call: Call) -> Found:
         """Raises UntraceableError if there is no program."""
@@ -76,7 +93,7 @@ class Programs:
         for trace in current:
             if codegen.evaluator(trace.condition)(sizes):
                 return trace
-        if len(current) >= _MOST_TRACES:
+        if sum(INDEX not in trace.condition for trace in current) >= _MOST_TRACES:
             raise UntraceableError(f"its code depends on exact sizes: {current[-1].condition}")
 
         gpus = sorted({str(targets.target_of(tensor.device)) for tensor in call.tensors})
@@ -95,6 +112,6 @@ class Programs:
             store.save(key, found)
         traces.append(found)
         if found.program:
-            self._backend.reports.append(found.program.report)
-            log.info("compiled a program for %s:\n%s", found.condition, found.program.report)
+            self._backend.reports.append(report := self.report_of(found.program))
+            log.info("compiled a program for %s:\n%s", found.condition, report)
         return found

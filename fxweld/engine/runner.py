@@ -51,12 +51,21 @@ class Runner:
             if len(self._idle) > _MOST_IDLE_STEPS:
                 self._idle.popitem(last=False)
 
-    @contextlib.contextmanager
-    def session(self, call: Call) -> Iterator["Session"]:
-        """Raises UntraceableError, before anything changes, if the cache does not fit."""
+    def _repack(self) -> None:
         for source in self._packed.values():
             # This repacks a weight that has changed, into the same memory.
             self._state.tensor(source)
+
+    def call(self, call: Call) -> object:
+        """Runs a call that has no cache, in the caller's grad mode. Autograd records the steps."""
+        self._repack()
+        outputs = self.function([call.tensors[s.place] for s in self.given.values()], call.sizes)
+        return rebuilt(self.program.result, dict(zip(self.program.outputs, outputs, strict=True)))
+
+    @contextlib.contextmanager
+    def session(self, call: Call) -> Iterator["Session"]:
+        """Raises UntraceableError, before anything changes, if the cache does not fit."""
+        self._repack()
         if call.cache:
             call.cache.open(self.program, call.sizes.get("source"))
         session = Session(self, call)

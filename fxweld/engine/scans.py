@@ -46,7 +46,7 @@ def call_delta_rule(module: str, name: str, /, *args: Tensor, **kwargs: Any) -> 
         and not targets.target_of(args[0].device)
     )
     if fits and _agrees(function):
-        return _delta_rule(*args[:3], **own)  # type: ignore[arg-type]
+        return _delta_rule(*args[:3], **own)
     return call_scan(module, name, *args, **kwargs)
 
 
@@ -82,8 +82,9 @@ def _agrees(function: Callable[..., object]) -> bool:
         "beta": make(2, 70, 2),
         "output_final_state": True,
     }
+    both: tuple[Callable[..., object], ...] = _delta_rule, function
     for more in ({}, {"initial_state": make(2, 2, 4, 4), "use_qk_l2norm_in_kernel": True}):
-        found, expected = (each(*heads, **given, **more) for each in (_delta_rule, function))
+        found, expected = (each(*heads, **given, **more) for each in both)
         pairs = zip(found, expected, strict=True)  # type: ignore[call-overload]
         if not all(torch.allclose(own, other, rtol=1e-4, atol=1e-5) for own, other in pairs):
             return False

@@ -1,12 +1,14 @@
 """Splits a call's arguments into a signature, which a program is traced for, and what varies."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxweld.checks import DEVICE_TYPES
 from fxweld.engine import kv_cache
 from fxweld.engine.program import Sizes, UntraceableError
 
@@ -30,7 +32,7 @@ _ENCODER_AXES: dict[str, dict[int, tuple[str | None, ...]]] = {
     "input_features": {3: ("batch",)},
     "labels": {2: _TOKENS},
 }
-_CONSTANTS = type(None), bool, int, float, str
+CONSTANTS = type(None), bool, int, float, str
 # A larger mask would take much memory, and a prompt that long repays a trace of its own.
 _MOST_MASK_ENTRIES = 1 << 24
 
@@ -40,6 +42,7 @@ class TensorSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     axes: tuple[int | str, ...]  # a size, or its symbol
+    requires_grad: bool = False
 
 
 class Constant(NamedTuple):
@@ -54,9 +57,28 @@ class Fields(NamedTuple):
     fields: tuple[tuple[str, object], ...]
 
 
+class Items(NamedTuple):
+    """The spec of a tuple."""
+
+    items: tuple[object, ...]
+
+
+class Number(NamedTuple):
+    """The spec of an int that is among a call's sizes. Only code that reads it is tied to it."""
+
+    name: str
+
+
+class EmptyCache(NamedTuple):
+    """The spec of a cache in which a layer has stored nothing yet."""
+
+
 class Signature(NamedTuple):
     arguments: tuple[tuple[str, object], ...]  # with a spec for each tensor and for the cache
     is_step: bool  # each sequence has one new token
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()  # the device types that it is on for
+    gradients: tuple[bool, ...] | None = None  # for each of the model's tensors; None without any
+    is_checkpointed: bool = False
 
     @property
     def places(self) -> dict[str, int]:
@@ -78,6 +100,25 @@ class Form(NamedTuple):
     has_decoder: bool  # the decoder's arguments have a prefix, as in an encoder-decoder
     masks: frozenset[str]  # the masks over tokens that it takes
     is_encoder: bool
+
+
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
+    on = filter(torch.is_autocast_enabled, DEVICE_TYPES)
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in on)
+
+
+def named(
+    parameters: Mapping[str, inspect.Parameter],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+) -> dict[str, object]:
+    names = [name for name, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    found = dict(zip(names, args, strict=False))
+    if len(args) > len(names) or found.keys() & kwargs.keys():
+        raise UntraceableError("its arguments do not fit its forward")
+    # An argument that is given its default is as good as absent.
+    given = found | dict(kwargs)
+    return {k: v for k, v in given.items() if k not in parameters or v is not parameters[k].default}
 
 
 def _masks_of_ones(
@@ -117,7 +158,7 @@ def read(arguments: Mapping[str, object], form: Form) -> Call:
     tensors: list[Tensor] = []
 
     def spec(name: str, argument: object) -> object:
-        if isinstance(argument, _CONSTANTS):
+        if isinstance(argument, CONSTANTS):
             return Constant(type(argument), argument)
         if cache and argument is cache.cache:
             return cache.spec
@@ -131,7 +172,7 @@ def read(arguments: Mapping[str, object], form: Form) -> Call:
             raise UntraceableError(f"its argument `{name}` is a {type(argument).__name__}")
         is_encoders = has_decoder and not name.startswith(prefix)
         table = _ENCODER_AXES if is_encoders or name == "input_features" else _AXES
-        symbols = table.get(name.removeprefix(prefix), {}).get(argument.dim())
+        symbols = {0: (), **table.get(name.removeprefix(prefix), {})}.get(argument.dim())
         if symbols is None:
             raise UntraceableError(
                 f"its argument `{name}` is a tensor whose axes have no known meaning"
@@ -144,4 +185,5 @@ def read(arguments: Mapping[str, object], form: Form) -> Call:
         return TensorSpec(len(tensors) - 1, argument.dtype, argument.device, tuple(axes))
 
     specs = tuple((name, spec(name, arguments[name])) for name in sorted(arguments))
-    return Call(Signature(specs, is_step=tokens == 1 and cache is not None), tensors, sizes, cache)
+    is_step = tokens == 1 and cache is not None
+    return Call(Signature(specs, is_step, autocast_state()), tensors, sizes, cache)

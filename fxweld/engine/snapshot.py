@@ -34,8 +34,11 @@ _NAMED = (
     *(types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType),
     types.WrapperDescriptorType,
 )
-# Ops and kernels keep caches, which change as they are called.
-_COMPILERS = "torch._ops", "torch._library.", "torch._higher_order_ops.", "triton."
+# Ops, kernels and FSDP keep state of their own, which changes as they are called.
+_MACHINERY = (
+    *("torch._ops", "torch._library.", "torch._higher_order_ops.", "triton."),
+    *("torch.distributed.fsdp.", "torch.distributed._composable"),
+)
 _STANDARD = "builtins", "collections", "abc", "typing"
 _CALLED_DUNDERS = "__call__", "__getattr__", "__getattribute__", "__getitem__"
 _CacheWrapper = type(functools.cache(print))
@@ -47,6 +50,11 @@ def _geometry(tensor: Tensor) -> tuple[object, ...]:
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     address = (tensor.data_ptr(), tensor.stride()) if is_plain else None
     return tensor.dtype, tensor.shape, tensor.device, address
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    *geometry, address = _geometry(tensor)
+    return *geometry, address and tensor.stride()
 
 
 def _content(cell: types.CellType) -> object:
@@ -78,8 +86,11 @@ class Snapshot:
         ignored: Mapping[int, Collection[str]] | None = None,
         with_code: bool = True,
         opaque: tuple[type, ...] = (),
+        with_addresses: bool = True,
     ) -> None:
         self.tensors: list[Tensor] = []
+        self.machinery: list[object] = []  # what counts only by its class, and is never copied
+        self._geometry = _geometry if with_addresses else _layout
         self.paths: dict[int, str] = {}  # each tensor's and each module's, by its id
         self.caches: list[functools._lru_cache_wrapper[object]] = []
         self._ignored, self._with_code, self._opaque = ignored or {}, with_code, opaque
@@ -106,7 +117,7 @@ class Snapshot:
             list(map(len, self._views)) == self._lengths
             and all(map(operator.is_, itertools.chain.from_iterable(self._views), self._members))
             and list(map(type, self._objects)) == self._types
-            and list(map(_geometry, self.tensors)) == self._geometries
+            and list(map(self._geometry, self.tensors)) == self._geometries
             and all(probe() is found for probe, found in self._probes)
             and all(stamp() == found for stamp, found in self._stamps)
         )
@@ -165,10 +176,13 @@ class Snapshot:
     def _add_new(self, item: object, kind: type, path: str) -> None:
         if isinstance(item, Tensor):
             self._add_tensor(item, path)
+        elif kind in self._opaque:
+            self._parts.append(kind.__name__)
         elif isinstance(item, (*_NAMED, *self._opaque)):
             self._parts.append(getattr(item, "__name__", kind.__name__))
-        elif kind.__module__.startswith(_COMPILERS) and not isinstance(item, type | nn.Module):
+        elif kind.__module__.startswith(_MACHINERY) and not isinstance(item, type | nn.Module):
             self._parts.append(str(item) if kind.__module__ == "torch._ops" else kind.__name__)
+            self.machinery.append(item)
         elif isinstance(item, type | types.FunctionType) and not self._with_code:
             self._parts.append(id(item))
         elif isinstance(item, type):
@@ -245,8 +259,8 @@ class Snapshot:
     def _add_tensor(self, tensor: Tensor, path: str) -> None:
         self.tensors.append(tensor)
         self.paths[id(tensor)] = path
-        self._geometries.append(_geometry(tensor))
-        *geometry, address = self._geometries[-1]
+        self._geometries.append(self._geometry(tensor))
+        *geometry, address = _geometry(tensor)
         marks = [pair for pair in vars(tensor).items() if isinstance(pair[1], _PLAIN)]
         strides = address and tensor.stride()
         self._parts.append((type(tensor).__name__, *geometry, strides, marks))

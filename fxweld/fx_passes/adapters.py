@@ -6,6 +6,7 @@ On gate and up, the op takes `b` and what `b` is applied to. On down, it takes `
 `b` is applied to. The other, low-rank steps stay in the graph, whatever they are.
 """
 
+import functools
 import operator
 from dataclasses import dataclass
 
@@ -32,10 +33,15 @@ from fxweld.torch_private import hint
 
 @dataclass(frozen=True)
 class Adapter:
-    a: Projection
     b: Projection
     scaling: tuple[tuple[str, float | Node], ...]  # each step's name and number
     nodes: tuple[Node, ...]  # from `b` to the sum, and any cast of that
+
+    @functools.cached_property
+    def a(self) -> Projection:
+        found = projections.find(self.b.x)
+        assert found, "`find` gives only such adapters"
+        return found
 
     @property
     def result(self) -> Node:
@@ -65,29 +71,34 @@ class Adapter:
         return low, editing.cast(self.b.add_weight_and_bias()[0], dtype)
 
 
-def find(base: Projection) -> Adapter | None:
-    """The narrower pair of projections whose result is added to this one's."""
-    if len(base.result.users) != 1:
+def added_to(result: Node) -> Adapter | None:
+    """The projection whose scaled result is added to this one."""
+    if len(result.users) != 1:
         return None
-    (addition,) = base.result.users
+    (addition,) = result.users
     call = read(addition)
     if call.name != "add" or not is_plain_arithmetic(call):
         return None
-    node = call.other if call.input is base.result else call.input
+    node = call.other if call.input is result else call.input
     nodes, scaling = [addition], list[tuple[str, float | Node]]()
     while is_tensor(node) and (step := _scaling(node)):
         nodes.insert(0, node)
         scaling.insert(0, step[1:])
         node = step[0]
     b = projections.find(node) if is_tensor(node) else None
-    a = projections.find(b.x) if b else None
-    if not (a and b and hint(value(b.x).shape[-1]) < hint(value(base.x).shape[-1])):
-        return None
-    if not conditions.same_shape(value(b.result).shape, value(base.result).shape):
+    if not b or not conditions.same_shape(value(b.result).shape, value(result).shape):
         return None
     if len(addition.users) == 1 and read(cast := next(iter(addition.users))).name in _CASTS:
         nodes += [cast] if read(cast).input is addition else []
-    return Adapter(a, b, tuple(scaling), (*b.nodes, *nodes))
+    return Adapter(b, tuple(scaling), (*b.nodes, *nodes))
+
+
+def find(base: Projection) -> Adapter | None:
+    """The narrower pair of projections whose result is added to this one's."""
+    found = added_to(base.result)
+    is_pair = found and projections.find(found.b.x)
+    is_narrow = found and hint(value(found.b.x).shape[-1]) < hint(value(base.x).shape[-1])
+    return found if is_pair and is_narrow else None
 
 
 _CASTS = ("to", "type", "type_as", "half", "bfloat16")

@@ -102,6 +102,11 @@ def _rewrite(
     match = _prove(branches, product, down)
     ends = [match.down, match.down_adapter.a] if match.down_adapter else [match.down]
     results = [end.result for end in ends]
+    require(
+        not (match.adapted and settings.runs_eagerly)
+        or any(value(r).requires_grad for r in results),
+        "it has LoRA, so its projections fuse one by one, and a decode step stays one call",
+    )
     # One result may be read before the other is made.
     place = min(
         max(match.nodes),

@@ -35,7 +35,7 @@ from fxweld.graph.calls import (
     value,
 )
 from fxweld.graph.conditions import Candidate, Declined, Settings, require
-from fxweld.ops import library, linear_cross_entropy
+from fxweld.ops import linear_cross_entropy, matmul
 from fxweld.torch_private import known, same_size
 
 # A loss that is further than this from any projection is no candidate.
@@ -53,8 +53,8 @@ def _head_behind(loss: Node) -> tuple[Projection, list[Node]] | None:
     """Returns the projection that makes the logits, and the steps from it to the loss."""
     node, steps = read(loss).input, list[Node]()
     while is_tensor(node) and len(steps) < _MOST_STEPS:
-        for matmul in (node, node.prev):
-            if (head := projections.find(matmul)) and head.result is node:
+        for product in (node, node.prev):
+            if (head := projections.find(product)) and head.result is node:
                 return head, steps[::-1]
         steps.append(node)
         call = read(node)
@@ -154,12 +154,14 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
     call, match = read(loss), [*head.nodes, *steps, loss]
     target, ignored = call.argument(1, "target"), call.argument(4, "ignore_index", default=-100)
     reduction = call.argument(6, "reduction", default="mean")
-    head.prove()
-    conditions.require_plain([*match, target])
+    is_quantized = isinstance(head, projections.QuantProjection)
+    if not is_quantized:
+        head.prove()
+    conditions.require_plain([*match, *head.operands, target])
     require(
         not any(user.op == "output" for node in match[:-1] for user in node.users),
-        "its logits are returned as well: compile a function that returns only the loss, "
-        "and that has no graph break",
+        "its logits are returned as well: use `fxweld.compile(model)` in place of `torch.compile`, "
+        "or compile a function that returns only the loss",
     )
     conditions.require_private(match, loss)
     conditions.require_no_writes(match)
@@ -167,7 +169,8 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
     require(value(target).dtype == torch.int64, "its targets are not class indices in int64")
     require(value(target).device == value(loss).device, "its target is on another device")
     require(call.argument(2, "weight") is None, "its classes are weighted")
-    require(setting(call.argument(7, "label_smoothing", default=0)) == 0, "it has label smoothing")
+    smoothing = setting(call.argument(7, "label_smoothing", default=0))
+    require(smoothing is not None, "its label smoothing is known only at run time")
     require(
         call.argument(3, "size_average") is None and call.argument(5, "reduce") is None,
         "it uses the deprecated size_average or reduce",
@@ -180,6 +183,12 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
     logits = _Logits(head.result)
     for earlier, step in zip([head.result, *steps], steps, strict=False):
         logits.follow(step, earlier)
+    is_dynamic = logits.scale.steps or (logits.cap and logits.cap.steps)
+    require(not (is_quantized and is_dynamic), "its head is quantized, and its scale may change")
+    require(
+        not smoothing or not (logits.cap or is_quantized),
+        "its loss is smoothed over logits that have a soft cap, or a quantized head",
+    )
 
     with loss.graph.inserting_before(loss):
         x = head.add_x(for_backward=value(loss).requires_grad)
@@ -188,10 +197,18 @@ def _rewrite(head: Projection, steps: list[Node], loss: Node) -> Node:
         x = editing.add_call("flatten", editing.add_call("unsqueeze", x, 0), 0, -2)
         flat = editing.add_call("flatten", target)
         numbers = factors.add_scale_and_cap(logits.scale, logits.cap, flat)
-        args = x, *head.add_weight_and_bias(), flat, ignored, *numbers
-        op = library.overload_for(linear_cross_entropy.OP, list(map(value, args)))
+        weight, bias, _ = layer = head.add_projection()
+        args = x, weight[0], bias, flat, ignored, *numbers, *matmul.tables_of(layer)
+        op = linear_cross_entropy.Arguments.read(*map(value, args)).op
         fused = editing.add_op(op, args, loss)
         losses = editing.add_call(operator.getitem, fused, 0)
+        if smoothing:
+            counts = editing.add_call("ne", flat, ignored)
+            safe = editing.add_call("mul", flat, counts)
+            term = editing.add_call(linear_cross_entropy.MARGINS_OP, x, weight[0], bias, safe)
+            for factor in (counts, smoothing, numbers[0]):
+                term = editing.add_call("mul", term, factor)
+            losses = editing.add_call("add", losses, term)
         result = editing.cast(_add_reduced(losses, target, ignored, reduction), value(loss).dtype)
     editing.substitute(match, result)
     return fused

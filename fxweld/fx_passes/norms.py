@@ -25,9 +25,13 @@ class Found:
     scalars: list[Node]  # the node that reads a symbolic eps, which the op does not need
 
 
-def find(result: Node) -> Found | None:
+def find(result: Node, may_train: bool = False) -> Found | None:
     """Returns the norm that ends here, if it keeps x's dtype and its intermediates are private."""
-    if not is_tensor(result) or not value(result).dim() or value(result).requires_grad:
+    if (
+        not is_tensor(result)
+        or not value(result).dim()
+        or (value(result).requires_grad and not may_train)
+    ):
         return None
     reader = _NormReader(value(result))
     found = reader.built_in(result) or reader.written_out(result)

@@ -136,7 +136,7 @@ def _is_copying_reshape(node: Node) -> bool:
     return (
         read(node).name in ("reshape", "flatten")
         and node.args[:1] == (x,)
-        and neighbours.comes_from_an_op(x)
+        and is_tensor(x)
         and value(x).dtype in DTYPES
         and value(x).dim() <= pointwise.MOST_AXES
         and not (is_view(node) or value(node).requires_grad)
@@ -146,9 +146,10 @@ def _is_copying_reshape(node: Node) -> bool:
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    is_busy = settings.joins_pointwise
+    is_busy = settings.runs_eagerly
     for node in filter(_is_copying_reshape, list(module.graph.nodes)) if is_busy else ():
-        yield Candidate(node, functools.partial(_rewrite_reshape, node))
+        if settings.is_one_site or neighbours.comes_from_an_op(read(node).input):
+            yield Candidate(node, functools.partial(_rewrite_reshape, node))
     # What stands between two rewritten parts is beside an op only once one of them is.
     while is_busy:
         is_busy = False

@@ -3,7 +3,8 @@
     y = residual + rms_norm(x) * silu(gate)     ->     y = fxweld.norm(x, ..., gate, residual)
 
 Such a norm follows a projection, as Gemma's do, or has several readers. On a CPU it then runs in
-the same call as the ops around it.
+the same call as the ops around it. Where no compiler follows, a norm that needs gradients becomes
+the op too, and then saves only its input.
 """
 
 import functools
@@ -27,15 +28,19 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
     seen: set[Node] = set()
     # From the end, a norm is met with its weight before it is met without.
     for node in [] if "norm" in settings.disable else reversed(list(module.graph.nodes)):
-        if node in seen or torch_private.is_erased(node) or not (found := norms.find(node)):
+        if (
+            node in seen
+            or torch_private.is_erased(node)
+            or not (found := norms.find(node, settings.runs_eagerly))
+        ):
             continue
         seen |= found.nodes
         out = value(node)
         is_beside = comes_from_an_op(found.source) or any(map(is_ours, node.users))
         is_large = out.is_cuda and known(row_count(out) > SMALL_M)
         # Elementwise work before it, such as Mamba-2's gate, is still to become an op.
-        is_beside |= settings.joins_pointwise and follows_an_op(found.source)
-        if is_large or not (is_beside or settings.is_one_site):
+        is_beside |= settings.runs_eagerly and follows_an_op(found.source)
+        if not out.requires_grad and (is_large or not (is_beside or settings.is_one_site)):
             continue
         order = conditions.memory_order(out)
         if conditions.is_dense(out):

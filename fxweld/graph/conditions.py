@@ -23,7 +23,7 @@ class Settings(NamedTuple):
     recompute: bool = True
     batch_invariant: bool = False
     measure: bool = False
-    joins_pointwise: bool = False  # no compiler follows that would fuse elementwise work
+    runs_eagerly: bool = False  # no compiler follows, so we fuse the elementwise work too
     is_nested: bool = False  # the graph is a higher-order op's
     is_one_site: bool = False  # it is a site that was copied out to be measured
 

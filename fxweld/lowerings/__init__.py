@@ -39,6 +39,7 @@ _ALL: list[Lowering] = [
     quant_grouped_linear.LOWERING,
     rotary.LOWERING,
     norm.LOWERING,
+    norm.BACKWARD_LOWERING,
     recurrent.CONV_LOWERING,
     recurrent.DELTA_LOWERING,
     recurrent.SELECTIVE_LOWERING,
@@ -50,6 +51,8 @@ _ALL: list[Lowering] = [
     linear_cross_entropy.LOWERING.for_tensors(),
     linear_cross_entropy.BACKWARD_LOWERING,
     linear_cross_entropy.BACKWARD_LOWERING.for_tensors(),
+    linear_cross_entropy.QUANT_LOWERING,
+    linear_cross_entropy.QUANT_BACKWARD_LOWERING,
 ]
 LOWERINGS: dict[object, Lowering] = {lowering.op: lowering for lowering in _ALL}
 

@@ -8,7 +8,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from fxweld import torch_private
 from fxweld.formats import format_of
 from fxweld.formats.format import joined, may_fall_back
 from fxweld.kernels import cpu
@@ -38,14 +37,8 @@ def matrix_in(scratch: Tensor, *shape: int) -> Tensor:
     return scratch[: math.prod(shape)].view(shape)
 
 
-@functools.cache
-def _aten_is_faster(dtype: torch.dtype) -> bool:
-    on_arm = cpu.instruction_set().startswith("neon") and torch_private.aten_is_vectorized(dtype)
-    return dtype == torch.float32 or on_arm or cpu.has_matrix_unit(dtype)
-
-
 def _on_our_matmul(target: Target | None, dtype: torch.dtype) -> bool:
-    return target is None and not _aten_is_faster(dtype)
+    return target is None and cpu.gemm_is_faster(dtype)
 
 
 def scratch_for(target: Target | None, m: Matmul, is_backward: bool) -> dict[str, Buffer]:

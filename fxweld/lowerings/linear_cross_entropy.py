@@ -4,31 +4,42 @@ It chunks the vocabulary and not the tokens, so the weight's gradient is written
 running sum in fp32 is only as large as x.
 """
 
+import operator
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from fxweld.formats.quantized import select_rows
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings import chunks
 from fxweld.lowerings.chunks import Multiplier, Total, matrix_in
 from fxweld.lowerings.lowering import Call, Lowering, Plan
-from fxweld.operands import Dense, Matmul, Projection
+from fxweld.operands import Dense, Projection, Quantized
 from fxweld.ops import linear_cross_entropy as op
 from fxweld.ops.linear_cross_entropy import Arguments, BackwardArguments
 from fxweld.shapes import Buffer, sym_min
+from fxweld.torch_private import known
 
 
-def _plan(target: Target | None, a: Arguments) -> Plan:
+def _rows_of(a: Arguments, span: slice) -> Projection:
+    ((weight, bias, activations),), rows = a.head.projections, operator.itemgetter(span)
+    part = select_rows(weight, rows) if isinstance(weight, Quantized) else Dense(rows(a.weight))
+    return Projection(part, None if bias is None else rows(bias), activations)
+
+
+def _plan(target: Target | None, a: Arguments, is_backward: bool = False) -> Plan:
     columns = sym_min(a.weight.shape[0], chunks.least_length(target))
     logits = Buffer((a.x.shape[0] * columns,), a.x.dtype)
-    head = Matmul(a.x, [Projection(Dense(a.weight))])
-    scratch = chunks.scratch_for(target, head, is_backward=False) | {"logits": logits}
+    scratch = chunks.scratch_for(target, a.head, is_backward) | {"logits": logits}
+    if not known(scratch["dense"].shape[0] == 0):
+        scratch["dense"] = Buffer((columns * a.x.shape[1],), a.x.dtype)
     return Plan(scratch, op.results(a), chunks.note(target, a.x))
 
 
 def _backward_plan(target: Target | None, b: BackwardArguments) -> Plan:
-    plan = _plan(target, b.forward)
+    plan = _plan(target, b.forward, is_backward=True)
     sums = Buffer((Total.sums_size(b.forward.x) if "x" in b.wanted else 0,), torch.float32)
     results = [Buffer(tensor.shape, tensor.dtype) for tensor in b.wanted.values()]
     return Plan({**plan.scratch, "sums": sums}, results, plan.note)
@@ -45,8 +56,7 @@ def _logits(a: Arguments, call: Call) -> Iterator[tuple[slice, Tensor, tuple[obj
     multiply, settings = Multiplier(call), (a.target.contiguous(), a.ignore_index, a.scale, a.cap)
     for span in _spans(call.target, a):
         logits = matrix_in(call.scratch["logits"], len(a.x), span.stop - span.start)
-        bias = None if a.bias is None else a.bias[span]
-        multiply.project(a.x, Projection(Dense(a.weight[span]), bias), logits)
+        multiply.project(a.x, _rows_of(a, span), logits)
         yield span, logits, (span.start, *settings)
 
 
@@ -65,14 +75,14 @@ def _backward_launch(b: BackwardArguments, call: Call) -> None:
         # The step overwrites the logits with their gradient.
         steps.loss_backward(gradient, *settings, b.statistics.contiguous(), b.grad)
         if d_x:
-            d_x.add_product(gradient, a.weight[span])
+            d_x.add_product(gradient, multiply.matrix(_rows_of(a, span), a.x.shape[1]))
         if d_weight is not None:
             multiply(gradient.t(), a.x, d_weight[span])
         if d_bias is not None:
             torch.sum(gradient, 0, out=d_bias[span])
 
 
-LOWERING = Lowering(op.OP, op.OUT_OP, Arguments, op.check, _plan, _launch, serves_cpu=True)
+LOWERING = Lowering(op.OP, op.OUT_OP, Arguments.read, op.check, _plan, _launch, serves_cpu=True)
 BACKWARD_LOWERING = Lowering(
     op.BACKWARD_OP,
     op.BACKWARD_OUT_OP,
@@ -81,4 +91,8 @@ BACKWARD_LOWERING = Lowering(
     _backward_plan,
     _backward_launch,
     serves_cpu=True,
+)
+QUANT_LOWERING = replace(LOWERING, op=op.QUANT_OP, out_op=op.QUANT_OUT_OP, keeps_strides=True)
+QUANT_BACKWARD_LOWERING = replace(
+    BACKWARD_LOWERING, op=op.QUANT_BACKWARD_OP, out_op=op.QUANT_BACKWARD_OUT_OP, keeps_strides=True
 )

@@ -21,6 +21,13 @@ def _launch(a: norm.Arguments, call: Call) -> None:
     pointwise.apply_epilogue(out, Epilogue(residual=a.residual))
 
 
+def _launch_backward(a: norm.Arguments, call: Call) -> None:
+    from fxweld.kernels.gpu.training import steps
+
+    assert a.residual is not None
+    steps.norm_backward(a.x, a.norm, a.residual, call.results[0])
+
+
 LOWERING = Lowering(
     norm.OP,
     norm.OUT_OP,
@@ -30,4 +37,13 @@ LOWERING = Lowering(
     _launch,
     keeps_strides=True,
     matrices=("x", "gate", "residual", "out"),
+)
+BACKWARD_LOWERING = Lowering(
+    norm.BACKWARD_OP,
+    norm.BACKWARD_OUT_OP,
+    norm.read_backward,
+    norm.check,
+    _plan,
+    _launch_backward,
+    matrices=("x", "grad", "out"),
 )

@@ -1,14 +1,23 @@
 """`fxweld.linear`, and the gradients of one projection by a dense or a quantized weight."""
 
+from operator import itemgetter
+from typing import Any, cast
+
+import torch
 from torch import Tensor
 
 from fxweld import torch_private
 from fxweld.checks import check_types
-from fxweld.formats import dequantize
+from fxweld.formats import dequantize, format_of
+from fxweld.formats.quantized import select_rows
+from fxweld.kernels.gpu.runtime import targets
 from fxweld.operands import Dense, Matmul, Projection, Quantized
-from fxweld.ops import library, matmul
+from fxweld.ops import library, matmul, product
 from fxweld.ops.matmul import LINEAR, QUANT_LINEAR
 from fxweld.shapes import row_count
+
+# A backward dequantizes so many elements at once.
+_CHUNK = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,10 +40,36 @@ def _backward(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
     flat = grad.reshape(rows, grad.shape[-1])
     with library.without_autocast(grad):
         return (
-            None if weight is None else grad @ weight,
-            None if x is None else flat.t() @ x.reshape(rows, x.shape[-1]),
+            None
+            if weight is None
+            else product.multiply(flat, weight).view(*grad.shape[:-1], weight.shape[1]),
+            None if x is None else product.multiply(flat.t(), x.reshape(rows, x.shape[-1])),
             flat.sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+# As an op, it is out of a compiler's reach, which might save the dense weight instead.
+@torch.library.custom_op(
+    "fxweld::quant_linear_backward",
+    mutates_args=(),
+    schema="(Tensor grad, Tensor codes, Tensor scales, Tensor? zeros, Tensor? order, str encoding, "
+    "int group, SymInt in_features) -> Tensor",
+)
+def quantized_gradient(grad: Tensor, *rest: Any) -> Tensor:
+    """`grad @ weight`. It dequantizes a chunk of the weight's rows at a time."""
+    weight, k = Quantized(*rest[:-1]), rest[-1]
+    flat, rows = grad.reshape(row_count(grad), grad.shape[-1]), max(_CHUNK // max(k, 1), 1)
+    space, target = grad.new_empty(min(rows, len(weight.codes)) * k), targets.target_of(grad.device)
+    total = None
+    for first in range(0, len(weight.codes) or 1, rows):
+        own = slice(first, first + rows)
+        matrix = format_of(weight).matrix(target, select_rows(weight, itemgetter(own)), k, space)
+        part = product.OP(flat[:, own], matrix, None)
+        total = part if total is None else total.float() + part
+    return cast(Tensor, total).to(grad.dtype).view(*grad.shape[:-1], k)
+
+
+quantized_gradient.register_fake(lambda grad, *rest: grad.new_empty((*grad.shape[:-1], rest[-1])))
 
 
 def _save_quantized(ctx: library.Context, inputs: tuple[object, ...], output: Tensor) -> None:
@@ -53,7 +88,10 @@ def _backward_quantized(ctx: library.Context, grad: Tensor) -> tuple[Tensor | No
         if needed["x"]:
             *settings, in_features = ctx.constants
             weight = Quantized(*ctx.saved_tensors, *settings)
-            grads["x"] = grad @ dequantize(weight, in_features, grad.dtype)
+            if library.needs_plain_backward(grad):
+                grads["x"] = grad @ dequantize(weight, in_features, grad.dtype)
+            else:
+                grads["x"] = quantized_gradient(grad, *weight, in_features)
         if needed["bias"]:
             grads["bias"] = grad.reshape(row_count(grad), grad.shape[-1]).sum(0)
     return tuple(map(grads.get, needed))

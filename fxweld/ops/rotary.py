@@ -6,6 +6,8 @@
 
 `swapped` maps each pair (a, b) to (-b, a). A pair is R / 2 apart, or adjacent if `interleaved`.
 The slots are `positions`, or else they follow `length`, which then advances. It is for inference.
+
+`rotate` is the rotation of one tensor alone, and has a gradient.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from fxweld.checks import check_activation, check_operand
 from fxweld.operands import Norm
 from fxweld.ops import library
 from fxweld.ops.matmul import normalized
+from fxweld.torch_private import known
 
 OP, OUT_OP = library.define(
     "rotary",
@@ -123,3 +126,39 @@ def _fake(a: Arguments) -> tuple[Tensor, ...]:
 
 
 library.register_fake(OP, Arguments, _fake)
+
+
+library.LIBRARY.define(
+    "rotate(Tensor x, Tensor cos, Tensor sin, bool interleaved, bool tokens_first) -> Tensor"
+)
+ROTATE_OP = torch.ops.fxweld.rotate.default
+
+
+def without_heads(cos: Tensor) -> tuple[slice, ...]:
+    """Indexes an empty key out of a query. If the tables vary along every axis, it is the query."""
+    return tuple(slice(0) if known(size == 1) else slice(None) for size in cos.shape[:3])
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, tokens_first: bool) -> Tensor:
+    return OP(*Arguments(x, x[without_heads(cos)], cos, sin, interleaved, tokens_first))[0]
+
+
+def _save(ctx: library.Context, inputs: tuple[object, ...], output: Tensor) -> None:
+    if any(ctx.needs_input_grad[1:]):
+        raise RuntimeError("fxweld::rotate has no gradient for cos or sin")
+    library.save_arguments(ctx, inputs[1:])
+
+
+def _backward(ctx: library.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The transpose of a rotation is one too, with each pair's sines exchanged and negated."""
+    cos, sin, interleaved, tokens_first = library.saved_arguments(ctx)
+    pairs = sin.unflatten(3, (-1, 2) if interleaved else (2, -1))
+    opposite = -pairs.flip(-1 if interleaved else -2).flatten(3)
+    grad = grad.transpose(1, 2) if tokens_first else grad
+    found = ROTATE_OP(grad, cos, opposite, interleaved, tokens_first)
+    return found.transpose(1, 2) if tokens_first else found, None, None, None, None
+
+
+library.LIBRARY.impl(ROTATE_OP, _rotate, "CompositeExplicitAutograd")
+torch.library.register_fake(ROTATE_OP, _rotate, lib=library.LIBRARY)
+library.register_autograd(ROTATE_OP, _save, _backward)

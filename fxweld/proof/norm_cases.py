@@ -1,6 +1,7 @@
 """The test cases of a norm that stands alone."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -62,4 +63,23 @@ NORM = OpInfo(
     lambda target: (Case(size, torch.bfloat16) for size in _ROWS[2:4]),
     SPLITTING,
     _Normed,
+)
+
+
+def _norm_backward(size: Rows, make: TensorFactory) -> tuple[object, ...]:
+    return *_norm(size, make)[:5], make.matrix(size.rows, size.width)
+
+
+class _Gradient(_Normed):
+    def forward(self, x: Tensor) -> Tensor:
+        run = norm.backward_reference if x.dtype == torch.float64 else norm.BACKWARD_OP
+        return run(x, 1e-6, False, 0.0, self.weight, x)
+
+
+NORM_BACKWARD = replace(
+    NORM,
+    op=norm.BACKWARD_OP,
+    reference=norm.backward_reference,
+    arguments=_norm_backward,
+    layer=_Gradient,
 )

@@ -4,7 +4,7 @@ from fxweld.proof import fused_cases, glue_cases
 from fxweld.proof.attention_cases import ATTENTION
 from fxweld.proof.experts_cases import EXPERTS, GROUPED_LINEAR
 from fxweld.proof.matmul_cases import GATED_MLP, LINEAR, PACKED_GATED_MLP, PACKED_LINEAR
-from fxweld.proof.norm_cases import NORM
+from fxweld.proof.norm_cases import NORM, NORM_BACKWARD
 from fxweld.proof.quant_cases import QUANT_GATED_MLP, QUANT_LINEAR
 from fxweld.proof.quant_grouped_cases import QUANT_GROUPED_LINEAR
 from fxweld.proof.recurrent_cases import CAUSAL_CONV, GATED_DELTA, SELECTIVE_UPDATE
@@ -14,6 +14,8 @@ from fxweld.proof.training_cases import (
     LOSS_BACKWARD,
     MLP_BACKWARD,
     MLP_FORWARD,
+    QUANT_LOSS,
+    QUANT_LOSS_BACKWARD,
     QUANT_MLP_BACKWARD,
     QUANT_MLP_FORWARD,
 )
@@ -37,6 +39,7 @@ OP_DB = {
     "quant_gated_mlp_fused": fused_cases.QUANT_GATED_MLP_FUSED,
     "rotary": ROTARY,
     "norm": NORM,
+    "norm_backward": NORM_BACKWARD,
     "causal_conv": CAUSAL_CONV,
     "gated_delta": GATED_DELTA,
     "selective_update": SELECTIVE_UPDATE,
@@ -50,4 +53,6 @@ OP_DB = {
     "attention": ATTENTION,
     "linear_cross_entropy": LOSS,
     "linear_cross_entropy_backward": LOSS_BACKWARD,
+    "quant_linear_cross_entropy": QUANT_LOSS,
+    "quant_linear_cross_entropy_backward": QUANT_LOSS_BACKWARD,
 }

@@ -15,7 +15,7 @@ from fxweld.formats import FORMATS
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import chunks
 from fxweld.lowerings import gated_mlp_forward as forward_lowering
-from fxweld.operands import AffineClamp, Dense, Projection
+from fxweld.operands import AffineClamp, Dense, Projection, Weight
 from fxweld.ops import gated_mlp_backward, gated_mlp_forward, matmul
 from fxweld.ops import linear_cross_entropy as loss
 from fxweld.proof import matmul_cases, quant_cases, simulation
@@ -66,9 +66,13 @@ def _compile_cases(target: targets.Target) -> Iterator[Case]:
         yield Case(size, dtype)
 
 
-def _quantized(a: gated_mlp_forward.Arguments, layout: str) -> gated_mlp_forward.Arguments:
+def _packed(weight: Tensor, layout: str) -> Weight:
     encoding, group = {"plain": ("uint4", 32), "sliced": ("nf4", 64)}.get(layout, ("fp8", 0))
-    gate, up, down = (FORMATS[encoding].pack(weight, group) for weight in a[1:4])
+    return FORMATS[encoding].pack(weight, group)
+
+
+def _quantized(a: gated_mlp_forward.Arguments, layout: str) -> gated_mlp_forward.Arguments:
+    gate, up, down = (_packed(weight, layout) for weight in a[1:4])
     tables = [each for w in (gate, up, down) for each in matmul.tables_of(Projection(w))]
     return a._replace(gate_weight=gate[0], up_weight=up[0], down_weight=down[0], tables=tables)
 
@@ -114,22 +118,26 @@ def _mlp_backward(is_quantized: bool, size: Size, make: TensorFactory) -> tuple[
     return gated_mlp_backward.Arguments(a, grad, low_grad, gate, up, needed).flat
 
 
-def _loss(size: Size, make: TensorFactory) -> loss.Arguments:
+def _loss(is_quantized: bool, size: Size, make: TensorFactory) -> tuple[object, ...]:
     target = torch.randint(size.out_features, (size.rows, 2), device=make.device)[:, 0]
     target[::3] = 7
     layer = make.weight(size.out_features, size.in_features), make.bias(size.out_features)
     args = loss.Arguments(make.matrix(size.rows, size.in_features), *layer, target, ignore_index=7)
-    number = make.number if "tensors" in size.extras else float
+    if is_quantized:
+        head = Projection(_packed(args.weight, size.layout), args.bias)
+        args = loss.Arguments.of(args.x, head, *args[3:7])
+    number = make.number if "tensors" in size.extras and not is_quantized else float
     if "cap" in size.extras:
-        return args._replace(scale=number(0.25), cap=number(8.0))
-    return args._replace(scale=number(1.0))
+        return args._replace(scale=number(0.25), cap=number(8.0)).flat
+    return args._replace(scale=number(1.0)).flat
 
 
-def _loss_backward(size: Size, make: TensorFactory) -> tuple[object, ...]:
-    a = _loss(size, make)
+def _loss_backward(is_quantized: bool, size: Size, make: TensorFactory) -> tuple[object, ...]:
+    a = _loss(is_quantized, size, make)
     trains = "frozen" not in size.extras
     grad = TensorFactory(torch.float32, make.device, make.layout).matrix(size.rows, 2)[:, 0]
-    return *a, loss.reference(*a)[1], grad, [True, trains, trains and a.bias is not None]
+    needed = [True, trains and not is_quantized, trains and a[2] is not None]
+    return *a, loss.reference(*a)[1], grad, needed
 
 
 class _Direct(nn.Module):
@@ -166,18 +174,27 @@ def _backward_step(
     return d_x + d_gate[0][0] / 16 if d_gate else d_x
 
 
+def _head(a: gated_mlp_forward.Arguments, target: Tensor) -> loss.Arguments:
+    """The gate stands for a head."""
+    tables = a.tables[: len(a.tables) // 3]
+    return loss.Arguments(a.x, a.gate_weight, None, target, -100, 1.0, None, tables)
+
+
 def _loss_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
-    call = loss.OP if compiled else loss.reference
-    losses = call(*loss.Arguments(a.x, a.gate_weight, None, target, -100, 1.0))[0]
-    return losses[:, None].to(a.x.dtype) / 16
+    args = _head(a, target)
+    op = loss.QUANT_OP if args.tables else loss.OP
+    return (op if compiled else loss.reference)(*args.flat)[0][:, None].to(a.x.dtype) / 16
 
 
-def _loss_backward_step(a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool) -> Tensor:
-    calls = (loss.OP, loss.BACKWARD_OP) if compiled else (loss.reference, loss.backward_reference)
-    args = loss.Arguments(a.x, a.gate_weight, None, target, -100, 1.0)
-    losses, statistics = calls[0](*args)
-    d_x, d_weight = calls[1](*args, statistics, losses, [True, True, False])
-    return d_x + d_weight[0] / 16
+def _loss_backward_step(
+    a: gated_mlp_forward.Arguments, target: Tensor, compiled: bool, is_frozen: bool = False
+) -> Tensor:
+    args = _head(a, target)
+    ops = (loss.QUANT_OP, loss.QUANT_BACKWARD_OP) if args.tables else (loss.OP, loss.BACKWARD_OP)
+    calls = ops if compiled else (loss.reference, loss.backward_reference)
+    losses, statistics = calls[0](*args.flat)
+    d_x, *d_weight = calls[1](*args.flat, statistics, losses, [True, not is_frozen, False])
+    return d_x + d_weight[0][0] / 16 if d_weight else d_x
 
 
 def _op_info(
@@ -215,7 +232,20 @@ QUANT_MLP_BACKWARD = replace(
     layer=functools.partial(_Direct, functools.partial(_backward_step, is_frozen=True)),
     prepare=quant_cases.with_order,
 )
-LOSS = _op_info(loss.OP, loss.reference, _loss, _loss_step)
+LOSS = _op_info(loss.OP, loss.reference, functools.partial(_loss, False), _loss_step)
 LOSS_BACKWARD = _op_info(
-    loss.BACKWARD_OP, loss.backward_reference, _loss_backward, _loss_backward_step
+    loss.BACKWARD_OP,
+    loss.backward_reference,
+    functools.partial(_loss_backward, False),
+    _loss_backward_step,
+)
+QUANT_LOSS = replace(
+    LOSS, op=loss.QUANT_OP, arguments=functools.partial(_loss, True), prepare=quant_cases.with_order
+)
+QUANT_LOSS_BACKWARD = replace(
+    LOSS_BACKWARD,
+    op=loss.QUANT_BACKWARD_OP,
+    arguments=functools.partial(_loss_backward, True),
+    layer=functools.partial(_Direct, functools.partial(_loss_backward_step, is_frozen=True)),
+    prepare=quant_cases.with_order,
 )

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from fxweld.checks import DTYPES
 from fxweld.formats import dequantize
 from fxweld.formats.quantized import describe, select_rows
-from fxweld.operands import Quantized
+from fxweld.operands import Projection, Quantized
 from fxweld.ops import library
 from fxweld.ops.matmul import QUANT_LINEAR
-from fxweld.weights import adapters, owners
+from fxweld.weights import adapters, merging, owners
 from fxweld.weights.prepack import PrepackedLinear
 from fxweld.weights.reading import ReadsAsTensor, refuse_write
 
@@ -86,7 +86,27 @@ class QuantWeight(ReadsAsTensor, nn.Module):
     def div_(self, divisor: float) -> Self:
         return self.mul_(1 / divisor)
 
+    def __iadd__(self, delta: Tensor) -> Self:
+        if not merging.is_merging():
+            refuse_write("an in-place operator cannot write to it")
+        merging.merge(self, self.dense(torch.float32) + delta)
+        return self
+
+    def __isub__(self, delta: Tensor) -> Self:
+        if not merging.is_merging():
+            refuse_write("an in-place operator cannot write to it")
+        merging.unmerge(self, delta)
+        return self
+
+    def copy_(self, merged: Tensor, non_blocking: bool = False) -> Self:
+        if not merging.is_merging():
+            refuse_write("copy_ cannot write to it")
+        merging.merge(self, merged)
+        return self
+
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data" and value is self:
+            return
         if name == "data" or (name == "requires_grad" and value):
             refuse_write(f"its {name} cannot be set")
         super().__setattr__(name, value)
@@ -155,6 +175,10 @@ class _QuantMatmul(_QuantLayer):
     activations: str | None
 
     def forward(self, x: Tensor) -> Tensor:
+        x, (weight, bias, activations) = self.operands(x)
+        return QUANT_LINEAR.op(x, *weight, bias, activations)
+
+    def operands(self, x: Tensor) -> tuple[Tensor, Projection]:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"x must have {self.in_features} features, not {x.shape[-1]}")
         # A model casts for a layer that it keeps in fp32 only if that layer's weight is a tensor.
@@ -163,7 +187,7 @@ class _QuantMatmul(_QuantLayer):
             x, bias = library.autocast(x, bias)
         elif x.dtype != self.weight.dtype and x.dtype in DTYPES:
             x = x.to(torch.promote_types(x.dtype, self.weight.dtype))
-        return QUANT_LINEAR.op(x, *self.weight.parts, bias, self.activations)
+        return x, Projection(self.weight.parts, bias, self.activations)
 
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}, activations={self.activations}"
@@ -266,5 +290,6 @@ def dequantized(model: _Model, dtype: torch.dtype | None = None) -> _Model:
     model = copy.deepcopy(model)
     make_dense(model, dtype)
     for module in model.modules():
-        vars(module).pop("save_pretrained", None)
+        for name in ("save_pretrained", "get_output_embeddings"):
+            vars(module).pop(name, None)
     return model.to(dtype) if dtype else model

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from fxweld.weights.reading import ReadsAsTensor
+from fxweld.weights.sliced_head import OutputEmbeddings
 
 
 def adjust(model: nn.Module) -> None:
@@ -21,6 +22,7 @@ def adjust(model: nn.Module) -> None:
                 owner.register_state_dict_post_hook(_save_vocabulary_dense)
                 owner.register_load_state_dict_pre_hook(_keep_ties_on_load)
             vars(owner)["save_pretrained"] = _SaveAdapterOnly(owner)
+            vars(owner)["get_output_embeddings"] = OutputEmbeddings(owner)
             _hide_ties(owner, [f"{name}.weight" for name in _quantized_layers(owner)])
 
 

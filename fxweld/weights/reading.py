@@ -14,7 +14,7 @@ from torch import Tensor
 from fxweld import torch_private
 
 _ADVICE = (
-    "Merge an adapter, resize the vocabulary or edit weights before the model is quantized, "
+    "Resize the vocabulary or edit weights before the model is quantized, "
     "or name the layer in quantize's skip."
 )
 # These say nothing of the values, so they need no dense copy.

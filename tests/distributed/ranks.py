@@ -151,6 +151,35 @@ def fsdp2():
     data_parallel(wrap)
 
 
+def compiled_model_trains(wrap):
+    load, ids = transformers.AutoModelForCausalLM.from_pretrained, torch.arange(24).view(4, 6)
+    whole, model = load(sys.argv[1]).train(), wrap(fxweld.compile(load(sys.argv[1]).train()))
+    own = ids.chunk(2)[dist.get_rank()]
+    for _ in range(2):
+        ran = profiled(lambda: model(own, labels=own).loss.backward())[1]
+        assert ran["fxweld::gated_mlp_backward"] == 2
+        assert ran["fxweld::linear_cross_entropy"] == 1
+        whole(ids, labels=ids).loss.backward()
+        for each in (whole, model):
+            torch.optim.SGD(each.parameters(), lr=0.1).step()
+            each.zero_grad()
+    for found, expected in zip(model.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(getattr(found, "full_tensor", found.detach)(), expected)
+
+
+def compiled_model_under_ddp():
+    compiled_model_trains(nn.parallel.DistributedDataParallel)
+
+
+def compiled_model_in_shards():
+    def wrap(model):
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=MESH)
+        return model
+
+    compiled_model_trains(wrap)
+
+
 def tp_plan():
     load, folder = transformers.AutoModelForCausalLM.from_pretrained, sys.argv[1]
     ids, settings = torch.tensor([[5, 9, 7]]), {"min_new_tokens": 3, "max_new_tokens": 3}

@@ -10,6 +10,8 @@ CASES = (
     "a_shard_taken_without_gradients_has_none",
     "ddp_whose_buckets_split_the_graph",
     "fsdp2",
+    "compiled_model_under_ddp",
+    "compiled_model_in_shards",
     "ranks_with_other_clocks_and_folders_share_one_verdict",
     "tp_plan",
 )

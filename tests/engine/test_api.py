@@ -50,10 +50,9 @@ def test_explain_reports_each_program_or_why_there_is_none():
     report = fxweld.explain(compiled.generate, IDS, max_new_tokens=3)
     assert [report.count(kind) for kind in ("program", "attention", "rotary")] == [2, 4, 4]
     assert "model.layers.0-1.mlp: fused" in str(fxweld.explain(compiled, IDS))
-    with torch.enable_grad():
+    with torch.device("cpu"):
         report = fxweld.explain(compiled, IDS)
-    assert "LlamaForCausalLM: declined: it needs gradients" in str(report)
-    assert report.count("gated_mlp") == 2
+    assert "LlamaForCausalLM: declined: it runs under a torch mode" in str(report)
 
 
 def test_strict():

@@ -72,15 +72,6 @@ def test_dropout_in_train_mode():
     assert not torch.allclose(found[1], expected)
 
 
-def test_gradients_take_the_ordinary_backend():
-    eager, compiled = pair()
-    with torch.enable_grad():
-        eager(IDS, labels=IDS).loss.backward()
-        with pytest.warns(UserWarning, match="it needs gradients"):
-            compiled(IDS, labels=IDS).loss.backward()
-    close(*([p.grad for p in model.parameters()] for model in (compiled, eager)))
-
-
 def test_hooks_that_come_and_go():
     eager, compiled = pair()
     plain, handles = logits_alike(eager, compiled), []

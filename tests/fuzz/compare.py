@@ -75,7 +75,7 @@ def _compiled(program, backend):
 def check(seed):
     """The backend's reports, or None if eager or stock torch.compile cannot run this program."""
     program = Program(seed)
-    kind = Joining if program.joins_pointwise else fxweld.Backend
+    kind = Joining if program.runs_eagerly else fxweld.Backend
     args, backend = list(program.inputs.values()), kind(program.inner)
     try:
         eager = _observe(program, program.function(), args)

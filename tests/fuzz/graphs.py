@@ -27,7 +27,7 @@ class Program:
         blocks = *_BLOCKS, *[experts, routed] * (self.dtype == torch.bfloat16)
         for block in rng.choices(blocks, k=rng.choice([1, 1, 1, 2])):
             hidden = block(self, hidden)
-        self.joins_pointwise = rng.random() < 0.4
+        self.runs_eagerly = rng.random() < 0.4
         self.outputs.insert(0, loss(self, hidden) if rng.random() < 0.1 else hidden)
 
     @property

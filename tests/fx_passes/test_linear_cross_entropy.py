@@ -100,7 +100,6 @@ def test_a_target_outside_the_vocabulary(label):
 MUST_NOT_MATCH = {
     "returned": (lambda z, y: (flat(z, y), z), "returns only the loss"),
     "z-loss": (lambda z, y: flat(z, y) + z.logsumexp(-1).mean(), "also used by `logsumexp`"),
-    "smoothed": (lambda z, y: flat(z, y, label_smoothing=0.1), "label smoothing"),
     "weighted": (lambda z, y: flat(z, y, weight=torch.arange(V, dtype=z.dtype)), "weighted"),
     "soft targets": (lambda z, y: loss(z[0], torch.ones(21, V, dtype=z.dtype)), "class indices"),
     "some classes": (lambda z, y: loss(z[0, :, :50], y[1] % 50), "pass through `getitem`"),
@@ -119,6 +118,12 @@ def test_declined(case):
     step, reason = MUST_NOT_MATCH[case]
     (given,) = reasons(assert_trains(with_head(step), *inputs()), "linear_cross_entropy")
     assert reason in given
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_label_smoothing(reduction):
+    step = with_head(lambda z, y: flat(z, y, label_smoothing=0.1, reduction=reduction))
+    assert assert_trains(step, *inputs(), linear_cross_entropy=1).count("linear_cross_entropy") == 1
 
 
 def test_the_logits_are_never_held():

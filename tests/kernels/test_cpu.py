@@ -142,7 +142,9 @@ def test_matmul_for_many_rows(data, dtype, wide, threads):
     torch.testing.assert_close(out, exact.to(out.dtype))
 
 
-@pytest.mark.parametrize("name", [n for n in OP_DB if "ward" in n or "entropy" in n])
+@pytest.mark.parametrize(
+    "name", [n for n in OP_DB if ("mlp" in n and "ward" in n) or "entropy" in n]
+)
 @settings(seeded, max_examples=examples(60))
 @given(
     st.builds(

@@ -32,6 +32,8 @@ WITHOUT_GRADIENT = (
     gated_mlp_backward.QUANT_OP,
     gated_mlp_backward.OP,
     linear_cross_entropy.BACKWARD_OP,
+    linear_cross_entropy.QUANT_BACKWARD_OP,
+    norm.BACKWARD_OP,
 )
 
 
@@ -45,6 +47,7 @@ def test_opcheck(name):
     # Of a quantized layer, x and the bias have gradients. A loss's scale and cap have none.
     frozen = (5, 6) if name == "linear_cross_entropy" else range(1, 7) if "quant" in name else ()
     frozen = (1, 2, 3, *range(17, 35)) if name == "quant_gated_mlp_forward" else frozen
+    frozen = (1, *range(3, 13)) if name == "quant_linear_cross_entropy" else frozen
     for case in (cases[0], cases[3]):
         args = [
             arg.detach().requires_grad_(info.op not in WITHOUT_GRADIENT and place not in frozen)

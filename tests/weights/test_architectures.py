@@ -131,7 +131,7 @@ def test_resizing_the_vocabulary_works_unless_its_table_is_quantized(is_tied):
     model = transformers.LlamaForCausalLM(config).eval()
     fxweld.quantize(model, "int8", activations=None)
     expected = logits(model)
-    refusal = pytest.raises(AttributeError, match="resize the vocabulary")
+    refusal = pytest.raises(AttributeError, match="Resize the vocabulary")
     with refusal if is_tied else contextlib.nullcontext():
         model.resize_token_embeddings(100)
     assert logits(model).shape[-1] == model.config.vocab_size == (96 if is_tied else 100)

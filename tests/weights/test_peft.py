@@ -158,13 +158,29 @@ def test_transformers_own_adapter_methods(tmp_path, targets):
 
 @pytest.mark.parametrize("safe_merge", [False, True])
 @pytest.mark.parametrize("method", ["merge_adapter", "merge_and_unload"])
-def test_merging_is_refused(method, safe_merge):
-    model = adapted(tied(), target_modules="all-linear")
-    before = copy.deepcopy(model)
-    with pytest.raises(AttributeError, match=r"read-only.*Merge an adapter"):
+def test_merging_rounds_again_and_says_so(method, safe_merge):
+    model = adapted(llama(scheme="int8"), target_modules="all-linear")
+    before, expected = copy.deepcopy(model), dequantized(model)
+    layer = model.base_model.model.model.layers[0].mlp.up_proj.base_layer
+    with pytest.warns(UserWarning, match="rounding again"):
         getattr(model, method)(safe_merge=safe_merge)
-    assert repr(model) == repr(before)
-    assert_same_logits(model, before)
+    expected = expected.merge_and_unload().model.layers[0].mlp.up_proj.weight
+    assert isinstance(layer, QuantLinear)
+    assert (layer.weight.dense() - expected).norm() < 0.01 * expected.norm()
+    if method == "merge_adapter":
+        model.unmerge_adapter()
+        assert torch.equal(model(IDS).logits, before(IDS).logits)
+
+
+@pytest.mark.filterwarnings("ignore:fxweld merges")
+def test_unmerging_keeps_weights_that_were_loaded_since():
+    model, other = (adapted(llama(scheme="int8"), target_modules="all-linear") for _ in range(2))
+    weights = [m.base_model.model.model.layers[0].mlp.up_proj.weight for m in (model, other)]
+    expected = weights[1].mul_(2).dense()
+    model.merge_adapter(), other.merge_adapter()
+    model.load_state_dict(other.state_dict())
+    model.unmerge_adapter()
+    assert (weights[0].dense() - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ class Assembly:
         self._symbols = symbols
         # native.py does the job of this pass, for sizes that are symbolic here.
         self._settings = settings._replace(
-            disable=(*settings.disable, "sequence"), joins_pointwise=True
+            disable=(*settings.disable, "sequence"), runs_eagerly=True
         )
         inputs = filter(is_tensor, graph.find_nodes(op="placeholder"))
         is_captured = is_step and "sequence" not in settings.disable
@@ -130,7 +130,7 @@ class Assembly:
             may_alias = (may_alias or preserves_values(read(node))) and not is_ours
             self._traits[node] = bool(must_run) and not is_ours, is_view(node), grows, may_alias
         traits, plain = self._traits[node], matmul.OPS.get(node.target)
-        if plain in matmul.FUSED and not kwargs:
+        if plain in matmul.FUSED and not kwargs and not value(node).requires_grad:
             # A native step launches only the fused forms.
             fused = matmul.FUSED[plain]
             results = self._step(fused.op, fused.flatten(plain.read(*args)), {}, *traits)

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from transformers.utils import output_capturing
 
 from fxweld import torch_private
+from fxweld.engine import stacks
 from fxweld.engine.program import CacheEntry, Source, States, leaves, mapped
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.tracing.layer_index import LayerIndex
@@ -77,27 +78,18 @@ class Layers:
     def note_unique(self) -> None:
         self.visit.is_unique = True
 
-    def install(self, model: nn.Module, path: str = "") -> None:
-        """Intercepts the members of the outermost lists of modules. `model` is a copy."""
-        for name, child in model.named_children():
-            if not isinstance(child, nn.ModuleList) or len(child) < 2:
-                self.install(child, f"{path}{name}.")
-                continue
-            indices = _index_attributes(child)
-            for index, layer in enumerate(child):
-                if sum(each is layer for each in child) > 1:
-                    continue
-                owners = [
-                    (layer.get_submodule(owner), attribute) for owner, attribute in indices[index]
-                ]
-                ignored: dict[int, list[str]] = {}
-                for owner, attribute in owners:
-                    ignored.setdefault(id(owner), []).append(attribute)
-                held = Snapshot(ignored, with_code=False).add(layer)
-                for owner, attribute in owners:
-                    vars(owner)[attribute] = LayerIndex(index, self.note_unique)
-                own = layer.forward, held, index, f"{path}{name}.{index}"
-                layer.forward = functools.wraps(layer.forward)(functools.partial(self._call, *own))
+    def install(self, model: nn.Module) -> None:
+        """Intercepts the layers. `model` is a copy."""
+        for layer, path, index, indices in stacks.layers_in(model):
+            owners = [(layer.get_submodule(owner), attribute) for owner, attribute in indices]
+            ignored = {owner: list(names) for owner, names in stacks.labels(layer).items()}
+            for owner, attribute in owners:
+                ignored.setdefault(id(owner), []).append(attribute)
+            held = Snapshot(ignored, with_code=False).add(layer)
+            for owner, attribute in owners:
+                vars(owner)[attribute] = LayerIndex(index, self.note_unique)
+            own = layer.forward, held, index, path
+            layer.forward = functools.wraps(layer.forward)(functools.partial(self._call, *own))
 
     def _call(
         self,
@@ -258,19 +250,3 @@ def _after(start: Node) -> Iterator[Node]:
     while node.op != "root":
         yield node
         node = node.next
-
-
-def _index_attributes(layers: nn.ModuleList) -> list[list[tuple[str, str]]]:
-    """For each layer, the attributes that hold its place, in all layers of the same submodules."""
-    paths = [[path for path, _ in layer.named_modules()] for layer in layers]
-    found = [
-        {
-            (path, name)
-            for path, module in layer.named_modules()
-            for name, attribute in vars(module).items()
-            if type(attribute) is int and attribute == index
-        }
-        for index, layer in enumerate(layers)
-    ]
-    alike = ([f for f, other in zip(found, paths, strict=True) if other == own] for own in paths)
-    return [sorted(set.intersection(*each)) if len(each) > 1 else [] for each in alike]

@@ -1,9 +1,10 @@
 """Records torch calls as an FX graph, in the spelling that Dynamo gives the passes."""
 
+import contextlib
 import operator
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -13,10 +14,12 @@ from torch.fx.node import Argument
 from torch.overrides import TorchFunctionMode
 
 from fxweld.engine.program import Size, Source, UntraceableError, leaves, mapped
+from fxweld.engine.signature import autocast_state
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.tracing import torch_private
 from fxweld.engine.tracing.layer_index import resolved
 from fxweld.engine.tracing.symbols import Symbols
+from fxweld.torch_private import ENTER_AUTOCAST, EXIT_AUTOCAST
 
 _Arguments = tuple[tuple[Argument, ...], dict[str, Argument]]
 # The key, in a placeholder's meta, of its Source or its Size.
@@ -29,6 +32,7 @@ _OPERATORS |= {"__pow__": operator.pow, "__floordiv__": operator.floordiv}
 _REFLECTED = {"__rsub__": operator.sub, "__rdiv__": operator.truediv, "__rpow__": operator.pow}
 # Where these return their input, that follows from dtypes and settings, and not from strides.
 _CASTS = "to", "float", "half", "bfloat16", "long", "bool", "type", "type_as", "dropout"
+_FOR_BACKWARD = "register_hook", "register_post_accumulate_grad_hook", "retain_grad", "backward"
 
 
 class Recorder(TorchFunctionMode):
@@ -41,6 +45,7 @@ class Recorder(TorchFunctionMode):
         self.failure: BaseException | None = None
         self._inputs: dict[Source | Size, Node] = {}
         self._alive: list[object] = []
+        self._autocast, self._grad_mode = autocast_state(), torch.is_grad_enabled()
 
     def input(self, source: Source | Size, make: Callable[[], object]) -> object:
         """Returns the example of this input, and adds its placeholder at the first request."""
@@ -121,8 +126,10 @@ class Recorder(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__set__":
             raise UntraceableError("it sets an attribute of a tensor")
-        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        if not set(autocast_state()) <= set(self._autocast):
             raise UntraceableError("it turns autocast on")
+        if self._grad_mode and name in _FOR_BACKWARD:
+            raise UntraceableError(f"it calls `{name}`")
         has_tensors = any(isinstance(each, Tensor) for each in leaves((args, kwargs)))
         given = args
         args, kwargs = mapped(lambda leaf: self.fake(resolved(leaf)), (args, kwargs))
@@ -136,11 +143,24 @@ class Recorder(TorchFunctionMode):
             if name in _CASTS and "memory_format" not in kwargs:
                 return given[0]
             with self.symbols.in_operation():
-                result = result.detach()
-        node = self._add(func, name, *cast(_Arguments, mapped(self.node_of, (args, kwargs))))
+                result = torch.ops.aten.alias(result)
+        if self._grad_mode and not torch.is_grad_enabled():
+            raise UntraceableError("it turns gradients off, or has an autograd function of its own")
+        given_nodes = cast(_Arguments, mapped(self.node_of, (args, kwargs)))
+        with self._without_autocast():
+            node = self._add(func, name, *given_nodes)
         node.meta |= self._place(sys._getframe())
         self.bind(result, node)
         return result
+
+    @contextlib.contextmanager
+    def _without_autocast(self) -> Iterator[None]:
+        """Where the model has turned autocast off, as for RoPE's angles, the graph does so too."""
+        off = [pair for pair in self._autocast if pair not in autocast_state()]
+        entered = [self.graph.call_function(ENTER_AUTOCAST, (*pair, False, None)) for pair in off]
+        yield
+        for node in reversed(entered):
+            self.graph.call_function(EXIT_AUTOCAST, (node,))
 
     def _add(
         self,

@@ -7,13 +7,15 @@ The exceptions are a slice, whose bounds are clamped to a size, and `squeeze`.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 
 import sympy
 import torch
 
-from fxweld.engine.program import FIXED_SIZES, Size, Sizes
+from fxweld.engine.program import FIXED_SIZES, NUMBER, Size, Sizes
 from fxweld.engine.tracing import torch_private
+from fxweld.engine.tracing.layer_index import LayerIndex
 
 _MAY_BE_ZERO = "past", "first_", "kept_"
 _SLICES, _SQUEEZES = ("__getitem__", "__setitem__"), ("squeeze", "squeeze_")
@@ -24,10 +26,11 @@ class Symbols:
         """The `fixed` sizes get no symbols."""
         self.decisions = torch_private.Decisions()
         self.mode = torch_private.fake_mode(self.decisions)
-        self._fixed, self._names = fixed, {}
+        self._fixed, self._names = dict(fixed), {}
         self._values: dict[str, int] = dict(fixed)
+        self._numbers = {name: n for name, n in sizes.items() if name.startswith(NUMBER)}
         for name, hint in sizes.items():
-            if name not in fixed:
+            if name not in fixed and name not in self._numbers:
                 number = self.decisions.symbol(name, hint, name.startswith(_MAY_BE_ZERO))
                 self._values[name] = number
                 self._names[torch_private.expression(number)] = sympy.Symbol(name, integer=True)
@@ -35,6 +38,11 @@ class Symbols:
 
     def __getitem__(self, name: str) -> int:
         return self._values[name]
+
+    def number(self, name: str) -> LayerIndex:
+        """A stand-in for a `Number`. Once it is read, the trace holds for that value alone."""
+        value = self._numbers[name]
+        return LayerIndex(value, functools.partial(self._fixed.__setitem__, name, value))
 
     def size(self, number: torch_private.Number) -> Size:
         return Size(torch_private.printed(torch_private.expression(number), self._names))

@@ -1,5 +1,6 @@
 """Traces one call. The model's own Python runs, on a copy of its modules, and changes nothing."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -18,18 +19,38 @@ from fxweld.engine import codegen
 from fxweld.engine.environment import Environment
 from fxweld.engine.kv_cache import CacheSpec
 from fxweld.engine.model_state import ModelState
-from fxweld.engine.program import CACHE, CHANGES, Built, Program, Sizes, Source, UntraceableError
-from fxweld.engine.signature import Constant, Fields, Signature, TensorSpec
+from fxweld.engine.program import (
+    CACHE,
+    CHANGES,
+    INDEX,
+    NUMBER,
+    Built,
+    Program,
+    Sizes,
+    Source,
+    UntraceableError,
+)
+from fxweld.engine.signature import (
+    Constant,
+    EmptyCache,
+    Fields,
+    Items,
+    Number,
+    Signature,
+    TensorSpec,
+)
 from fxweld.engine.snapshot import Snapshot
 from fxweld.engine.store import Trace
 from fxweld.engine.tracing import scans, splitting, torch_private
 from fxweld.engine.tracing.assembly import Assembly
+from fxweld.engine.tracing.empty_cache import TracedEmptyCache
+from fxweld.engine.tracing.layer_index import LayerIndex, resolved
 from fxweld.engine.tracing.layers import Layers
 from fxweld.engine.tracing.reads import Reads
 from fxweld.engine.tracing.recorder import Recorder
 from fxweld.engine.tracing.symbols import Symbols
 from fxweld.engine.tracing.traced_cache import TracedCache
-from fxweld.graph.conditions import Declined, Settings
+from fxweld.graph.conditions import Declined, Settings, require
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.report import Report, Site
 
@@ -49,7 +70,10 @@ def trace(
     if not any(isinstance(spec, CacheSpec) for _, spec in signature.arguments):
         step["past"] = 0
     sizes = {name: size for name, size in sizes.items() if name != "total"}
-    small = {name: size for name, size in sizes.items() if size < 2}
+    small = {name: size for name, size in sizes.items() if _is_small(name, size)}
+    if signature.is_checkpointed:
+        # The whole layer is computed again, so its MLP need not do that a third time.
+        settings = settings._replace(recompute=False)
     with torch_private.compiling():
 
         def attempt(fixed: Sizes) -> tuple[Trace, list[str]]:
@@ -63,7 +87,8 @@ def trace(
         found, broken = attempt(step)
         # The model may branch on a size that is 0 or 1 here. As few as can be lose their symbols.
         named = {n: size for n, size in small.items() if any(n in fact for fact in broken)}
-        for fixed in (step | named, step | small, sizes):
+        every = {name: size for name, size in sizes.items() if not name.startswith(NUMBER)}
+        for fixed in (step | named, step | small, every):
             if broken:
                 found, broken = attempt(fixed)
     return found
@@ -81,9 +106,13 @@ def _thread() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_thread.cache_clear)
 
 
+def _is_small(name: str, size: int) -> bool:
+    return size < 2 and not name.startswith(NUMBER)
+
+
 def _examples(sizes: Sizes, fixed: Sizes) -> dict[str, int]:
     """Sizes that are at least 2, and otherwise relate to one another as the call's own do."""
-    small = {name for name, size in sizes.items() if size < 2 and name not in fixed}
+    small = {name for name, size in sizes.items() if _is_small(name, size) and name not in fixed}
     examples = {name: _EXAMPLES.get(name, 2) if name in small else sizes[name] for name in sizes}
     for name in sizes.keys() - fixed.keys():
         if name.startswith("kept_") and sizes[name] == sizes["past"]:
@@ -101,7 +130,10 @@ def _attempt(
     settings: Settings,
 ) -> Trace:
     symbols, reads = Symbols(sizes, fixed), Reads()
-    with torch.no_grad():
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(torch.set_grad_enabled(signature.gradients is not None))
+        for kind, dtype in signature.autocast:
+            modes.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
         try:
             recorder, result, cache = _record(state, signature, symbols, reads, settings)
             entries = cache.entries() if cache else {}
@@ -115,6 +147,8 @@ def _attempt(
     outputs = iter(assembly.outputs)
     distinct = assembly.graph_count - 1
     note = "a decode step" if signature.is_step else "a prompt"
+    if state.indices is not None:
+        note = f"a layer, {'with' if signature.gradients else 'without'} gradients"
     if distinct:
         note += f"; {assembly.layer_count} layers run {distinct} graph{'s' * (distinct != 1)}"
     program = Program(
@@ -133,6 +167,8 @@ def _attempt(
         specs = (spec for spec in _specs_in(signature.arguments) if "total" in spec.axes)
         growing = [assembly.inputs.get(Source("argument", spec.place)) for spec in specs]
         try:
+            # Autocast keeps its copies of the weights only until it ends.
+            require(not signature.autocast, "it runs under autocast")
             split = splitting.split(program, list(filter(None, growing)))
             program, note = dataclasses.replace(program, split=split), f"{note}; captured"
         except Declined as declined:
@@ -159,14 +195,25 @@ def _record(
     paths = {id(module): path for path, module in model.named_modules()}
     recorder = Recorder(symbols, state.snapshot, paths)
     layers = Layers(recorder)
-    layers.install(model)
-    before = Snapshot(with_code=False, opaque=(Layers, Snapshot)).add(model)
+    if state.indices is None:
+        layers.install(model)
+    for path, name in state.indices or ():
+        vars(_explained(functools.partial(model.get_submodule, path)))[name] = symbols.number(INDEX)
+    before = Snapshot(with_code=False, opaque=(Layers, Snapshot, LayerIndex)).add(model)
     caches: list[TracedCache] = []
+    empty = TracedEmptyCache()
 
     def example(spec: object) -> object:
         if isinstance(spec, TensorSpec):
             shape = [symbols[axis] if isinstance(axis, str) else axis for axis in spec.axes]
-            return recorder.empty(Source("argument", spec.place), shape, spec)
+            tensor = recorder.empty(Source("argument", spec.place), shape, spec)
+            return tensor.requires_grad_(spec.requires_grad)
+        if isinstance(spec, Items):
+            return tuple(map(example, spec.items))
+        if isinstance(spec, Number):
+            return symbols.number(spec.name)
+        if isinstance(spec, EmptyCache):
+            return empty
         if isinstance(spec, CacheSpec):
             caches.append(TracedCache(layers, spec, signature.is_step))
             return caches[-1].cache
@@ -178,7 +225,8 @@ def _record(
     def run() -> object:
         arguments = {name: example(spec) for name, spec in signature.arguments}
         with recorder, reads.watching():
-            return model.forward(**arguments)
+            result = model.forward(**arguments)
+        return result if state.indices is None else (result, empty.updates)
 
     with scans.as_steps(model, recorder, settings.disable):
         try:
@@ -203,6 +251,7 @@ def _record(
     outputs: list[Argument] = []
 
     def note(leaf: object) -> object:
+        leaf = resolved(leaf)
         if caches and leaf is caches[0].cache:
             return CACHE
         if _is_output(leaf):

@@ -37,6 +37,9 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
         second = None if is_erased(node) else rotations.find(node)
         if second is None:
             continue
+        if value(second.result).requires_grad:
+            single += [node] * settings.runs_eagerly
+            continue
         spelling = second.interleaved, second.gathers_pairs, second.has_half_tables
         tables = second.cos, second.sin, *spelling
         # It is read again, because an earlier op may since have become its input.
@@ -176,13 +179,15 @@ def _rewrite_alone(found: Rotation, tokens_first: bool) -> Node:
     conditions.require_kernels_for(value(found.result))
     with found.result.graph.inserting_before(found.result):
         cos, sin = _tables(found)
-        # The tables must broadcast to the key too. If they vary along every axis, it is the query.
-        empty = [slice(0) if known(size == 1) else slice(None) for size in value(cos).shape[:3]]
-        key = editing.add_call(operator.getitem, query := _source(found), tuple(empty))
-        given: tuple[Any, ...] = query, key, cos, sin, found.interleaved, tokens_first
-        args: tuple[Any, ...] = rotary.Arguments(*given)
-        op = editing.add_call(rotary.OP, *args)
-        new = editing.add_call(operator.getitem, op, 0)
+        query, settings = _source(found), (cos, sin, found.interleaved, tokens_first)
+        if value(found.result).requires_grad:
+            new = op = editing.add_call(rotary.ROTATE_OP, query, *settings)
+        else:
+            key = editing.add_call(operator.getitem, query, rotary.without_heads(value(cos)))
+            given: tuple[Any, ...] = query, key, *settings
+            args: tuple[Any, ...] = rotary.Arguments(*given)
+            op = editing.add_call(rotary.OP, *args)
+            new = editing.add_call(operator.getitem, op, 0)
         new = editing.add_call("transpose", new, 1, 2) if tokens_first else new
     op.meta = {**found.result.meta, **op.meta}
     editing.substitute_each(found.nodes, {found.result: new})
@@ -196,7 +201,8 @@ def _rewrite_update(key: Node, update: cache.Update) -> Node:
         table = editing.add_empty(key, (1, 1, 1, 0), value(key).dtype)
         query = editing.add_call(operator.getitem, key, (slice(None), slice(1)))
         fields: dict[str, Any] = {"query": query, "key": key, "cos": table, "sin": table}
-        args: tuple[Any, ...] = rotary.Arguments(**fields | dict(update.fields))
+        fields.update(update.fields)
+        args: tuple[Any, ...] = rotary.Arguments(**fields)
         op = editing.add_call(rotary.OP, *args)
     op.meta = {**last.meta, **op.meta, editing.NOTE: "only the cache's update"}
     editing.substitute_each(update.nodes, update.writes)

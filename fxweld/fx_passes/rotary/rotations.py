@@ -59,7 +59,7 @@ def find(last: Node) -> Rotation | None:
         and cos.dim() > 0
         and known(cos.shape[-1] * (1 + is_halved) == value(last).shape[-1])
         and known(x.shape[3] <= rotary.MAX_HEAD_DIM)
-        and not out.requires_grad
+        and not (cos.requires_grad or sin.requires_grad)
         and reader.are_precise(real)
         and conditions.are_plain(operands)
         and cos.device == x.device

@@ -99,6 +99,13 @@ def aten_is_faster(dtype: torch.dtype) -> bool:
     return torch_private.aten_is_vectorized(dtype) and not is_emulated
 
 
+@functools.cache
+def gemm_is_faster(dtype: torch.dtype) -> bool:
+    """Says whether training takes our GEMM, which can also add to fp32 sums."""
+    on_arm = instruction_set().startswith("neon") and torch_private.aten_is_vectorized(dtype)
+    return not (dtype == torch.float32 or on_arm or has_matrix_unit(dtype))
+
+
 def staging_size(rows: int, k: int, padding: int = PADDING) -> int:
     """Returns the floats of scratch for x [rows, k]. A symbolic row count gets the maximum."""
     staged_rows = min(rows, _SMALL_M) if isinstance(rows, int) else _SMALL_M

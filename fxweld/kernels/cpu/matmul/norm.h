@@ -44,6 +44,27 @@ class NormedRow {
       narrow(Vec::loadu(&result), out + k, lanes);
     }
   }
+
+  // Writes the gradient of the row, given that of its result.
+  void write_gradient(const T* grad, int64_t grad_stride, T* out) const {
+    const auto weighted = [&](int64_t k) {
+      const int64_t lanes = std::min<int64_t>(kLanes, size - k);
+      const Floats own = unwrap(widen(grad + k * grad_stride, lanes, grad_stride));
+      const Matrix& w = norm.weight;
+      return w.data ? own * (unwrap(widen(w.at<T>(0, k), lanes, w.column_stride)) + norm.offset) : own;
+    };
+    Floats sums = {}, products = {};
+    for (int64_t k = 0; k < size; k += kLanes) {
+      const Floats own = weighted(k);
+      sums += own, products += own * centered(k);
+    }
+    const float shift = norm.centered ? fold(sums, std::plus(), kEachLane)[0] / size : 0;
+    const float along = fold(products, std::plus(), kEachLane)[0] / size * factor * factor;
+    for (int64_t k = 0; k < size; k += kLanes) {
+      const Floats result = (weighted(k) - shift - centered(k) * along) * factor;
+      narrow(Vec::loadu(&result), out + k, std::min<int64_t>(kLanes, size - k));
+    }
+  }
 };
 
 }  // namespace fxweld

@@ -96,6 +96,7 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   m.impl("packed_gated_mlp_out", boxed<packed_gated_mlp_out>);
   m.impl("attention_out.Tensor", boxed<attention_tensor_out>);
   m.impl("attention_forward_out", boxed<attention_out<std::vector<Tensor>>>);
+  m.impl("norm_backward_out", boxed<norm_backward_out>);
   m.impl("multiply_step", boxed<multiply_step>);
   m.impl("gate_step", boxed<gate_step>);
   m.impl("gate_backward_step", boxed<gate_backward_step>);

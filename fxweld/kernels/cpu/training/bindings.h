@@ -58,6 +58,16 @@ inline void gate_backward_step(const GatingArguments& gating, const Tensor& gate
                 hidden.numel());
 }
 
+inline void norm_backward_out(const Tensor& x_tensor, double eps, bool centered, double offset,
+                              const MaybeTensor& weight, const Tensor& grad, const Tensor& out) {
+  const ScalarType type = x_tensor.scalar_type();
+  const Operand x = input_of(x_tensor, kAny);
+  Norm norm{.eps = float(eps), .offset = float(offset), .centered = centered};
+  if (weight) norm.weight = Operand(*weight, "weight", type, 1, x.columns, 1);
+  norm_backward(dtype_of(x_tensor), x, norm, Operand(grad, "grad", type, x.rows, x.columns, kAny),
+                output(out, "out", type, x.rows, x.columns, kAny));
+}
+
 inline Logits logits_of(const Tensor& chunk, int64_t first, const Tensor& target, int64_t ignored,
                         double scale, std::optional<double> cap) {
   const Operand values = output(chunk, "chunk", chunk.scalar_type(), kAny, kAny);

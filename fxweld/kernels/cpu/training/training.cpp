@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "matmul/epilogue.h"
+#include "matmul/norm.h"
 #include "training/losses.h"
 #include "training/gemm.h"
 
@@ -60,6 +61,15 @@ void gate_backward(Dtype dtype, const Gating& gating, const GatingGradients& arr
         narrow(clamp_backward(gating.up_clamp, flat, up, d_hidden * activated), (T*)arrays.d_up + i, lanes);
         narrow(activated * factor, (T*)arrays.hidden + i, lanes);
       }
+    });
+  });
+}
+
+void norm_backward(Dtype dtype, const Matrix& x, const Norm& norm, const Matrix& grad, const Matrix& out) {
+  with_type(dtype, [&]<typename T>(T) {
+    for_each_row<T>(x, [&](int64_t row, const T* values) {
+      NormedRow<T>(values, x.columns, x.column_stride, norm)
+          .write_gradient(grad.at<T>(row, 0), grad.column_stride, out.at<T>(row, 0));
     });
   });
 }

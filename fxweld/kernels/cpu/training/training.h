@@ -30,6 +30,9 @@ struct GatingGradients {
 };
 void gate_backward(Dtype, const Gating&, const GatingGradients&, int64_t count);
 
+// out = the gradient of x, given that of its norm.
+void norm_backward(Dtype, const Matrix& x, const Norm&, const Matrix& grad, const Matrix& out);
+
 // Some columns of the logits. A score is scale * logit, or with a cap, cap * tanh(scale * logit).
 struct Logits {
   Matrix chunk;

@@ -64,6 +64,29 @@ def load_vector(vector: tl.tuple, k: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(vector[0] + k * vector[1], mask=inside, other=0.0).to(tl.float32)
 
 
+@triton.jit
+def moments(
+    row: tl.tuple,
+    lanes: tl.tensor,
+    K: tl.tensor,
+    eps: tl.tensor,
+    CENTERED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Returns what a norm subtracts from the row, and what it then multiplies by."""
+    mean = 0.0
+    if CENTERED:
+        sums = tl.zeros((BLOCK,), tl.float32)
+        for k in range(0, K, BLOCK):
+            sums += load_vector(row, k + lanes, k + lanes < K)
+        mean = tl.sum(sums) / K
+    squares = tl.zeros((BLOCK,), tl.float32)
+    for k in range(0, K, BLOCK):
+        v = tl.where(k + lanes < K, load_vector(row, k + lanes, k + lanes < K) - mean, 0.0)
+        squares += v * v
+    return mean, tl.rsqrt(tl.sum(squares) / K + eps)
+
+
 @Kernel
 @triton.jit
 def normalize(
@@ -80,17 +103,7 @@ def normalize(
     """Grid: (rows)."""
     m, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK).to(tl.int64)
     row = x[0] + m * x[1], x[2]
-    mean = 0.0
-    if CENTERED:
-        sums = tl.zeros((BLOCK,), tl.float32)
-        for k in range(0, K, BLOCK):
-            sums += load_vector(row, k + lanes, k + lanes < K)
-        mean = tl.sum(sums) / K
-    squares = tl.zeros((BLOCK,), tl.float32)
-    for k in range(0, K, BLOCK):
-        v = tl.where(k + lanes < K, load_vector(row, k + lanes, k + lanes < K) - mean, 0.0)
-        squares += v * v
-    factor = tl.rsqrt(tl.sum(squares) / K + eps)
+    mean, factor = moments(row, lanes, K, eps, CENTERED, BLOCK)
     for k in range(0, K, BLOCK):
         inside = k + lanes < K
         result = (load_vector(row, k + lanes, inside) - mean) * factor

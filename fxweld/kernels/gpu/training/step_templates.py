@@ -9,7 +9,12 @@ import triton
 import triton.language as tl
 
 from fxweld.kernels.gpu.matmul.activations import activate
-from fxweld.kernels.gpu.matmul.pointwise_templates import affine_clamp, hyperbolic_tangent
+from fxweld.kernels.gpu.matmul.pointwise_templates import (
+    affine_clamp,
+    hyperbolic_tangent,
+    load_vector,
+    moments,
+)
 from fxweld.kernels.gpu.runtime.recording import Kernel
 
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -142,3 +147,42 @@ def loss_backward(
     weights = tl.exp(scores - tl.load(statistics + 2 * row)) / tl.load(statistics + 2 * row + 1)
     gradient = (weights - tl.where(first + c == target, 1.0, 0.0)) * slopes * factor
     tl.store(chunk + row * columns + c, gradient.to(chunk.dtype.element_ty), mask=c < columns)
+
+
+@triton.jit
+def _weighted(
+    grad: tl.tuple, weight: tl.tuple, offset: tl.tensor, k: tl.tensor, K: tl.tensor
+) -> tl.tensor:
+    values = load_vector(grad, k, k < K)
+    if weight is not None:
+        values *= load_vector(weight, k, k < K) + offset
+    return values
+
+
+@Kernel
+@triton.jit
+def norm_backward(
+    x: tl.tuple,
+    weight: tl.tuple,
+    grad: tl.tuple,
+    out: tl.tensor,
+    K: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    CENTERED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (rows)."""
+    m, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK).to(tl.int64)
+    row, own = (x[0] + m * x[1], x[2]), (grad[0] + m * grad[1], grad[2])
+    mean, factor = moments(row, lanes, K, eps, CENTERED, BLOCK)
+    sums, products = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for k in range(0, K, BLOCK):
+        g = _weighted(own, weight, offset, k + lanes, K)
+        sums += g
+        products += g * (load_vector(row, k + lanes, k + lanes < K) - mean)
+    along, shift = tl.sum(products) / K * factor * factor, tl.sum(sums) / K if CENTERED else 0.0
+    for k in range(0, K, BLOCK):
+        v = load_vector(row, k + lanes, k + lanes < K) - mean
+        result = (_weighted(own, weight, offset, k + lanes, K) - shift - v * along) * factor
+        tl.store(out + m * K + k + lanes, result.to(out.dtype.element_ty), mask=k + lanes < K)

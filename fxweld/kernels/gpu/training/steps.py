@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from torch import Tensor
-from triton import cdiv
+from triton import cdiv, next_power_of_2
 
 from fxweld.kernels.gpu.matmul import pointwise
+from fxweld.kernels.gpu.runtime.launching import strided
 from fxweld.kernels.gpu.training import step_templates
-from fxweld.operands import Gating
+from fxweld.operands import Gating, Norm
 
 _BLOCK = 1024
 _Clamp = Sequence[float] | None
@@ -54,4 +55,14 @@ def loss_backward(
             *(chunk, columns, first, target, ignored, scale, cap, statistics, grad, grad.stride(0)),
             IN_MEMORY=isinstance(scale, Tensor),
             BLOCK=_BLOCK,
+        )
+
+
+def norm_backward(x: Tensor, norm: Norm, grad: Tensor, out: Tensor) -> None:
+    if x.numel():
+        step_templates.norm_backward[(len(x),)](
+            *map(strided, (x, norm.weight, grad)),
+            *(out, x.shape[1], float(norm.eps), float(norm.offset), norm.centered),
+            BLOCK=min(next_power_of_2(x.shape[1]), 4 * _BLOCK),
+            num_warps=8,
         )
