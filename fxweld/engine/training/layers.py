@@ -59,14 +59,14 @@ class LayerForward(Forward):
     def __call__(self, *args: object, **kwargs: object) -> object:
         if torch.compiler.is_dynamo_compiling():
             return self._under_dynamo(args, kwargs)
-        has_cache = any(map(kv_cache.is_cache, (*args, *kwargs.values())))
-        if has_cache and not torch.is_grad_enabled():
+        cache = next(filter(kv_cache.is_cache, (*args, *kwargs.values())), None)
+        if cache is not None and not torch.is_grad_enabled():
             # The model's own forward has run such a call, or has said why it does not.
             return self.__wrapped__(*args, **kwargs)
         try:
-            self._require_nothing_collected(self.programs.state())
-            found = self._find(args, kwargs)
-            if self._is_checkpointed and has_cache:
+            self._require_nothing_collected(state := self.programs.state())
+            found = self._find(state, args, kwargs)
+            if self._is_checkpointed and cache is not None:
                 raise UntraceableError("it is checkpointed, and has a cache")
         except UntraceableError as error:
             self._decline(str(error))
@@ -74,27 +74,27 @@ class LayerForward(Forward):
         if self._is_checkpointed and torch.is_grad_enabled() and _checkpoints_in_forward():
             # The program is found again, since a reentrant checkpoint changes the grad mode.
             def run(*args: object) -> object:
-                return self._run(*self._find(args, kwargs), None)
+                return self._run(*self._find(self.programs.state(), args, kwargs), None)
 
             return vars(self.model)["_gradient_checkpointing_func"](run, *args)
-        return self._run(*found, next(filter(kv_cache.is_cache, (*args, *kwargs.values())), None))
+        return self._run(*found, cache)
 
     @property
     def _is_checkpointed(self) -> bool:
         return self.model.training and bool(vars(self.model).get("gradient_checkpointing"))
 
     def _find(
-        self, args: tuple[object, ...], kwargs: Mapping[str, object]
+        self, state: ModelState, args: tuple[object, ...], kwargs: Mapping[str, object]
     ) -> tuple[Runner, signature.Call]:
         require_no_modes()
-        state, named = self.programs.state(), signature.named(self._parameters, args, kwargs)
+        named = signature.named(self._parameters, args, kwargs)
         gradients: tuple[bool, ...] | None = tuple(t.requires_grad for t in state.snapshot.tensors)
         inputs = (each.requires_grad for each in leaves(named) if isinstance(each, Tensor))
         if not (torch.is_grad_enabled() and (any(inputs) or any(gradients or ()))):
             gradients = None
+        is_checkpointed = self._is_checkpointed and gradients is not None
         for broadcasts in (False, True):
             call = arguments.read(named, self._layer.place, gradients, broadcasts)
-            is_checkpointed = self._is_checkpointed and gradients is not None
             call.signature = call.signature._replace(is_checkpointed=is_checkpointed)
             if call.sizes["batch"] > 1 or self.programs.has_traced(state, call.signature):
                 break

@@ -56,12 +56,9 @@ class _Heads(NamedTuple):
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    for update in updates.each_in(module.graph):
+    for update in updates.of_matrices(module.graph):
         state = value(update.state)
-        sizes = [fixed(size) for size in state.shape[1:]]
-        if state.dim() != 4 or state.dtype != torch.float32 or not all(sizes):
-            continue
-        if max(state.shape[2:]) <= gated_delta.MAX_HEAD_DIM and conditions.is_dense(state):
+        if max(state.shape[2:]) <= gated_delta.MAX_HEAD_DIM:
             matcher = _Matcher(update)
             if (found := matcher.recurrence()) and (rewrite := matcher.rewriter(found)):
                 yield Candidate(update.node, rewrite)

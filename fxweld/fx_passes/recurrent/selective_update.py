@@ -25,16 +25,13 @@ from fxweld.graph import conditions, editing
 from fxweld.graph.calls import is_tensor, only_user, read, value
 from fxweld.graph.conditions import Candidate, Settings
 from fxweld.ops import selective_update
-from fxweld.torch_private import fixed, known
+from fxweld.torch_private import known
 
 
 def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
-    for update in updates.each_in(module.graph):
+    for update in updates.of_matrices(module.graph):
         state = value(update.state)
-        sizes = [fixed(size) for size in state.shape[1:]]
-        if state.dim() != 4 or state.dtype != torch.float32 or not all(sizes):
-            continue
-        fits = state.shape[3] <= selective_update.MAX_WIDTH and conditions.is_dense(state)
+        fits = state.shape[3] <= selective_update.MAX_WIDTH
         if fits and (rewrite := _Matcher(update).rewriter()):
             yield Candidate(update.node, rewrite)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, cast
 
+import torch
 from torch.fx import Graph, Node
 
 from fxweld import torch_private
@@ -10,6 +11,7 @@ from fxweld.graph import conditions, editing
 from fxweld.graph.calls import is_tensor, read, value
 from fxweld.graph.conditions import require
 from fxweld.ops import causal_conv
+from fxweld.torch_private import fixed
 
 
 class Update(NamedTuple):
@@ -104,3 +106,13 @@ def _skip_clone(op: Node, clone: Node) -> None:
     if is_alike and not any(conditions.shares_memory(each, original) for each in inputs):
         op.replace_input_with(clone, original)
         editing.substitute_each([clone, last], {last: original})
+
+
+def of_matrices(graph: Graph) -> Iterator[Update]:
+    """The updates of a dense fp32 state that has a matrix of fixed size for each head."""
+    for update in each_in(graph):
+        state = value(update.state)
+        is_fixed = all(fixed(size) for size in state.shape[1:])
+        is_matrices = state.dim() == 4 and state.dtype == torch.float32 and is_fixed
+        if is_matrices and conditions.is_dense(state):
+            yield update
