@@ -46,6 +46,7 @@ SUITES = {
     "train-mlp": Suite("training:mlp"),
     "train-step": Suite("training:steps", _MODEL),
     "trainers": Suite("trainers:steps", (*_MODEL, "peft", "trl")),
+    "trainer-losses": Suite("trainers:losses", (*_MODEL, "peft", "download")),
     "generate-lora": Suite("trainers:decoding", (*_MODEL, "peft")),
     "train-lora": Suite("training:lora_steps", (*_MODEL, "peft")),
     "quant-matmul": Suite("quant:matmul"),
