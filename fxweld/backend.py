@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -26,7 +27,7 @@ INNER_COMPILERS = ("inductor", "aot_eager", "eager")
 # `strict` does not raise for these. A later kind must not fail a model that passed without it.
 _LENIENT = (
     *(unfused.KIND, "standalone_norm", "pointwise", "routing", "narrow_lora", "lora"),
-    *("causal_conv", "gated_delta", "selective_update"),
+    *(sites.CHECKPOINT, "add_lora", "causal_conv", "gated_delta", "selective_update"),
 )
 
 
@@ -91,10 +92,18 @@ class Backend:
         with cpu.loading({part for each in outcomes if (part := _cpu_kernels_of(each))}):
             compiled = self._compile(module, inputs, mode, options)
         # The report is kept only now, because Dynamo may abandon a graph and trace a better one.
+        self._add_lost_checkpoints(report)
         self.reports.append(report)
         log.info("compiled a graph:\n%s", report)
         self.require_fused(report)
         return packed_copies.supplying(compiled, [position for position, _ in added])
+
+    def _add_lost_checkpoints(self, report: Report) -> None:
+        """It warns too, since a trainer's user holds no backend whose reports they could read."""
+        for site in sites.lost_checkpoints(sites.breaks_of_running_calls()):
+            if not any(site in earlier.sites for earlier in self.reports):
+                report.sites.append(site)
+                warnings.warn(f"fxweld leaves layers unfused, because {site.reason}.", stacklevel=1)
 
     @property
     def settings(self) -> Settings:

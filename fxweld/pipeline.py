@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from fxweld import torch_private
 from fxweld.fx_passes import (
+    add_lora,
     attention,
     custom,
     epilogue,
@@ -47,6 +48,7 @@ _PATTERNS: dict[str, Pass] = {
     "narrow_lora": lora.narrowing,
     "gated_mlp": gated_mlp.candidates,
     "lora": lora.candidates,
+    "add_lora": add_lora.candidates,
     "linear_cross_entropy": linear_cross_entropy.candidates,
     "linear": functools.partial(linear.candidates, "linear"),
     "large_linear": functools.partial(linear.candidates, "large_linear"),

@@ -1,7 +1,8 @@
 """Turns the passes' outcomes into a report: where each stands in the user's model and source."""
 
 import re
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ from fxweld.report import GraphBreak, Report, Site
 if TYPE_CHECKING:
     from fxweld.torch_private import GraphCompileReason
 
+CHECKPOINT = "checkpoint"
+_CHECKPOINT = re.compile(r"checkpoint(ing_func)?\(")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _ROOT_AND_NOISE = re.compile(
     r".*\.cell_contents|getattr\(|\b[LG]\['args'\]\[0\]|\b[LG]\['\w+'\]|slice\([^)]*\)"
@@ -40,6 +43,33 @@ def report_of(
 def graph_break(record: "GraphCompileReason") -> GraphBreak:
     frames = [(frame.filename, frame.lineno) for frame in record.user_stack]
     return GraphBreak(reason=record.reason.strip().splitlines()[0], source=_user_line(frames))
+
+
+def lost_checkpoints(records: Iterable["GraphCompileReason"]) -> list[Site]:
+    """After a break inside a checkpoint, torch runs all of that in eager, and we see no graph."""
+    found = []
+    for record in records:
+        calls = (frame for frame in record.user_stack[:-1] if _CHECKPOINT.search(frame.line or ""))
+        if call := next(calls, None):
+            cause = graph_break(record)
+            reason = (
+                f"Dynamo cannot trace a checkpointed layer ({cause.reason}, at {cause.source}), so "
+                "it runs in eager: use `fxweld.compile(model)` in place of `torch.compile` or "
+                "`torch_compile_backend`, or turn gradient checkpointing off"
+            )
+            source = f"{call.filename}:{call.lineno}"
+            found.append(
+                Site(kind=CHECKPOINT, fused=False, reason=reason, module="", source=source)
+            )
+    return list(dict.fromkeys(found))
+
+
+def breaks_of_running_calls() -> Iterator["GraphCompileReason"]:
+    """Dynamo's breaks in functions that are running now, and so belong to the present compile."""
+    running = {(f.f_code.co_filename, f.f_code.co_name) for f, _ in traceback.walk_stack(None)}
+    for record in torch_private.recorded_graph_breaks():
+        if any((frame.filename, frame.name) in running for frame in record.user_stack[:1]):
+            yield record
 
 
 def _site(outcome: Outcome) -> Site:

@@ -214,9 +214,6 @@ class OpLog(TorchDispatchMode):
         return result
 
 
-cpu_attention_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
-
-
 # Sizes
 
 
@@ -415,6 +412,13 @@ def graph_break_of(module: GraphModule) -> "GraphCompileReason | None":
     """Dynamo's record (`reason`, `user_stack`) of the break that ended this graph, if one did."""
     ending = getattr(module, "compile_subgraph_reason", None)
     return ending if ending is not None and ending.graph_break else None
+
+
+def recorded_graph_breaks() -> list["GraphCompileReason"]:
+    """Every break since Dynamo was reset, under any backend, including those that end no graph."""
+    from torch._dynamo import utils
+
+    return utils.graph_break_reasons
 
 
 def graph_break() -> None:

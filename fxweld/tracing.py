@@ -79,6 +79,7 @@ def run_and_explain(
         result = traced(torch_private.uncompiled(target), args, kwargs)
     # A break inside an inlined call is met again in each frame on the way down to it.
     unique_breaks = dict.fromkeys(map(sites.graph_break, breaks))
+    found += sites.lost_checkpoints(breaks)
     return result, Report(sites=found, graph_breaks=list(unique_breaks))
 
 

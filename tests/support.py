@@ -60,7 +60,7 @@ class Joining(fxweld.Backend):
         return super().settings._replace(runs_eagerly=True)
 
 
-def _run_like_eager(function, args, backend, dynamic):
+def run_like_eager(function, args, backend, dynamic):
     """Results and arguments end as in eager. Returns the report, and how often each op ran."""
     compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=dynamic)
     compiled(*copies(args))
@@ -82,7 +82,7 @@ def _run_like_eager(function, args, backend, dynamic):
 def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
     """With the later fusions off, exactly these ops are reported and run, with eager's results."""
     backend = fxweld.Backend(inner, disable=(*LATER_FUSIONS, "large_linear"))
-    report, ran = _run_like_eager(function, args, backend, dynamic)
+    report, ran = run_like_eager(function, args, backend, dynamic)
     for kind in pipeline.PASSES:
         own = (
             ran[f"fxweld::{kind}_out"] + (kind == "gated_mlp") * ran["fxweld::quant_gated_mlp_out"]
@@ -93,7 +93,7 @@ def assert_fuses(function, *args, inner="eager", dynamic=False, **counts):
 
 def assert_joins(function, *args, inner="eager", backend=fxweld.Backend, **counts):
     """Exactly these later fusions are reported, their ops run, and the results are eager's."""
-    report, ran = _run_like_eager(function, args, backend(inner), dynamic=False)
+    report, ran = run_like_eager(function, args, backend(inner), dynamic=False)
     assert {k: report.count(k) for k in LATER_FUSIONS} == dict.fromkeys(
         LATER_FUSIONS, 0
     ) | counts, report

@@ -201,3 +201,21 @@ def test_processes_that_share_a_compile_cache(tmp_path):
     assert run() == "miss ours, miss stock, hit stock, "
     edit("ops/matmul.py", "float offset", "float shift")
     assert run() == "miss ours, miss stock, hit stock, "
+
+
+def test_a_break_inside_a_checkpoint_is_a_declined_site():
+    def layer(x, weight):
+        torch._dynamo.graph_break()
+        return x @ weight
+
+    def model(x, weight):
+        return torch.utils.checkpoint.checkpoint(layer, x, weight, use_reentrant=False) * 2
+
+    args = torch.randn(2, 8), torch.randn(8, 8, requires_grad=True)
+    backend = fxweld.Backend("eager", strict=True)
+    with torch.enable_grad():
+        (site,) = fxweld.explain(model, *args).sites
+        with pytest.warns(UserWarning, match="cannot trace a checkpointed layer"):
+            torch.testing.assert_close(torch.compile(model, backend=backend)(*args), model(*args))
+    assert (site.kind, site.fused) == ("checkpoint", False)
+    assert [each for report in backend.reports for each in report.sites] == [site]

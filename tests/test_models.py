@@ -100,7 +100,7 @@ def test_family_trains(name, attention):
     gradients = [torch.autograd.grad(each, parameters, allow_unused=True) for each in results]
     torch.testing.assert_close(*zip(results, gradients, strict=True), atol=2e-5, rtol=1e-4)
     kinds = "gated_mlp", "linear_cross_entropy", "attention"
-    # torch's backward kernel takes one width for Q and V.
+    # The backward kernel takes one width for Q and V.
     attentions = 0 if (name, attention) == ("deepseek_v3", "sdpa") else family.attentions
     assert list(map(backend.reports[0].count, kinds)) == [family.gated_mlps, 1, attentions]
 

@@ -24,7 +24,8 @@ def compile(
 ) -> _Model:
     """Compiles a transformers model in place, for calls of any batch size and length.
 
-    It takes `Backend`'s arguments. The model may lie inside another module, as in a `PeftModel`.
+    It takes `Backend`'s arguments, but `recompute` is False unless it is given. The model may lie
+    inside another module, as in a `PeftModel`.
     Each distinct layer is traced at the first call, and the result is kept on disk. A call that
     cannot be traced goes to `torch.compile` with that backend, and a warning says why, once.
     In training, the layers run as programs under autograd, and the head fuses with its loss.
@@ -40,7 +41,7 @@ def compile(
         raise TypeError(
             f"speculate must be a bool or a transformers model, not {type(speculate).__name__}."
         )
-    backend = Backend(**backend_arguments)  # type: ignore[arg-type]
+    backend = Backend(**{"recompute": False} | backend_arguments)  # type: ignore[arg-type]
     uncompile(model)
     roots = list(_outermost_models(model))
     if not roots:

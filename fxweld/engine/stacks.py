@@ -13,10 +13,10 @@ class Layer(NamedTuple):
     indices: list[tuple[str, str]]  # the submodules' paths and attributes that hold its place
 
 
-def layers_in(model: nn.Module, path: str = "") -> Iterator[Layer]:
+def layers_in(model: nn.Module, path: str = "", fewest: int = 2) -> Iterator[Layer]:
     for name, child in model.named_children():
-        if not isinstance(child, nn.ModuleList) or len(child) < 2:
-            yield from layers_in(child, f"{path}{name}.")
+        if not isinstance(child, nn.ModuleList) or len(child) < fewest:
+            yield from layers_in(child, f"{path}{name}.", fewest)
             continue
         for index, (layer, own) in enumerate(zip(child, _index_attributes(child), strict=True)):
             if sum(each is layer for each in child) == 1:

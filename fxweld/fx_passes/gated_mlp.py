@@ -12,7 +12,7 @@ three calls of quant_linear, and gated_mlp one for three prepacked layers.
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,9 +48,18 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
         down = _down_projection(branches, product)
         sources = {branches.starts[origin].projection.x for origin in origins}
         activated = not {call.input, call.other} <= origins
+        layers = [down, *(branches.starts[origin].projection for origin in origins)]
+        if settings.runs_eagerly and _leaves_to_add_lora(filter(None, layers)):
+            continue
         if down or (len(sources) == 1 and activated):
             rewrite = functools.partial(_rewrite, branches, product, down, inputs, settings)
             yield Candidate(product, rewrite)
+
+
+def _leaves_to_add_lora(layers: Iterable[Projection]) -> bool:
+    """In inference, projections and `add_lora` keep a decode step one call, and our op does not."""
+    ends = [value(adapter.result) for adapter in map(adapters.find, layers) if adapter]
+    return bool(ends) and not any(each.requires_grad for each in ends)
 
 
 def _down_projection(branches: Branches, product: Node) -> Projection | None:
@@ -102,11 +111,6 @@ def _rewrite(
     match = _prove(branches, product, down)
     ends = [match.down, match.down_adapter.a] if match.down_adapter else [match.down]
     results = [end.result for end in ends]
-    require(
-        not (match.adapted and settings.runs_eagerly)
-        or any(value(r).requires_grad for r in results),
-        "it has LoRA, so its projections fuse one by one, and a decode step stays one call",
-    )
     # One result may be read before the other is made.
     place = min(
         max(match.nodes),

@@ -34,23 +34,18 @@ def candidates(module: GraphModule, settings: Settings) -> Iterator[Candidate]:
                 yield Candidate(group[0], functools.partial(_rewrite, group))
 
 
-def _made_after(node: Node, place: Node) -> set[Node]:
-    later = {each for each in node.all_input_nodes if each >= place}
-    return later.union(*(_made_after(each, place) for each in later))
-
-
 def _can_join(group: list[Node], found: Found) -> bool:
     """The launch stands where the first projection did, so the others' weights must exist there."""
     return (
         len(group) < MOST_PROJECTIONS
         and not conditions.first_write([*group, found.node])
-        and all(map(is_view, _made_after(found.node, group[0])))
+        and all(map(is_view, conditions.made_after(found.node, group[0])))
     )
 
 
 def _rewrite(group: list[Node]) -> Node:
     first = group[0]
-    for view in sorted(set().union(*(_made_after(node, first) for node in group))):
+    for view in sorted(set().union(*(conditions.made_after(node, first) for node in group))):
         first.prepend(view)
     # They are read again, because an earlier group's op may since have become their input.
     calls = list(filter(None, map(matmuls.find, group)))

@@ -81,6 +81,12 @@ def between(first: Node, last: Node) -> Iterator[Node]:
         first = first.next
 
 
+def made_after(node: Node, place: Node) -> set[Node]:
+    """What the node needs that is not yet there at this place."""
+    later = {each for each in node.all_input_nodes if each >= place}
+    return later.union(*(made_after(each, place) for each in later))
+
+
 def require_plain(nodes: Iterable[Node]) -> None:
     for tensor in map(value, nodes):
         require(

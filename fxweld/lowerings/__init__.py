@@ -10,6 +10,7 @@ from fxweld import torch_private
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import (
+    add_lora,
     attention,
     experts,
     gated_mlp_backward,
@@ -44,9 +45,11 @@ _ALL: list[Lowering] = [
     recurrent.DELTA_LOWERING,
     recurrent.SELECTIVE_LOWERING,
     *glue.LOWERINGS,
+    add_lora.LOWERING,
     attention.LOWERING,
     attention.LOWERING.for_tensors(),
     attention.FORWARD_LOWERING,
+    attention.BACKWARD_LOWERING,
     linear_cross_entropy.LOWERING,
     linear_cross_entropy.LOWERING.for_tensors(),
     linear_cross_entropy.BACKWARD_LOWERING,

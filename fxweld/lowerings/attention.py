@@ -6,7 +6,7 @@ from fxweld.kernels import cpu
 from fxweld.kernels.gpu.attention import flash_tiles
 from fxweld.kernels.gpu.runtime.targets import Target
 from fxweld.lowerings.lowering import Call, Lowering, Plan
-from fxweld.ops import attention, attention_forward
+from fxweld.ops import attention, attention_backward, attention_forward
 from fxweld.ops.attention import DECODE_TOKENS, Arguments
 from fxweld.shapes import SMALL_M, Buffer, sym_min
 from fxweld.torch_private import known
@@ -46,7 +46,14 @@ def _plan(target: Target | None, a: Arguments) -> Plan:
 
 
 def _forward_plan(target: Target | None, a: Arguments) -> Plan:
-    return Plan(_plan(target, a).scratch, attention_forward.results(a), "torch's backward")
+    return Plan(_plan(target, a).scratch, attention_forward.results(a))
+
+
+def _backward_plan(target: Target | None, a: attention_backward.Arguments) -> Plan:
+    batch, heads, tokens, head_dim = a.query.shape
+    threads = sym_min(torch.get_num_threads(), batch * heads)
+    size = threads * cpu.backward_workspace_size(tokens, head_dim)
+    return Plan({"workspace": Buffer((size,), torch.float32)}, a.results)
 
 
 def _sdpa_wins_prefill(a: Arguments, target: Target | None) -> bool:
@@ -86,4 +93,13 @@ FORWARD_LOWERING = Lowering(
     attention_forward.check,
     _forward_plan,
     launch=None,
+)
+BACKWARD_LOWERING = Lowering(
+    attention_backward.OP,
+    attention_backward.OUT_OP,
+    attention_backward.Arguments,
+    attention_backward.Arguments.check,
+    _backward_plan,
+    launch=None,
+    keeps_strides=True,
 )

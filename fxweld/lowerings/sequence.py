@@ -31,6 +31,7 @@ from fxweld.kernels.gpu.runtime import targets
 from fxweld.lowerings import LOWERINGS
 from fxweld.lowerings.lowering import Plan
 from fxweld.ops import (
+    add_lora,
     attention,
     causal_conv,
     experts,
@@ -50,7 +51,7 @@ from fxweld.torch_private import known
 
 LAUNCHED_OPS = (
     *(each.op for each in matmul.FUSED.values()),
-    *(each.OP for each in (attention, rotary, norm, pointwise)),
+    *(each.OP for each in (attention, rotary, norm, pointwise, add_lora)),
     *(each.OP for each in (causal_conv, gated_delta, selective_update)),
     *(each.OP for each in (experts, grouped_linear, quant_grouped_linear)),
     *(routing.ROUTE, routing.DISPATCH, routing.COMBINE),

@@ -1,18 +1,15 @@
-"""attention_forward: SDPA in training on the CPU, with our forward kernel and torch's backward.
+"""attention_forward: SDPA in training on the CPU, whose gradients are attention_backward's.
 
 It takes attention's arguments, and returns its result and each row's logsumexp, as
 [batch, tokens, heads]. On a GPU, torch's own pair of kernels is left in place.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
-from fxweld import torch_private
 from fxweld.kernels import cpu
 from fxweld.kernels.gpu.runtime import targets
-from fxweld.ops import attention, library
+from fxweld.ops import attention, attention_backward, library
 from fxweld.ops.attention import Arguments
 from fxweld.shapes import Buffer
 from fxweld.torch_private import known, same_size
@@ -74,15 +71,10 @@ def _backward(ctx: library.Context, grads: list[Tensor]) -> tuple[Tensor | None,
         return tuple(library.in_places(found, needed))
     if a.tokens_first:
         grad, result = grad.transpose(1, 2), result.transpose(1, 2)
-    mask = a.mask
-    if mask is not None and mask.dtype == torch.bool:
-        mask = torch.zeros_like(mask, dtype=a.query.dtype).where(mask, -math.inf)
-    # That kernel assumes, and does not check, that each row is dense.
-    operands = [t if known(t.stride(3) == 1) else t.contiguous() for t in a[:3]]
+    rows = (t if known(t.stride(3) == 1) else t.contiguous() for t in (grad, *a[:3], result))
+    arguments = *rows, logsumexp.mT[..., None], a.mask, a.factor, a.causal
     with library.without_autocast(grad):
-        found = torch_private.cpu_attention_backward(
-            grad, *operands, result, logsumexp.mT, 0.0, a.causal, attn_mask=mask, scale=a.scale
-        )
+        found = attention_backward.gradients(attention_backward.Arguments._make(arguments))
     return *found, *[None] * (len(a) - 3)
 
 

@@ -1,5 +1,6 @@
-"""The test cases of pointwise and of the routing ops."""
+"""The test cases of pointwise, add_lora and the routing ops."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxweld.ops import pointwise, routing
+from fxweld.ops import add_lora, pointwise, routing
 from fxweld.proof.matmul_cases import SPLITTING, across_dtypes
 from fxweld.proof.op_info import Case, OpInfo, Sizes, TensorFactory
 from fxweld.torch_private import OpOverload
@@ -98,6 +99,38 @@ def _combine(size: Choices, make: TensorFactory) -> tuple[object, ...]:
     return make.matrix(rows, size.width), order, weights.float() if size.chosen % 2 else weights
 
 
+class Adapters(NamedTuple):
+    rows: int
+    in_features: int
+    widths: tuple[int, ...]
+    ranks: tuple[int, ...]
+    layout: str = "plain"
+
+
+_ADAPTERS = (
+    Adapters(1, 96, (96, 32, 32), (16, 16, 16)),
+    Adapters(3, 37, (21, 150), (5, 1), "sliced"),
+    Adapters(2, 64, (40,), (8,), "transposed"),
+    Adapters(6, 1100, (17, 1, 33), (3, 20, 2)),
+    Adapters(1, 1, (1,), (1,)),
+    Adapters(2, 300, (19,), (add_lora.MOST_RANK,), "sliced"),
+    Adapters(71, 48, (35, 16), (7, 4), "transposed"),
+    Adapters(2, 0, (5, 0), (2, 3)),
+    Adapters(32, 40, (24,), (4,), "sliced"),
+    Adapters(0, 8, (8,), (2,)),
+)
+
+
+def _add_lora(size: Adapters, make: TensorFactory) -> tuple[object, ...]:
+    weights = dataclasses.replace(make, dtype=torch.float32) if len(size.ranks) % 2 else make
+    tensors: list[Tensor | None] = []
+    for width, rank in zip(size.widths, size.ranks, strict=True):
+        y = make.matrix(size.rows, width)
+        tensors += [y, weights.weight(rank, size.in_features), weights.weight(width, rank)]
+    scales, absent = [2.0, -0.25, 1.0][: len(size.ranks)], [None] * (9 - len(tensors))
+    return make.matrix(size.rows, size.in_features), scales, *tensors, *absent
+
+
 class _Layer(nn.Module):
     """In fp64 it calls the references."""
 
@@ -119,6 +152,9 @@ class _Layer(nn.Module):
         if "combine" in self.name:
             combine = routing.combine if is_exact else routing.COMBINE
             return x * combine(self.weight, self.order, self.weight[:1, :4, None])
+        if "add_lora" in self.name:
+            args = x, [0.01], x, self.weight, self.weight.t()
+            return (add_lora.reference(*args) if is_exact else add_lora.OP(*args, *[None] * 6))[0]
         run = pointwise.reference if is_exact else pointwise.OP
         return run(x, self.weight[0], None, None, "silu:0,mul:4:1,bfloat16:5", [])
 
@@ -138,7 +174,7 @@ def _info(
         SPLITTING,
         functools.partial(_Layer, op),
         # The routing ops read no x, so Inductor joins the three layers' own work.
-        stock_kernels=3 if op is pointwise.OP else 1,
+        stock_kernels=3 if op in (pointwise.OP, add_lora.OP) else 1,
     )
 
 
@@ -146,3 +182,4 @@ POINTWISE = _info(pointwise.OP, pointwise.reference, _pointwise, _ELEMENTS)
 ROUTE = _info(routing.ROUTE, routing.route, _route)
 DISPATCH = _info(routing.DISPATCH, routing.dispatch, _dispatch)
 COMBINE = _info(routing.COMBINE, routing.combine, _combine)
+ADD_LORA = _info(add_lora.OP, add_lora.reference, _add_lora, _ADAPTERS)

@@ -44,6 +44,7 @@ OP_DB = {
     "gated_delta": GATED_DELTA,
     "selective_update": SELECTIVE_UPDATE,
     "pointwise": glue_cases.POINTWISE,
+    "add_lora": glue_cases.ADD_LORA,
     "route": glue_cases.ROUTE,
     "dispatch": glue_cases.DISPATCH,
     "combine": glue_cases.COMBINE,

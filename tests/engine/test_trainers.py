@@ -45,9 +45,9 @@ def plain(model, folder, **more):
     return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows[:4])
 
 
-def sft(model, folder):
+def sft(model, folder, **more):
     rows = datasets.Dataset.from_dict({"text": TEXTS})
-    arguments = trl.SFTConfig(**settings(folder))
+    arguments = trl.SFTConfig(**settings(folder), **more)
     return trl.SFTTrainer(model, arguments, train_dataset=rows, processing_class=tokenizer())
 
 
@@ -112,3 +112,23 @@ def test_trls_chunked_loss_over_a_packed_head(tmp_path, monkeypatch):
     monkeypatch.delattr(QuantWeight, "dequantize")
     monkeypatch.setattr(transformers.Trainer, "_save_checkpoint", lambda *args: None)
     trains_alike(sft, model, tmp_path, reference)
+
+
+@pytest.mark.parametrize("make", [plain, sft])
+@pytest.mark.sampled(count=1)
+def test_the_plain_backend_says_what_checkpointing_costs(make, tmp_path, monkeypatch):
+    backend = fxweld.backend.default_backend
+    monkeypatch.setattr(backend, "inner", "eager")
+
+    def mlps_that_fuse(checkpointing):
+        torch.compiler.reset()
+        monkeypatch.setattr(backend, "reports", [])
+        more = {"torch_compile_backend": "fxweld", "gradient_checkpointing": checkpointing}
+        make(with_lora(build()), tmp_path, **more).train()
+        return sum(report.count("gated_mlp") for report in backend.reports)
+
+    with pytest.warns(UserWarning, match="or turn gradient checkpointing off") as said:
+        assert not mlps_that_fuse(True)
+    assert sum("fxweld leaves" in str(each.message) for each in said) == 1
+    assert mlps_that_fuse(False)
+    assert "checkpoint" not in {site.kind for each in backend.reports for site in each.sites}

@@ -20,6 +20,7 @@ class Program:
         self.inner = "aot_eager" if rng.random() < 0.1 else "eager"
         self.trouble = rng.choice([0, 0.02, 0.05, 0.12])
         self.batch, self.tokens = rng.choice([(1, 1), (2, 1), (1, 3), (2, 2), (2, 8), (3, 11)])
+        self.runs_eagerly = False
         self.probing = rng.choice([0, 0.3, 1])
         self.inputs, self.lines, self.outputs, self.names = {}, [], [], []
         hidden = self.tensor(self.batch, self.tokens, WIDTH)
@@ -27,7 +28,7 @@ class Program:
         blocks = *_BLOCKS, *[experts, routed] * (self.dtype == torch.bfloat16)
         for block in rng.choices(blocks, k=rng.choice([1, 1, 1, 2])):
             hidden = block(self, hidden)
-        self.runs_eagerly = rng.random() < 0.4
+        self.runs_eagerly |= rng.random() < 0.4
         self.outputs.insert(0, loss(self, hidden) if rng.random() < 0.1 else hidden)
 
     @property
@@ -282,6 +283,19 @@ def plain_mlp(p, x):
     return epilogue(p, project(p, y), x)
 
 
+def adapted(p, x):
+    p.runs_eagerly, total, wide = True, x, p.either("", ".float()")
+    weights = [p.let(p.weight(*shape) + wide) for shape in ((WIDTH, 3), (3, WIDTH)) * 4]
+    for _ in range(p.either(1, 2, 3, 4)):
+        y = project(p, p.nearly(x, total))
+        a, b = weights.pop(), weights.pop()
+        own = p.let(f"F.dropout({p.let(p.nearly(x, total) + wide)}, 0.1, False)")
+        low = p.let(f"F.linear({p.let(f'F.linear({own}, {a})')}, {b})")
+        both = p.let(f"{y} + {p.let(low + p.either('', ' * 2', ' / -3', ' * 0'))}")
+        total = p.let(f"{total} * {p.result(p.let(f'{both}.to({y}.dtype)'))}.cos()")
+    return total
+
+
 def mamba(p, x):
     shape = p.batch, HEADS, HEAD_DIM
     token, dt = (p.let(f"{p.tensor(*shape)}.unsqueeze({p.nearly(-1, -2)})") for _ in range(2))
@@ -363,5 +377,5 @@ def delta_rule(p, x):
 
 _BLOCKS = (
     *(projection, mlp, attention) * 2,
-    *(quantized, after_a_projection, plain_mlp, short_convolution, delta_rule, mamba),
+    *(quantized, after_a_projection, plain_mlp, short_convolution, delta_rule, mamba, adapted),
 )

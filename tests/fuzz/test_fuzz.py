@@ -7,7 +7,7 @@ from tests.fuzz.graphs import Program
 
 KINDS = {
     *("linear", "gated_mlp", "attention", "quant_linear", "experts", "linear_cross_entropy"),
-    *("siblings", "norm", "epilogue", "rotary", "sequence"),
+    *("siblings", "norm", "epilogue", "rotary", "sequence", "add_lora"),
     *("standalone_norm", "causal_conv", "gated_delta", "selective_update", "pointwise", "routing"),
 }
 
@@ -16,7 +16,11 @@ def test_random_programs_give_eagers_results():
     reports = [report for seed in range(350) for report in compare.check(seed) or ()]
     sites = [each for report in reports for each in report.sites]
     # Whether a large projection is a candidate depends on the processor.
-    assert {each.kind for each in sites if each.fused} - {"large_linear"} == KINDS
+    assert {each.kind for each in sites if each.fused} - {
+        "large_linear",
+        "lora",
+        "narrow_lora",
+    } == KINDS
     assert sum(not each.fused and each.kind != "matmul" for each in sites) > 10
 
 

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp"
 KERNELS += "matmul/quant.cpp", "matmul/quant_panels.cpp", "recurrent/recurrent.cpp"
-KERNELS += "glue/pointwise.cpp", "glue/routing.cpp"
+KERNELS += "glue/pointwise.cpp", "glue/routing.cpp", "glue/add_lora.cpp"
+KERNELS += ("attention/attention_backward.cpp",)
 # The assembly for each instruction set must have this float multiply-add, and this integer one.
 INSTRUCTIONS = {
     "avx512": ("%zmm", "vpmaddubsw"),

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fxweld.ops import (
+    add_lora,
     attention,
     attention_forward,
     causal_conv,
@@ -26,6 +27,7 @@ WITHOUT_GRADIENT = (
     *(each.op for each in FUSED.values()),
     *(each.OP for each in (rotary, norm, causal_conv, gated_delta, experts, grouped_linear)),
     *(pointwise.OP, selective_update.OP, routing.ROUTE, routing.DISPATCH, routing.COMBINE),
+    add_lora.OP,
     PACKED_LINEAR.op,
     PACKED_GATED_MLP.op,
     QUANT_GATED_MLP.op,

@@ -10,13 +10,13 @@ it chooses what was guessed. So no processor, criterion, streamer or random numb
 import contextlib
 import sys
 import time
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fxweld import tracing
 from fxweld.engine.forward import CompiledForward
+from fxweld.engine.notices import Notices
 from fxweld.engine.program import UntraceableError
 from fxweld.engine.search import Search
 from fxweld.engine.speculation import drafts
@@ -61,7 +61,7 @@ class Speculator:
         self._draft: Draft | None = None
         self._no_draft = ""
         self._costs = Costs(_DENSE_SLOPE, 1)
-        self._said: set[str] = set()
+        self._notices = Notices()
         self.tally = Tally()
 
     def decode(
@@ -84,10 +84,7 @@ class Speculator:
     def decline(self, model: "PreTrainedModel", reason: str, so_far: Tally | None = None) -> None:
         self.tally = so_far or Tally()
         site = Site(kind=KIND, fused=False, reason=reason, module="", source=type(model).__name__)
-        tracing.note(Report(sites=[site], graph_breaks=[]))
-        if reason not in self._said and not tracing.is_explaining():
-            self._said.add(reason)
-            warnings.warn(f"fxweld does not speculate here, because {reason}.", stacklevel=2)
+        self._notices.give(site, f"fxweld does not speculate here, because {reason}.")
 
     def _start(
         self,

@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -12,10 +11,11 @@ from torch import Tensor, nn
 from fxweld import torch_private, tracing
 from fxweld.backend import Backend
 from fxweld.checks import DEVICE_TYPES, DTYPES
+from fxweld.engine.notices import Notices
 from fxweld.engine.training.logits import Deferral
 from fxweld.operands import Dense, Matmul, Projection
 from fxweld.ops import library
-from fxweld.report import Report, Site
+from fxweld.report import Site
 from fxweld.weights import layers, owners
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _KIND = "linear_cross_entropy"
 class Head:
     def __init__(self, model: "PreTrainedModel", backend: Backend) -> None:
         self._model, self._backend = model, backend
-        self._said: set[str | None] = set()
+        self._notices = Notices(backend)
 
     @contextlib.contextmanager
     def deferring(self, expects_a_loss: bool) -> Iterator[None]:
@@ -57,20 +57,14 @@ class Head:
             deferral.outlive_the_weights()
 
     def _report(self, reason: str | None, source: str) -> None:
-        is_new = reason not in self._said
-        if not (is_new or tracing.is_explaining() or (reason and self._backend.strict)):
+        # Finding the head's path walks the model, which a step should not pay for.
+        if not reason and None in self._notices.said and not tracing.is_explaining():
             return
         head = owners.vocabulary_layer(self._model, "output")
         path = next(name for name, each in self._model.named_modules() if each is head)
         site = Site(kind=_KIND, fused=not reason, reason=reason, module=path, source=source)
-        tracing.note(report := Report(sites=[site], graph_breaks=[]))
-        self._backend.require_fused(report)
-        if is_new and not tracing.is_explaining():
-            self._said.add(reason)
-            self._backend.reports.append(report)
-            if reason:
-                message = f"fxweld.compile computes all the logits, because {reason} ({source})."
-                warnings.warn(message, stacklevel=2)
+        warning = f"fxweld.compile computes all the logits, because {reason} ({source})."
+        self._notices.give(site, warning)
 
 
 def _obstacle(head: nn.Module) -> str | None:

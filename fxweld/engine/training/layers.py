@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, cast
 
@@ -14,11 +13,12 @@ from fxweld.backend import Backend
 from fxweld.engine import kv_cache, signature, stacks
 from fxweld.engine.forward import Forward, require_no_modes
 from fxweld.engine.model_state import ModelState
+from fxweld.engine.notices import Notices
 from fxweld.engine.program import UntraceableError, leaves
 from fxweld.engine.programs import Programs
 from fxweld.engine.runner import Runner
 from fxweld.engine.training import arguments
-from fxweld.report import Report, Site
+from fxweld.report import Site
 
 if TYPE_CHECKING:
     from transformers import Cache
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 def install(model: nn.Module, backend: Backend) -> None:
     first = None
-    for layer in stacks.layers_in(model):
+    for layer in [*stacks.layers_in(model)] or stacks.layers_in(model, fewest=1):
         # Elsewhere, as in a list of projections, PEFT and `quantize` expect the class's forward.
         if next(layer.module.children(), None) and not isinstance(layer.module, nn.ModuleList):
             own = LayerForward(layer, backend, vars(layer.module).get("forward"), first)
@@ -43,7 +43,7 @@ class LayerForward(Forward):
     ) -> None:
         super().__init__(layer.module, backend, own)
         self._layer, self._first = layer, first
-        self._said: set[str] = set()
+        self._notices: Notices = first._notices if first else Notices(backend)
         self._was_collected = False
 
     def __getstate__(self) -> dict[str, object]:
@@ -122,16 +122,11 @@ class LayerForward(Forward):
         return result
 
     def _decline(self, reason: str) -> None:
-        name, said = type(self.model).__name__, (self._first or self)._said
+        name = type(self.model).__name__
         site = Site(
             kind="program", fused=False, reason=reason, module=self._layer.path, source=name
         )
-        tracing.note(report := Report(sites=[site], graph_breaks=[]))
-        self.backend.require_fused(report)
-        if reason not in said and not tracing.is_explaining():
-            said.add(reason)
-            self.backend.reports.append(report)
-            warnings.warn(f"fxweld.compile runs {name} in eager, because {reason}.", stacklevel=2)
+        self._notices.give(site, f"fxweld.compile runs {name} in eager, because {reason}.")
 
 
 def _checkpoints_in_forward() -> bool:

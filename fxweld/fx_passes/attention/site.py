@@ -36,7 +36,7 @@ class Site:
     default_scale: bool = False
     causal: bool = False
     empty_is_nan: bool = False
-    saves_result: bool = False  # for torch's backward kernel
+    saves_result: bool = False  # for the backward kernel
 
     @property
     def result(self) -> Node:

@@ -1,7 +1,7 @@
 """The C++ kernels: built at first use, once for each instruction set, and cached.
 
-They are several libraries, so that a model waits for the quantized or the recurrent kernels, or
-for the glue between matmuls, to compile only if it needs them.
+They are several libraries, so that a model waits for the quantized or the recurrent kernels, for
+the glue between matmuls, or for attention's gradients, to compile only if it needs them.
 """
 
 import contextlib
@@ -36,15 +36,17 @@ _TORCH = Path(torch.__file__).parent
 _SMALL_M, PADDING = 32, 32  # kSmallM and kPadding of runtime.h
 QUANT_PADDING = 128  # kQuantPadding of quant.h
 _TILE_ROWS, _KEY_BLOCK = 192, 192  # kTileRows and kKeyBlock of attention.h
+_BACKWARD_BLOCK = 64  # kBackwardBlock of backward.h
 # One thread's GEMM needs this many floats of scratch: kProductWorkspace of training.h.
 PRODUCT_WORKSPACE = 384 * (384 + 2 * 128)
 GEMM_ROWS = 96  # kGemmRows of matmul/bindings.h
-CORE, QUANT, RECURRENT, GLUE = "core", "quant", "recurrent", "glue"
+CORE, QUANT, RECURRENT, GLUE, BACKWARD = "core", "quant", "recurrent", "glue", "backward"
 # The starts of the names of each further library's ops and source files.
 _PREFIXES = {
     QUANT: ("quant",),
     RECURRENT: ("recurrent", "causal_conv", "gated_delta", "selective_update"),
-    GLUE: ("glue", "pointwise", "rout", "dispatch", "combine"),
+    GLUE: ("glue", "pointwise", "rout", "dispatch", "combine", "add_lora"),
+    BACKWARD: ("attention_backward",),
 }
 
 
@@ -121,6 +123,12 @@ def attention_workspace_size(head_dim: int, value_dim: int) -> int:
     """Returns one thread's floats of scratch, as `workspace_size` of attention.h does."""
     staged_keys = _KEY_BLOCK * (_padded(head_dim) + _padded(value_dim, 64))
     return staged_keys + _TILE_ROWS * (_padded(head_dim) + attention_row_size(value_dim))
+
+
+def backward_workspace_size(tokens: int, head_dim: int) -> int:
+    """Returns one thread's floats of scratch, as `backward_workspace_size` of backward.h does."""
+    rows = _padded(tokens, _BACKWARD_BLOCK) + _BACKWARD_BLOCK
+    return rows * (5 * _padded(head_dim) + 2) + 3 * _BACKWARD_BLOCK**2
 
 
 def _padded(size: int, multiple: int = PADDING) -> int:

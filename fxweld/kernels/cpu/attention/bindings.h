@@ -28,6 +28,13 @@ inline Array array_of(const Tensor& tensor, const char* name, ScalarType type, S
   return array;
 }
 
+inline Scores scores_of(const Tensor& tensor, const char* name, ScalarType type, Shape shape, bool may_select) {
+  const ScalarType own = tensor.scalar_type();
+  const bool selects = may_select && own == ScalarType::Bool, wide = own == ScalarType::Float;
+  return {array_of(tensor, name, selects || wide ? own : type, shape, true),
+          selects ? Scores::Boolean : wide ? Scores::Float32 : Scores::LikeQuery};
+}
+
 // `Out` is the result, or for attention_forward a list of the result and its logsumexp.
 template <typename Out>
 void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -45,15 +52,8 @@ void attention_out(const Tensor& query, const Tensor& key, const Tensor& value,
   a.value = array_of(value, "value", type, {batch, kv_heads, keys, kAny});
   const int64_t value_dim = a.value.size[3];
 
-  const auto scores = [&](const Tensor& tensor, const char* name, int64_t columns, bool may_select) {
-    const ScalarType own = tensor.scalar_type();
-    const bool selects = may_select && own == ScalarType::Bool, wide = own == ScalarType::Float;
-    const Shape shape{batch, heads, tokens, columns};
-    return Scores{array_of(tensor, name, selects || wide ? own : type, shape, true),
-                  selects ? Scores::Boolean : wide ? Scores::Float32 : Scores::LikeQuery};
-  };
-  if (mask) a.mask = scores(*mask, "mask", keys, true);
-  if (sinks) a.sinks = scores(*sinks, "sinks", 1, false);
+  if (mask) a.mask = scores_of(*mask, "mask", type, {batch, heads, tokens, keys}, true);
+  if (sinks) a.sinks = scores_of(*sinks, "sinks", type, {batch, heads, tokens, 1}, false);
   a.scale = scale.value_or(1 / std::sqrt(std::max<double>(head_dim, 1)));
   a.cap = cap;
   a.fill = fill.value_or(-std::numeric_limits<double>::infinity());

@@ -1,5 +1,5 @@
-// What the kernels between a layer's matmuls offer to the bindings. ops/pointwise.py and
-// ops/routing.py define the results.
+// What the kernels between a layer's matmuls offer to the bindings. ops/pointwise.py,
+// ops/routing.py and ops/add_lora.py define the results.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace fxweld {
 
-constexpr int64_t kMostOperands = 4, kMostSteps = 48;
+constexpr int64_t kMostOperands = 4, kMostSteps = 48, kMostRank = 256;
 
 // Returns the row of this name in the table of pointwise.cpp, or null if there is none.
 struct Function;
@@ -42,6 +42,20 @@ struct Combine {
   std::span<const int64_t> places;  // each choice's row, or -1
 };
 
+struct Adapter {
+  Matrix y, a, b, out;
+  float scale;
+  int64_t first;  // its first column of `low`
+};
+
+struct Lora {
+  Dtype dtype;
+  bool is_wide;  // a and b are fp32
+  Matrix x, low;
+  std::span<const Adapter> adapters;
+};
+
+void run(const Lora&);
 void run(const Pointwise&);
 void run(const Route&);
 void run(const Dispatch&);

@@ -1,4 +1,4 @@
-// The out variants of pointwise, route, dispatch and combine.
+// The out variants of pointwise, route, dispatch, combine and add_lora.
 #include "glue/glue.h"
 #include "runtime/launch.h"
 
@@ -100,6 +100,32 @@ void combine_out(const Tensor& x, const Tensor& order, const Tensor& weights, co
   run(c);
 }
 
+void add_lora_out(const Tensor& x, const std::vector<double>& scales, const Tensor& y, const Tensor& a, const Tensor& b,
+                  const MaybeTensor& y2, const MaybeTensor& a2, const MaybeTensor& b2, const MaybeTensor& y3,
+                  const MaybeTensor& a3, const MaybeTensor& b3, const Tensor& low, const std::vector<Tensor>& results) {
+  const ScalarType type = x.scalar_type(), weights = or_float(a, type);
+  const MaybeTensor given[][3] = {{y, a, b}, {y2, a2, b2}, {y3, a3, b3}};
+  require(!scales.empty() && scales.size() <= std::size(given), "scales", "must have one to three numbers");
+  require(results.size() == scales.size(), "out", "must have a tensor for each scale");
+  Lora l{dtype_of(x), weights == ScalarType::Float, Operand(x, "x", type, kAny, kAny, kAny)};
+  Adapter adapters[std::size(given)];
+  int64_t ranks = 0;
+  for (size_t i = 0; i < scales.size(); ++i) {
+    const auto& [own_y, own_a, own_b] = given[i];
+    require(own_y && own_a && own_b, "each scale", "must have a y, an a and a b");
+    Adapter& own = adapters[i] = {.scale = float(scales[i]), .first = ranks};
+    own.a = Operand(*own_a, "a", weights, kAny, l.x.columns);
+    require(0 < own.a.rows && own.a.rows <= kMostRank, "a", "must have a rank from 1 to 256");
+    own.b = Operand(*own_b, "b", weights, kAny, own.a.rows);
+    own.y = Operand(*own_y, "y", type, l.x.rows, own.b.rows, kAny);
+    own.out = output(results[i], "out", type, l.x.rows, own.b.rows, kAny);
+    ranks += own.a.rows;
+  }
+  l.low = output(low, "low", ScalarType::Float, l.x.rows, ranks);
+  l.adapters = {adapters, scales.size()};
+  run(l);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
@@ -107,6 +133,7 @@ STABLE_TORCH_LIBRARY_IMPL(fxweld, CPU, m) {
   register_launch<route_out>(m, "fxweld::route_out");
   register_launch<dispatch_out>(m, "fxweld::dispatch_out");
   register_launch<combine_out>(m, "fxweld::combine_out");
+  register_launch<add_lora_out>(m, "fxweld::add_lora_out");
 }
 
 }  // namespace fxweld

@@ -6,7 +6,7 @@ namespace fxweld {
 
 struct Function {
   std::string_view name;
-  Vec (*compute)(Vec, Vec);
+  void (*compute)(const Vec* first, const Vec* second, Vec* result, int64_t count);
 };
 
 namespace {
@@ -15,10 +15,16 @@ constexpr int64_t kVectors = 8, kBlock = kVectors * kLanes;
 // Fewer blocks than this do not repay waking a thread.
 constexpr int64_t kGrain = 16;
 
-template <Vec (*kUnary)(Vec)>
-Vec unary(Vec v, Vec) {
-  return kUnary(v);
+// A call for each vector would cost more than most of these functions.
+template <typename Binary>
+constexpr Function row(std::string_view name, Binary) {
+  return {name, [](const Vec* first, const Vec* second, Vec* result, int64_t count) {
+            for (int64_t v = 0; v < count; ++v) result[v] = Binary{}(first[v], second[v]);
+          }};
 }
+
+template <Vec (*kUnary)(Vec)>
+constexpr auto unary = [](Vec v, Vec) { return kUnary(v); };
 
 template <typename T>
 Vec rounded(Vec v) {
@@ -28,31 +34,31 @@ Vec rounded(Vec v) {
 }
 
 constexpr Function kTable[] = {
-    {"add", [](Vec a, Vec b) { return a + b; }},
-    {"sub", [](Vec a, Vec b) { return a - b; }},
-    {"mul", [](Vec a, Vec b) { return a * b; }},
-    {"div", [](Vec a, Vec b) { return a / b; }},
-    {"maximum", [](Vec a, Vec b) { return at::vec::maximum(a, b); }},
-    {"minimum", [](Vec a, Vec b) { return at::vec::minimum(a, b); }},
-    {"neg", [](Vec v, Vec) { return v.neg(); }},
-    {"exp", [](Vec v, Vec) { return v.exp(); }},
-    {"erf", [](Vec v, Vec) { return v.erf(); }},
-    {"tanh", [](Vec v, Vec) { return v.tanh(); }},
-    {"sigmoid", [](Vec v, Vec) { return Vec(1.f) / (Vec(1.f) + v.neg().exp()); }},
-    {"softplus", [](Vec v, Vec) { return Vec::blendv(v.exp().log1p(), v, v > Vec(20.f)); }},
-    {"silu", unary<activations::silu>},
-    {"gelu", unary<activations::gelu>},
-    {"gelu_tanh", unary<activations::gelu_tanh>},
-    {"float32", unary<rounded<float>>},
-    {"float16", unary<rounded<Half>>},
-    {"bfloat16", unary<rounded<BFloat16>>},
+    row("add", [](Vec a, Vec b) { return a + b; }),
+    row("sub", [](Vec a, Vec b) { return a - b; }),
+    row("mul", [](Vec a, Vec b) { return a * b; }),
+    row("div", [](Vec a, Vec b) { return a / b; }),
+    row("maximum", [](Vec a, Vec b) { return at::vec::maximum(a, b); }),
+    row("minimum", [](Vec a, Vec b) { return at::vec::minimum(a, b); }),
+    row("neg", [](Vec v, Vec) { return v.neg(); }),
+    row("exp", [](Vec v, Vec) { return v.exp(); }),
+    row("erf", [](Vec v, Vec) { return v.erf(); }),
+    row("tanh", [](Vec v, Vec) { return v.tanh(); }),
+    row("sigmoid", [](Vec v, Vec) { return Vec(1.f) / (Vec(1.f) + v.neg().exp()); }),
+    row("softplus", [](Vec v, Vec) { return Vec::blendv(v.exp().log1p(), v, v > Vec(20.f)); }),
+    row("silu", unary<activations::silu>),
+    row("gelu", unary<activations::gelu>),
+    row("gelu_tanh", unary<activations::gelu_tanh>),
+    row("float32", unary<rounded<float>>),
+    row("float16", unary<rounded<Half>>),
+    row("bfloat16", unary<rounded<BFloat16>>),
 };
 
 // Calls body(the block's address, its stride) with the tensor's own type.
 template <typename Body>
 void at_block(const Strided& s, const Strided& out, int64_t row, int64_t column, Body body) {
   int64_t offset = column * s.stride.back();
-  for (int axis = Strided::kMostAxes - 1; axis--; row /= out.size[axis]) {
+  for (int axis = Strided::kMostAxes - 1; row && axis--; row /= out.size[axis]) {
     offset += row % out.size[axis] * s.stride[axis];
   }
   with_type(s.dtype, [&]<typename T>(T) { body(static_cast<T*>(s.data) + offset, s.stride.back()); });
@@ -71,8 +77,10 @@ void run_block(const Pointwise& p, int64_t row, int64_t column) {
   int64_t last = kMostOperands - 1;
   for (const auto& [function, first, second, constant] : p.steps) {
     Vec* const result = values[++last];
-    for (int64_t v = 0; v < vectors; ++v) {
-      result[v] = function ? function->compute(values[first][v], values[second][v]) : Vec(constant);
+    if (function) {
+      function->compute(values[first], values[second], result, vectors);
+    } else {
+      std::fill_n(result, vectors, Vec(constant));
     }
   }
   at_block(p.out, p.out, row, column, [&](auto* to, int64_t) {

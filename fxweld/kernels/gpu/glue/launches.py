@@ -1,4 +1,4 @@
-"""Launches pointwise and the routing ops. The arguments after the results are those of the op."""
+"""Launches pointwise, add_lora and the routing ops. The last arguments are those of the op."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,7 @@ from fxweld.kernels.gpu.runtime.launching import strided
 _BLOCK = 1024
 # Each choice of an expert is compared with all the others, in one block. With more, torch sorts.
 MOST_CHOICES = _BLOCK
+_TILE = 2048  # elements of an adapter's b
 
 
 def pointwise(
@@ -51,4 +52,25 @@ def combine(outs: Sequence[Tensor], x: Tensor, order: Tensor, weights: Tensor) -
     if tokens and width:
         templates.combine[tokens, cdiv(width, _BLOCK)](
             *map(strided, (x, order, weights)), *outs, len(x), width, count, _BLOCK
+        )
+
+
+def add_lora(
+    outs: Sequence[Tensor],
+    low: Tensor,
+    x: Tensor,
+    scales: Sequence[float],
+    adapters: Sequence[tuple[Tensor, Tensor, Tensor]],
+) -> None:
+    ys, a, b = (tuple(map(strided, each)) for each in zip(*adapters, strict=True))
+    widths, ranks = zip(*(each[2].shape for each in adapters), strict=True)
+    firsts = tuple(sum(ranks[:place]) for place in range(len(ranks) + 1))
+    if len(x) and max(widths):
+        templates.shrink[firsts[-1], len(x)](
+            strided(x), a, low, tuple(map(float, scales)), x.shape[1], firsts, _BLOCK
+        )
+        rank = next_power_of_2(max(ranks))
+        columns = min(128, _TILE // rank)
+        templates.expand[cdiv(max(widths), columns), len(x), len(ranks)](
+            low, ys, b, tuple(outs), widths, firsts, rank, columns
         )

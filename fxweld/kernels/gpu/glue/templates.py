@@ -1,4 +1,4 @@
-"""ops/pointwise.py and ops/routing.py define these kernels' results. Arithmetic is in fp32.
+"""ops/pointwise.py, routing.py and add_lora.py define these results. Arithmetic is in fp32.
 
 A strided tensor arrives as (tensor, a stride for each axis). Results are contiguous.
 """
@@ -171,3 +171,52 @@ def combine(
         weight = tl.load(weights[0] + token * weights[1] + choice * weights[2])
         sums += values * weight.to(tl.float32)
     tl.store(out + token * width + column, sums.to(out.dtype.element_ty), mask=column < width)
+
+
+@Kernel
+@triton.jit
+def shrink(
+    x: tl.tuple,
+    a: tl.tuple,
+    low: tl.tensor,
+    scales: tl.tuple,
+    K: tl.tensor,
+    FIRSTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (all the adapters' ranks, rows). Adapter i has the columns of `low` from FIRSTS[i]."""
+    column, row = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    for i in tl.static_range(len(a)):
+        if (column >= FIRSTS[i]) & (column < FIRSTS[i + 1]):
+            sums = tl.zeros((BLOCK,), tl.float32)
+            for first in range(0, K, BLOCK):
+                k = first + tl.arange(0, BLOCK).to(tl.int64)
+                weights = load_vector((a[i][0] + (column - FIRSTS[i]) * a[i][1], a[i][2]), k, k < K)
+                sums += weights * load_vector((x[0] + row * x[1], x[2]), k, k < K)
+            tl.store(low + row * FIRSTS[len(a)] + column, tl.sum(sums) * scales[i])
+
+
+@Kernel
+@triton.jit
+def expand(
+    low: tl.tensor,
+    y: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
+    WIDTHS: tl.constexpr,
+    FIRSTS: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: (blocks of the widest result, rows, adapters)."""
+    n = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, r = tl.program_id(1).to(tl.int64), tl.arange(0, RANK).to(tl.int64)
+    for i in tl.static_range(len(b)):
+        if tl.program_id(2) == i:
+            has_n, has_r = n < WIDTHS[i], r < FIRSTS[i + 1] - FIRSTS[i]
+            own = tl.load(low + row * FIRSTS[len(b)] + FIRSTS[i] + r, mask=has_r, other=0.0)
+            places = b[i][0] + n[:, None] * b[i][1] + r[None, :] * b[i][2]
+            weights = tl.load(places, mask=has_n[:, None] & has_r[None, :], other=0.0)
+            sums = tl.sum(weights.to(tl.float32) * own[None, :], 1)
+            sums += load_vector((y[i][0] + row * y[i][1], y[i][2]), n, has_n)
+            tl.store(out[i] + row * WIDTHS[i] + n, sums.to(out[i].dtype.element_ty), mask=has_n)
