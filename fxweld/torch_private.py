@@ -175,6 +175,10 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def version_of(tensor: Tensor) -> int | None:
     """Counts the writes to a tensor. An inference tensor keeps no count."""
     return None if tensor.is_inference() else tensor._version

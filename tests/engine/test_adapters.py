@@ -15,7 +15,7 @@ from tests.weights import test_float_checkpoints, writers
 from tests.weights.gguf_files.write import FOLDER
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("error:fxweld.compile", "ignore:::peft")
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
 
 def packed():

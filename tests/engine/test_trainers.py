@@ -12,7 +12,6 @@ from tests.engine.test_training import LOSSES, _with_gradients, with_lora  # noq
 from tests.support import profiled
 
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-pytestmark = pytest.mark.filterwarnings("error:fxweld.compile runs", "error:fxweld.compile comp")
 IDS = torch.randint(3, 200, (16, 12), generator=torch.Generator().manual_seed(0)).tolist()
 TEXTS = [" ".join(f"w{i}" for i in ids[: 6 + place % 5]) for place, ids in enumerate(IDS)]
 

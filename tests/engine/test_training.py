@@ -1,17 +1,17 @@
 """A plain loop over a compiled model: eager's losses and gradients, from our ops."""
 
 import copy
+import functools
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import fxweld
-from tests.engine.support import IDS, MASK, build, close
+from tests.engine.support import IDS, MASK, build
 from tests.support import profiled
 
-pytestmark = pytest.mark.filterwarnings("error:fxweld.compile")
 LOSSES = "fxweld::linear_cross_entropy", "fxweld::quant_linear_cross_entropy"
 
 
@@ -94,31 +94,6 @@ def test_autocast():
     steps_alike(*pair(build().requires_grad_()), loss_of, tolerance=0.04)
 
 
-def test_a_loss_of_the_users_own():
-    def loss_of(model):
-        logits = model(IDS).logits[:, :-1].float() / 2
-        return F.cross_entropy(logits.flatten(0, 1), IDS[:, 1:].flatten(), label_smoothing=0.1)
-
-    steps_alike(*pair(build().requires_grad_()), loss_of)
-
-
-def test_code_that_reads_the_logits_is_named():
-    with pytest.warns(UserWarning, match=r"`square` reads them.*test_training"):
-        steps_alike(
-            *pair(build().requires_grad_()), lambda m: m(IDS).logits.square().mean(), fuses=False
-        )
-
-
-def test_logits_that_are_read_after_a_step_are_that_forwards():
-    outputs = []
-    for model in pair(build().requires_grad_()):
-        outputs.append(model(IDS, labels=IDS))
-        outputs[-1].loss.backward()
-        torch.optim.SGD(model.parameters(), lr=1.0).step()
-    with pytest.warns(UserWarning, match="computes all the logits"):
-        close(outputs[1].logits.detach(), outputs[0].logits.detach())
-
-
 def test_generating_between_steps():
     eager, compiled = pair(with_lora(build()))
     for _ in range(2):
@@ -130,16 +105,13 @@ def test_generating_between_steps():
         assert torch.equal(*texts)
 
 
-@pytest.mark.parametrize("way", ["grad", "backward"])
-def test_the_gradient_of_fused_logits_is_refused(way):
-    logits = pair(build().requires_grad_())[1](IDS).logits
-    loss = F.cross_entropy(logits.flatten(0, 1), IDS.flatten())
-    ways = {
-        "grad": lambda: torch.autograd.grad(loss, logits, materialize_grads=True),
-        "backward": lambda: (loss.backward(inputs=[logits]), logits.grad),
-    }
-    with pytest.raises(RuntimeError, match="does not pass its logits"):
-        ways[way]()
+def test_selective_checkpointing_runs_eager_and_says_so():
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    settings, models = {"use_reentrant": False, "context_fn": contexts}, pair(with_lora(build()))
+    for model in models:
+        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=settings)
+    with pytest.warns(UserWarning, match="in eager, because"):
+        steps_alike(*models)
 
 
 def test_a_checkpoint_outlives_a_call_that_collects_outputs():

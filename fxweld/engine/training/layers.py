@@ -68,6 +68,8 @@ class LayerForward(Forward):
             found = self._find(state, args, kwargs)
             if self._is_checkpointed and cache is not None:
                 raise UntraceableError("it is checkpointed, and has a cache")
+            if self._is_checkpointed and _sets_a_mode(self.model._gradient_checkpointing_func):
+                raise UntraceableError("its checkpoint has a `context_fn` or `debug`")
         except UntraceableError as error:
             self._decline(str(error))
             return self.__wrapped__(*args, **kwargs)
@@ -127,6 +129,12 @@ class LayerForward(Forward):
             kind="program", fused=False, reason=reason, module=self._layer.path, source=name
         )
         self._notices.give(site, f"fxweld.compile runs {name} in eager, because {reason}.")
+
+
+def _sets_a_mode(checkpoint: object) -> bool:
+    """Selective checkpointing chooses among torch's own ops, so it must see those."""
+    settings = getattr(checkpoint, "keywords", {})
+    return bool(settings.get("context_fn") or settings.get("debug"))
 
 
 def _checkpoints_in_forward() -> bool:
