@@ -13,16 +13,25 @@ from fxweld.kernels import cpu
 
 pytestmark = pytest.mark.slow
 
-KERNELS = "matmul/dense.cpp", "attention/attention.cpp", "training/training.cpp"
-KERNELS += "matmul/quant.cpp", "matmul/quant_panels.cpp", "recurrent/recurrent.cpp"
-KERNELS += "glue/pointwise.cpp", "glue/routing.cpp", "glue/add_lora.cpp"
-KERNELS += ("attention/attention_backward.cpp",)
-# The assembly for each instruction set must have this float multiply-add, and this integer one.
+# The assembly of each kernel must have this kind of multiply-add.
+KERNELS = {
+    "matmul/dense.cpp": "bf16",
+    "matmul/quant.cpp": "fp32",
+    "matmul/quant_panels.cpp": "int8",
+    "attention/attention.cpp": "bf16",
+    "attention/attention_backward.cpp": "bf16",
+    "training/training.cpp": "bf16",
+    "recurrent/recurrent.cpp": "fp32",
+    "glue/add_lora.cpp": "fp32",
+    "glue/pointwise.cpp": None,
+    "glue/routing.cpp": None,
+}
+AVX512, NEON = r"vfmadd\w+\s.*%zmm", "fmla"
 INSTRUCTIONS = {
-    "avx512": ("%zmm", "vpmaddubsw"),
-    "avx512_bf16": ("vdpbf16ps", "vpdpbusd"),
-    "neon": ("fmla", "smull"),
-    "neon_bf16": ("bfdot", "sdot"),
+    "avx512": {"fp32": AVX512, "bf16": AVX512, "int8": "vpmaddubsw"},
+    "avx512_bf16": {"fp32": AVX512, "bf16": "vdpbf16ps", "int8": "vpdpbusd"},
+    "neon": {"fp32": NEON, "bf16": NEON, "int8": "smull"},
+    "neon_bf16": {"fp32": NEON, "bf16": "bfdot", "int8": "sdot"},
 }
 
 
@@ -44,7 +53,7 @@ def run(*command):
 
 
 def assembled(name, compiler, folder):
-    for source in KERNELS:
+    for source, kind in KERNELS.items():
         path = (folder / Path(source).name).with_suffix(".s")
         run(
             compiler,
@@ -56,7 +65,7 @@ def assembled(name, compiler, folder):
             path,
         )
         assembly = path.read_text()
-        assert "glue" in source or INSTRUCTIONS[name]["panels" in source] in assembly
+        assert kind is None or re.search(INSTRUCTIONS[name][kind], assembly), source
         # torch declares some of at::vec in one header and defines it in another, and exports none.
         used = set(re.findall(r"\b_ZNK?2at3vec\w+", assembly))
         assert not {symbol for symbol in used if f"\n{symbol}" not in assembly}
