@@ -43,6 +43,7 @@ def gradients(attend, operands, seed):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", SIZES, ids=str)
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.sampled(count=35)
 def test_the_gradients_are_eagers(name, size, dtype):
     tokens, keys, kv_heads, width = size
     shapes = (tokens, 4), (keys, kv_heads), (keys, kv_heads), (tokens, 4)

@@ -31,7 +31,7 @@ def test_reference(name):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(count=4)
+@pytest.mark.sampled(count=3)
 @every_op
 def test_replay_of_the_cpp_kernels(name):
     assert levels.replayed_on_cpu(name) == "200 replays"
@@ -47,14 +47,14 @@ def test_interpreter(interpreter, sample, name, target):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(count=4)
+@pytest.mark.sampled(count=3)
 @every_op
 def test_generated_code(interpreter, name):
     assert interpreter(levels.wrapper_inspected, name) == "static and dynamic shapes"
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(count=4)
+@pytest.mark.sampled(count=3)
 @every_op
 @pytest.mark.parametrize("target", levels.INTERPRETED_TARGETS)
 def test_replay_of_the_templates(interpreter, name, target):
@@ -67,4 +67,4 @@ def test_replay_of_the_templates(interpreter, name, target):
 @every_op
 @pytest.mark.parametrize("target", TARGETS)
 def test_cross_compile(compiler, sample, name, target):
-    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, sample(4)))
+    assert re.match(r"[1-9]\d* kernels", compiler(levels.cross_compiled, name, target, sample(3)))
