@@ -1,7 +1,9 @@
 """Whatever changes between calls, or differs between layers, the result is eager's."""
 
+import contextlib
 import copy
 import functools
+import gc
 import random
 import warnings
 
@@ -13,7 +15,7 @@ from transformers.models.llama import modeling_llama
 import fxweld
 from tests.engine.support import IDS, build, close, generate_alike, logits_alike, pair
 
-FACTOR, SEEN = 1.0, []
+FACTOR, SEEN, COUNT = 1.0, [], 0
 
 
 def new_weight(model):
@@ -109,6 +111,42 @@ def test_patched_code_and_globals(monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: x)
     found.append(logits_alike(eager, compiled))
     assert len({each.sum().item() for each in found}) == 4
+
+
+def count(*args):
+    global COUNT
+    COUNT += 1
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_collection_does_not_hide_what_a_trace_reads(monkeypatch, request):
+    gc.callbacks.append(count)
+    request.addfinalizer(lambda: gc.callbacks.remove(count))
+
+    def rotate_half(x):
+        # So many new containers start a collection.
+        assert [[] for _ in range(2 * gc.get_threshold()[0])]
+        return (lambda: x * FACTOR)()
+
+    monkeypatch.setattr(modeling_llama, "rotate_half", rotate_half)
+    eager, compiled = pair()
+    before = logits_alike(eager, compiled)
+    monkeypatch.setitem(globals(), "FACTOR", 5.0)
+    assert not torch.equal(logits_alike(eager, compiled), before)
+    assert gc.isenabled()
+
+
+def test_a_swallowed_refusal_still_declines(monkeypatch):
+    def rotate_half(x):
+        with contextlib.suppress(Exception):
+            count()
+        return x
+
+    monkeypatch.setattr(modeling_llama, "rotate_half", rotate_half)
+    eager, compiled = pair()
+    with pytest.warns(UserWarning, match="writes to the global `COUNT`"):
+        found = compiled(IDS).logits
+    close(found, eager(IDS).logits)
 
 
 @pytest.mark.parametrize(

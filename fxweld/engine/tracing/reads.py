@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import gc
 import os
 import sys
 import types
@@ -35,11 +36,17 @@ class Reads:
 
     @contextlib.contextmanager
     def watching(self, is_on: bool = True) -> Iterator[None]:
+        # A collection runs callbacks and finalizers, which would pass for the model's code.
+        collects = gc.isenabled()
+        if is_on:
+            gc.disable()
         sys.setprofile(self._on_event if is_on else None)
         try:
             yield
         finally:
             sys.setprofile(None)
+            if collects:
+                gc.enable()
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event == "call" and frame.f_code is _READ_VARIABLE:
@@ -63,7 +70,9 @@ class Reads:
         instructions = list(dis.get_instructions(code))
         for each in instructions:
             if each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-                raise UntraceableError(f"`{code.co_name}` writes to the global `{each.argval}`")
+                # Raising ends the watch, so the trace must fail even if the caller swallows this.
+                self.effects.append(f"`{code.co_name}` writes to the global `{each.argval}`")
+                raise UntraceableError(self.effects[-1])
         names = [each.argval for each in instructions if each.opname == "LOAD_GLOBAL"]
         # The function's own name covers code that was imported inside another function.
         for name in (code.co_qualname.partition(".")[0], *names):
