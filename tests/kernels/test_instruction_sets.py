@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 # The assembly of each kernel must have this kind of multiply-add.
 KERNELS = {
     "matmul/dense.cpp": "bf16",
-    "matmul/quant.cpp": "fp32",
+    "matmul/quant.cpp": "codes",
     "matmul/quant_panels.cpp": "int8",
     "attention/attention.cpp": "bf16",
     "attention/attention_backward.cpp": "bf16",
@@ -28,10 +28,10 @@ KERNELS = {
 }
 AVX512, NEON = r"vfmadd\w+\s.*%zmm", "fmla"
 INSTRUCTIONS = {
-    "avx512": {"fp32": AVX512, "bf16": AVX512, "int8": "vpmaddubsw"},
-    "avx512_bf16": {"fp32": AVX512, "bf16": "vdpbf16ps", "int8": "vpdpbusd"},
-    "neon": {"fp32": NEON, "bf16": NEON, "int8": "smull"},
-    "neon_bf16": {"fp32": NEON, "bf16": "bfdot", "int8": "sdot"},
+    "avx512": {"fp32": AVX512, "bf16": AVX512, "codes": AVX512, "int8": "vpmaddubsw"},
+    "avx512_bf16": {"fp32": AVX512, "bf16": "vdpbf16ps", "codes": "vdpbf16ps", "int8": "vpdpbusd"},
+    "neon": {"fp32": NEON, "bf16": NEON, "codes": NEON, "int8": "smull"},
+    "neon_bf16": {"fp32": NEON, "bf16": "bfdot", "codes": NEON, "int8": "sdot"},
 }
 
 
