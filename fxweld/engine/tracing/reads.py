@@ -2,12 +2,12 @@
 
 import contextlib
 import dis
-import gc
 import os
 import sys
 import types
 from collections.abc import Iterator
 
+from fxweld import collector
 from fxweld.engine.environment import Environment
 from fxweld.engine.program import UntraceableError
 from fxweld.engine.tracing import torch_private
@@ -37,16 +37,12 @@ class Reads:
     @contextlib.contextmanager
     def watching(self, is_on: bool = True) -> Iterator[None]:
         # A collection runs callbacks and finalizers, which would pass for the model's code.
-        collects = gc.isenabled()
-        if is_on:
-            gc.disable()
-        sys.setprofile(self._on_event if is_on else None)
-        try:
-            yield
-        finally:
-            sys.setprofile(None)
-            if collects:
-                gc.enable()
+        with collector.paused() if is_on else contextlib.nullcontext():
+            sys.setprofile(self._on_event if is_on else None)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if event == "call" and frame.f_code is _READ_VARIABLE:

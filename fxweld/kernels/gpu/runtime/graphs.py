@@ -5,7 +5,6 @@ would feel at every capture.
 """
 
 import contextlib
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ from typing import TypeVar
 
 import torch
 
-from fxweld import torch_private
+from fxweld import collector, torch_private
 
 _Result = TypeVar("_Result")
 # torch allows one capture at a time in a process.
@@ -60,7 +59,8 @@ class Capturer:
         with (
             _lock,
             self._on_own_stream(),
-            _without_collection(),
+            # Destroying another graph, as the collector might, would end a capture in error.
+            collector.paused(),
             torch_private.own_cublas_workspace(),
         ):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -70,15 +70,3 @@ class Capturer:
                 graph.capture_end()
         self._last = graph
         return graph.replay, results
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Destroying another graph, as the collector might, would end a capture in error."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
